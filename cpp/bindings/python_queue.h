@@ -1,0 +1,80 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "queue/queue.h"
+
+namespace shoal {
+
+// Allgather's result, which a plugin wraps as a tensor through the buffer protocol.
+struct Gathered {
+  Block block;
+  size_t rows = 0;
+};
+
+// The queue as plugins see it: tensors in, handles out, and Python objects kept alive meanwhile.
+// Every method is called with the GIL, which guards the members, and releases it while waiting.
+class PythonQueue {
+ public:
+  // The arguments that all collectives share.
+  struct Call {
+    pybind11::handle name;
+    // The user's name for the dtype, or None if it is the tensor's own.
+    pybind11::handle alias;
+    // None, or a function that turns the output into the user's result.
+    pybind11::handle finish;
+    // Whether to return the result in place of a handle.
+    bool blocking;
+  };
+
+  PythonQueue(int segment_descriptor, int local_rank) : queue_(segment_descriptor, local_rank) {}
+  ~PythonQueue() { queue_.leave(); }
+  PythonQueue(const PythonQueue&) = delete;
+  PythonQueue& operator=(const PythonQueue&) = delete;
+  PythonQueue(PythonQueue&&) = delete;
+  PythonQueue& operator=(PythonQueue&&) = delete;
+
+  pybind11::object allreduce(pybind11::handle input, pybind11::handle output, int op,
+                             double prescale, double postscale, const Call& call);
+  pybind11::object broadcast(pybind11::handle input, pybind11::handle output, int root,
+                             const Call& call);
+  pybind11::object allgather(pybind11::handle input, const Call& call);
+  void barrier();
+
+  [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
+  bool poll(int64_t handle);
+  pybind11::object wait(int64_t handle);
+  void leave();
+
+  [[nodiscard]] const Segment& segment() const { return queue_.segment(); }
+
+ private:
+  struct Operation {
+    Request request;
+    pybind11::object input_owner;
+    pybind11::object output_owner;
+    pybind11::object result;
+    pybind11::object finish;
+  };
+  using Operations = std::unordered_map<int64_t, std::unique_ptr<Operation>>;
+
+  static std::unique_ptr<Operation> describe(Kind kind, pybind11::handle input,
+                                             pybind11::handle output, const Call& call);
+  static pybind11::object result_of(Operation& operation);
+  pybind11::object start(std::unique_ptr<Operation> operation, bool blocking);
+  pybind11::object run(std::unique_ptr<Operation> operation);
+  void wait_interruptibly(const Request& request);
+  Operations::iterator find(int64_t handle);
+
+  Queue queue_;
+  Operations pending_;
+  // Blocking calls that were interrupted too late to take back. Their memory is still in use.
+  std::vector<std::unique_ptr<Operation>> abandoned_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,151 @@
+#include "bindings/tensor_view.h"
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "bindings/dlpack.h"
+
+namespace py = pybind11;
+
+namespace shoal {
+namespace {
+
+using dlpack::Code;
+
+DType dtype_of(Code code, size_t bits) {
+  struct Known {
+    Code code;
+    DType dtype;
+  };
+  constexpr std::array<Known, kDTypes.size()> kKnown{{
+      {Code::kFloat, DType::kFloat32},
+      {Code::kFloat, DType::kFloat64},
+      {Code::kFloat, DType::kFloat16},
+      {Code::kBFloat, DType::kBFloat16},
+      {Code::kInt, DType::kInt64},
+      {Code::kInt, DType::kInt32},
+      {Code::kInt, DType::kInt16},
+      {Code::kInt, DType::kInt8},
+      {Code::kUInt, DType::kUInt8},
+      {Code::kUInt, DType::kUInt16},
+      {Code::kUInt, DType::kUInt32},
+      {Code::kUInt, DType::kUInt64},
+      {Code::kBool, DType::kBool},
+      {Code::kComplex, DType::kComplex64},
+      {Code::kComplex, DType::kComplex128},
+  }};
+  for (const Known& known : kKnown) {
+    if (known.code == code && info(known.dtype).size * 8 == bits) {
+      return known.dtype;
+    }
+  }
+  throw std::invalid_argument("the core has no such dtype");
+}
+
+TensorView from_dlpack(const dlpack::Tensor& tensor, py::object owner) {
+  if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedCpu) {
+    throw std::invalid_argument("the tensor is not in host memory");
+  }
+  const DType dtype = dtype_of(tensor.code, tensor.lanes == 1 ? tensor.bits : 0);
+  int64_t elements = 1;
+  bool contiguous = true;
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
+    contiguous &= tensor.strides == nullptr || tensor.shape[axis] == 1 ||
+                  tensor.strides[axis] == elements;
+    elements *= tensor.shape[axis];
+  }
+  if (elements > 0 && (!contiguous || tensor.data == nullptr)) {
+    throw std::invalid_argument("the tensor has no contiguous memory");
+  }
+  return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+          .bytes = static_cast<size_t>(elements) * info(dtype).size,
+          .dtype = dtype,
+          .shape = {tensor.shape, static_cast<size_t>(tensor.ndim)},
+          .owner = std::move(owner)};
+}
+
+// The letters are those of Python's struct module.
+Code code_of(std::string_view format) {
+  format.remove_prefix(std::min(format.find_first_not_of("@=<"), format.size()));
+  const auto is_one_of = [&](std::string_view letters) {
+    return format.size() == 1 && letters.find(format[0]) != std::string_view::npos;
+  };
+  if (is_one_of("efd")) {
+    return Code::kFloat;
+  }
+  if (is_one_of("bhilq")) {
+    return Code::kInt;
+  }
+  if (is_one_of("BHILQ")) {
+    return Code::kUInt;
+  }
+  if (format == "Zf" || format == "Zd") {
+    return Code::kComplex;
+  }
+  if (format == "?") {
+    return Code::kBool;
+  }
+  throw std::invalid_argument("the core has no dtype for the format " + std::string(format));
+}
+
+TensorView from_buffer(py::handle tensor, bool writable) {
+  auto owner = py::reinterpret_steal<py::object>(PyMemoryView_FromObject(tensor.ptr()));
+  if (!owner) {
+    throw py::error_already_set();
+  }
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(owner.ptr());
+  if (PyBuffer_IsContiguous(&buffer, 'C') == 0 || (writable && buffer.readonly != 0)) {
+    throw std::invalid_argument("the buffer is not contiguous, or is read-only");
+  }
+  return {.data = static_cast<std::byte*>(buffer.buf),
+          .bytes = static_cast<size_t>(buffer.len),
+          .dtype = dtype_of(code_of(buffer.format), static_cast<size_t>(buffer.itemsize) * 8),
+          .shape = {buffer.shape, static_cast<size_t>(buffer.ndim)},
+          .owner = std::move(owner)};
+}
+
+// Null for a type without one. The last answer is kept, under the GIL, since it rarely changes.
+const dlpack::ExchangeApi* exchange_api(py::handle type) {
+  static py::handle last_type;
+  static const dlpack::ExchangeApi* last_api = nullptr;
+  if (!type.is(last_type)) {
+    constexpr const char* kCapsule = "dlpack_exchange_api";
+    const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+    const dlpack::ExchangeApi* api = nullptr;
+    if (PyCapsule_IsValid(capsule.ptr(), kCapsule) != 0) {
+      api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kCapsule));
+    }
+    while (api != nullptr && api->major_version != dlpack::kMajorVersion) {
+      api = api->older;
+    }
+    last_api = api != nullptr && api->borrow != nullptr ? api : nullptr;
+    // Held for good, so that no other type can take its address.
+    last_type = type.inc_ref();
+  }
+  return last_api;
+}
+
+}  // namespace
+
+TensorView view_tensor(py::handle tensor, bool writable) {
+  if (const auto* api = exchange_api(py::type::handle_of(tensor))) {
+    dlpack::Tensor description{};
+    if (api->borrow(tensor.ptr(), &description) != 0) {
+      throw py::error_already_set();
+    }
+    return from_dlpack(description, py::reinterpret_borrow<py::object>(tensor));
+  }
+  if (PyObject_CheckBuffer(tensor.ptr()) != 0) {
+    return from_buffer(tensor, writable);
+  }
+  // The capsule is left unconsumed, so it frees the export when it goes.
+  py::object capsule = tensor.attr("__dlpack__")();
+  const void* description = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (description == nullptr) {
+    throw py::error_already_set();
+  }
+  return from_dlpack(*static_cast<const dlpack::Tensor*>(description), std::move(capsule));
+}
+
+}  // namespace shoal

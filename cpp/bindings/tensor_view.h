@@ -1,0 +1,28 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/types.h"
+
+namespace shoal {
+
+// A contiguous host tensor, as DLPack or the buffer protocol describes it.
+struct TensorView {
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+  DType dtype = DType::kUInt8;
+  // Valid only until Python code runs again.
+  std::span<const int64_t> shape;
+  // Keeps `data` alive.
+  pybind11::object owner;
+};
+
+// Throws std::invalid_argument for memory that the core cannot use as it lies. Plugins copy such
+// tensors first.
+TensorView view_tensor(pybind11::handle tensor, bool writable);
+
+}  // namespace shoal

@@ -1,0 +1,123 @@
+#include "kernels/reduce.h"
+
+#include <stdexcept>
+
+#include "kernels/formats.h"
+#include "kernels/instruction_sets.h"
+#include "kernels/tiles.h"
+
+namespace shoal {
+namespace {
+
+using instruction_sets::Portable;
+
+bool adds(const Reduction& reduction) {
+  return reduction.op == ReduceOp::kSum || reduction.op == ReduceOp::kAverage;
+}
+
+bool scales(const Reduction& reduction) {
+  return reduction.prescale != 1 || reduction.postscale != reduction.divisor;
+}
+
+template <typename Set, typename Format>
+void reduce_real(const Reduction& reduction) {
+  if (adds(reduction)) {
+    Set::template run<Format, tiles::Add>(reduction);
+  } else if (reduction.op == ReduceOp::kProduct) {
+    Set::template run<Format, tiles::Multiply>(reduction);
+  } else if (reduction.op == ReduceOp::kMin) {
+    Set::template run<Format, tiles::Min>(reduction);
+  } else {
+    Set::template run<Format, tiles::Max>(reduction);
+  }
+}
+
+template <typename Set, typename Int>
+void reduce_integer(const Reduction& reduction) {
+  if (scales(reduction)) {
+    reduce_real<Portable, formats::ScaledInteger<Int>>(reduction);
+  } else {
+    reduce_real<Set, formats::Integer<Int>>(reduction);
+  }
+}
+
+template <typename Set>
+void reduce_bool(const Reduction& reduction) {
+  if (scales(reduction)) {
+    reduce_real<Portable, formats::ScaledBool>(reduction);
+  } else if (adds(reduction) || reduction.op == ReduceOp::kMax) {
+    Set::template run<formats::Integer<uint8_t>, tiles::Max>(reduction);
+  } else {
+    Set::template run<formats::Integer<uint8_t>, tiles::Min>(reduction);
+  }
+}
+
+template <typename Set, typename Real>
+void reduce_complex(const Reduction& reduction) {
+  if (adds(reduction)) {
+    Set::template run<formats::Float<Real>, tiles::Add>(reduction);
+  } else if (reduction.op == ReduceOp::kProduct) {
+    Portable::run<formats::Complex<Real>, tiles::Multiply>(reduction);
+  } else {
+    throw std::logic_error("complex numbers have no order");
+  }
+}
+
+template <typename Set>
+void reduce_with(const Reduction& reduction) {
+  switch (reduction.dtype) {
+    case DType::kBool:
+      return reduce_bool<Set>(reduction);
+    case DType::kInt8:
+      return reduce_integer<Set, int8_t>(reduction);
+    case DType::kInt16:
+      return reduce_integer<Set, int16_t>(reduction);
+    case DType::kInt32:
+      return reduce_integer<Set, int32_t>(reduction);
+    case DType::kInt64:
+      return reduce_integer<Set, int64_t>(reduction);
+    case DType::kUInt8:
+      return reduce_integer<Set, uint8_t>(reduction);
+    case DType::kUInt16:
+      return reduce_integer<Set, uint16_t>(reduction);
+    case DType::kUInt32:
+      return reduce_integer<Set, uint32_t>(reduction);
+    case DType::kUInt64:
+      return reduce_integer<Set, uint64_t>(reduction);
+    case DType::kFloat16:
+      return reduce_real<Set, typename Set::Float16>(reduction);
+    case DType::kBFloat16:
+      return reduce_real<Set, formats::BFloat16>(reduction);
+    case DType::kFloat32:
+      return reduce_real<Set, formats::Float<float>>(reduction);
+    case DType::kFloat64:
+      return reduce_real<Set, formats::Float<double>>(reduction);
+    case DType::kComplex64:
+      return reduce_complex<Set, float>(reduction);
+    case DType::kComplex128:
+      return reduce_complex<Set, double>(reduction);
+  }
+}
+
+std::vector<Kernels> detect() {
+  std::vector<Kernels> found;
+#ifdef __x86_64__
+  if (instruction_sets::Avx512::supported()) {
+    found.push_back({.name = "avx512", .reduce = reduce_with<instruction_sets::Avx512>});
+  }
+  if (instruction_sets::Avx2::supported()) {
+    found.push_back({.name = "avx2", .reduce = reduce_with<instruction_sets::Avx2>});
+  }
+#endif
+  found.push_back({.name = "portable", .reduce = reduce_with<Portable>});
+  return found;
+}
+
+}  // namespace
+
+const std::vector<Kernels>& available_kernels() {
+  static const std::vector<Kernels> kernels = detect();
+  return kernels;
+}
+
+}  // namespace shoal

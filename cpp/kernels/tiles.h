@@ -1,0 +1,132 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/formats.h"
+#include "kernels/reduce.h"
+
+// The one reduction loop. It takes a tile from each source in turn and keeps the running result in
+// registers, so memory is passed over once however many sources there are. It names no instruction
+// set: reduce.cc compiles it once for each.
+
+namespace shoal::tiles {
+
+// Integers wrap around, which C++ promises only of unsigned arithmetic.
+template <typename T>
+auto wrapping(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<std::make_unsigned_t<decltype(+value)>>(value);
+  } else {
+    return value;
+  }
+}
+
+struct Add {
+  template <typename T>
+  static T apply(T a, T b) {
+    return static_cast<T>(wrapping(a) + wrapping(b));
+  }
+};
+
+struct Multiply {
+  template <typename T>
+  static T apply(T a, T b) {
+    return static_cast<T>(wrapping(a) * wrapping(b));
+  }
+};
+
+// A NaN on either side wins.
+struct Min {
+  template <typename T>
+  static T apply(T a, T b) {
+    return b < a || std::isnan(b) ? b : a;
+  }
+};
+
+struct Max {
+  template <typename T>
+  static T apply(T a, T b) {
+    return b > a || std::isnan(b) ? b : a;
+  }
+};
+
+template <typename Format, typename Op>
+class Loop {
+ public:
+  static void run(const Reduction& reduction) {
+    Loop loop(reduction);
+    const size_t bytes = reduction.bytes;
+    for (size_t offset = 0; offset < bytes; offset += kTileBytes) {
+      loop.reduce_tile(offset, std::min(kTileBytes, bytes - offset));
+    }
+  }
+
+ private:
+  using Value = typename Format::Value;
+  using Scale = typename Format::Scale;
+  using Tile = formats::Tile<Value>;
+  static constexpr size_t kTileBytes = std::tuple_size_v<Tile> * sizeof(typename Format::Stored);
+
+  explicit Loop(const Reduction& reduction)
+      : sources_(reduction.sources),
+        output_(reduction.output),
+        mirror_(reduction.mirror),
+        prescale_(reduction.prescale, 1),
+        postscale_(reduction.postscale, reduction.divisor) {}
+
+  static void scale(const Scale& by, Tile& values) {
+    if (by.changes()) {
+      for (Value& value : values) {
+        value = by(value);
+      }
+    }
+  }
+
+  // The last, short tile passes through `padded_`, so that every loop has a fixed length.
+  void load(const std::byte* from, size_t bytes, Tile& values) {
+    if (bytes < kTileBytes) [[unlikely]] {
+      padded_.fill(std::byte{0});
+      from = static_cast<const std::byte*>(std::memcpy(padded_.data(), from, bytes));
+    }
+    Format::load(from, values);
+    scale(prescale_, values);
+  }
+
+  void store(const Tile& values, std::byte* to, size_t bytes) {
+    Format::store(values, bytes < kTileBytes ? padded_.data() : to);
+    if (bytes < kTileBytes) [[unlikely]] {
+      std::memcpy(to, padded_.data(), bytes);
+    }
+  }
+
+  void reduce_tile(size_t offset, size_t bytes) {
+    alignas(64) Tile result;
+    load(sources_[0] + offset, bytes, result);
+    for (const std::byte* source : sources_.subspan(1)) {
+      alignas(64) Tile next;
+      load(source + offset, bytes, next);
+      for (size_t i = 0; i < next.size(); ++i) {
+        result[i] = Op::apply(result[i], next[i]);
+      }
+    }
+    scale(postscale_, result);
+    store(result, output_ + offset, bytes);
+    if (mirror_ != nullptr) {
+      store(result, mirror_ + offset, bytes);
+    }
+  }
+
+  std::span<const std::byte* const> sources_;
+  std::byte* output_;
+  std::byte* mirror_;
+  Scale prescale_;
+  Scale postscale_;
+  std::array<std::byte, kTileBytes> padded_;
+};
+
+}  // namespace shoal::tiles

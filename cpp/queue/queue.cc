@@ -1,0 +1,224 @@
+#include "queue/queue.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <stdexcept>
+#include <string>
+
+#include "base/errors.h"
+#include "queue/matching.h"
+#include "queue/ordering.h"
+#include "segment/node_lock.h"
+
+namespace shoal {
+namespace {
+
+// Signals are for the user's threads, where they interrupt a blocked call.
+void block_signals() {
+  sigset_t all;
+  sigfillset(&all);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
+    sigdelset(&all, fault);
+  }
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
+}  // namespace
+
+// Marks the span in which a calling thread runs the log, and hands what remains to the progress
+// thread at its end.
+class Queue::Caller {
+ public:
+  explicit Caller(Queue& queue) : queue_(queue) { ++queue_.self().callers; }
+  ~Caller() {
+    if (--queue_.self().callers == 0 && queue_.executor_.is_needed()) {
+      queue_.self().progress_bell.ring();
+    }
+  }
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+  Caller(Caller&&) = delete;
+  Caller& operator=(Caller&&) = delete;
+
+ private:
+  Queue& queue_;
+};
+
+Queue::Queue(int segment_descriptor, int local_rank)
+    : segment_(segment_descriptor),
+      local_rank_(local_rank),
+      patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
+      requests_(segment_, local_rank),
+      executor_(segment_, local_rank, requests_) {
+  if (local_rank < 0 || local_rank >= segment_.ranks()) {
+    throw std::invalid_argument("the node has no local rank " + std::to_string(local_rank));
+  }
+  segment_.warm_up();
+  progress_thread_ = std::thread([this] { make_progress(); });
+}
+
+Queue::~Queue() { leave(); }
+
+bool Queue::poll(const Request& request) {
+  if (!request.finished()) {
+    run_eager_plans();
+  }
+  return request.finished();
+}
+
+bool Queue::wait(const Request& request, Clock::time_point deadline) {
+  if (request.finished()) {
+    return true;
+  }
+  const Caller caller(*this);
+  return drive(request, deadline);
+}
+
+bool Queue::submit_and_wait(Request& request, Clock::time_point deadline) {
+  const Caller caller(*this);
+  enqueue(request, true);
+  return drive(request, deadline);
+}
+
+bool Queue::withdraw(Request& request) {
+  {
+    const NodeLock lock(segment_, local_rank_, Clock::now() + std::chrono::milliseconds(100));
+    if (!lock.held() || request.finished() ||
+        !MatchTable(segment_, lock).withdraw(request.key, local_rank_)) {
+      return false;
+    }
+  }
+  requests_.forget(request);
+  return true;
+}
+
+void Queue::leave() {
+  std::call_once(left_, [this] {
+    segment_.abort(AbortCause::kRankLeft, self().global_rank);
+    progress_thread_.join();
+    while (!advance()) {
+    }
+  });
+}
+
+void Queue::validate(const Request& request) const {
+  const Signature& signature = request.signature;
+  if (is_complex(signature.dtype) &&
+      (signature.op == ReduceOp::kMin || signature.op == ReduceOp::kMax)) {
+    throw std::invalid_argument("complex numbers have no Min or Max");
+  }
+  if (!std::isfinite(signature.prescale) || !std::isfinite(signature.postscale)) {
+    throw std::invalid_argument("prescale_factor and postscale_factor must be finite");
+  }
+  if (signature.root < 0 || signature.root >= segment_.ranks()) {
+    throw std::invalid_argument("root_rank is " + std::to_string(signature.root) +
+                                ", but the job has ranks 0 to " +
+                                std::to_string(segment_.ranks() - 1));
+  }
+}
+
+void Queue::enqueue(Request& request, bool caller_waits) {
+  validate(request);
+  const Part part = admit(request);
+  std::optional<Route> matched;
+  try {
+    const NodeLock lock(segment_, local_rank_);
+    if (segment_.aborted()) {
+      throw PeerLost(describe_request(request.signature.kind, request.name, request.number) +
+                     " cannot start: " + segment_.abort_reason());
+    }
+    MatchTable table(segment_, lock);
+    if (const Match* match = table.arrive(request.key, local_rank_, part)) {
+      matched = match->summary.route;
+      // This thread is about to be a free executor. Ordering now saves taking the lock again.
+      if (caller_waits) {
+        order_next_plan(segment_, table);
+      }
+      Header& header = segment_.header();
+      if (matched == Route::kStreamed) {
+        ++header.matched_streamed;
+      }
+      ++header.matched;
+    }
+  } catch (...) {
+    requests_.forget(request);
+    throw;
+  }
+  if (matched) {
+    announce_match(*matched);
+  }
+}
+
+// Eager requests finish only when someone asks, so a name or a slot may be held by one that is
+// complete in all but that.
+Part Queue::admit(Request& request) {
+  try {
+    return requests_.admit(request);
+  } catch (const std::exception&) {
+    run_eager_plans();
+    return requests_.admit(request);
+  }
+}
+
+void Queue::announce_match(Route route) {
+  segment_.header().activity.ring();
+  if (route == Route::kStreamed) {
+    for (RankState& state : segment_.rank_table()) {
+      if (state.callers.load() == 0) {
+        state.progress_bell.ring();
+      }
+    }
+  }
+}
+
+void Queue::run_eager_plans() {
+  while ((!executor_.is_needed() || segment_.aborted()) && !advance()) {
+  }
+}
+
+bool Queue::drive(const Request& request, Clock::time_point deadline) {
+  while (!request.finished()) {
+    const auto obstacle = advance();
+    if (request.finished()) {
+      break;
+    }
+    const auto can_go_on = [&] {
+      return executor_.cleared(*obstacle) || segment_.aborted() || request.finished();
+    };
+    if (obstacle && !segment_.header().activity.wait(can_go_on, patience_, deadline)) {
+      return request.finished();
+    }
+    if (Clock::now() >= deadline) {
+      return request.finished();
+    }
+  }
+  return true;
+}
+
+std::optional<Executor::Obstacle> Queue::advance() {
+  const std::scoped_lock token(token_);
+  return executor_.advance();
+}
+
+void Queue::make_progress() {
+  block_signals();
+  pthread_setname_np(pthread_self(), "shoal-progress");
+  const auto has_work = [this] { return self().callers.load() == 0 && executor_.is_needed(); };
+  while (true) {
+    self().progress_bell.wait([&] { return has_work() || segment_.aborted(); }, Patience::kNone,
+                              kNever);
+    if (segment_.aborted()) {
+      return;  // No peer can be helped now. Callers finish or fail the rest.
+    }
+    if (const auto obstacle = advance()) {
+      segment_.header().activity.wait(
+          [&] { return executor_.cleared(*obstacle) || !has_work() || segment_.aborted(); },
+          patience_, kNever);
+    }
+  }
+}
+
+}  // namespace shoal

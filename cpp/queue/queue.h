@@ -1,0 +1,73 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "queue/executor.h"
+#include "queue/request.h"
+#include "queue/request_table.h"
+#include "segment/segment.h"
+
+namespace shoal {
+
+// One rank's end of the fusion queue, for one generation. Any thread may call any method.
+//
+// The log is run by whoever holds the executor token: a thread inside `wait`, or else the progress
+// thread. The progress thread wakes only for streamed plans, since no peer waits for an eager one.
+class Queue {
+ public:
+  Queue(int segment_descriptor, int local_rank);
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  Queue(Queue&&) = delete;
+  Queue& operator=(Queue&&) = delete;
+
+  // Throws std::invalid_argument, QueueFull or PeerLost, and then nothing was submitted.
+  void submit(Request& request) { enqueue(request, false); }
+
+  // Whether the request has finished, successfully or not. Never waits for a peer.
+  bool poll(const Request& request);
+
+  // Runs the log until the request has finished. Returns false once `deadline` has passed or a
+  // signal has arrived; the request then stays in flight.
+  bool wait(const Request& request, Clock::time_point deadline);
+
+  // `submit` and then `wait`, without waking the progress thread in between.
+  bool submit_and_wait(Request& request, Clock::time_point deadline);
+
+  // Takes back a request that not every rank has submitted yet. False if it is too late.
+  bool withdraw(Request& request);
+
+  // Aborts the generation and finishes every request. Calling it again is harmless.
+  void leave();
+
+  [[nodiscard]] const Segment& segment() const { return segment_; }
+
+ private:
+  class Caller;
+
+  void validate(const Request& request) const;
+  void enqueue(Request& request, bool caller_waits);
+  Part admit(Request& request);
+  void announce_match(Route route);
+  void run_eager_plans();
+  bool drive(const Request& request, Clock::time_point deadline);
+  std::optional<Executor::Obstacle> advance();
+  void make_progress();
+  [[nodiscard]] RankState& self() const { return segment_.rank(local_rank_); }
+
+  const Segment segment_;
+  const int local_rank_;
+  const Patience patience_;
+  RequestTable requests_;
+
+  std::mutex token_;
+  Executor executor_;
+
+  std::once_flag left_;
+  std::thread progress_thread_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,99 @@
+#include "queue/request.h"
+
+#include <bit>
+#include <charconv>
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "base/errors.h"
+
+namespace shoal {
+namespace {
+
+std::string text_of(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
+
+std::vector<std::pair<std::string, std::string>> properties(const Signature& signature) {
+  const std::string_view alias = signature.alias.view();
+  return {
+      {"operation", std::string(name_of(signature.kind))},
+      {"dtype", std::string(alias.empty() ? info(signature.dtype).name : alias)},
+      {"shape", signature.shape.text()},
+      {"op", std::string(name_of(signature.op))},
+      {"root_rank", std::to_string(signature.root)},
+      {"prescale_factor", text_of(signature.prescale)},
+      {"postscale_factor", text_of(signature.postscale)},
+  };
+}
+
+}  // namespace
+
+std::string_view name_of(Kind kind) {
+  constexpr std::array<std::string_view, 4> kNames{"allreduce", "broadcast", "allgather",
+                                                   "barrier"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string Shape::text() const {
+  std::string text = "(";
+  for (size_t i = 0; i < std::min(dimensions_, kShown); ++i) {
+    text += i == 0 ? "" : ", ";
+    text += shown_.at(i) == kAny ? "*" : std::to_string(shown_.at(i));
+  }
+  if (dimensions_ > kShown) {
+    text += ", and " + std::to_string(dimensions_ - kShown) + " more with checksum " +
+            std::to_string(digest() % 1'000'000);
+  }
+  return text + (dimensions_ == 1 ? ",)" : ")");
+}
+
+uint64_t Signature::digest() const {
+  const uint64_t codes = static_cast<uint64_t>(kind) | static_cast<uint64_t>(dtype) << 8U |
+                         static_cast<uint64_t>(op) << 16U | static_cast<uint64_t>(root) << 32U;
+  return Digest{}
+      .add(codes)
+      .add(std::bit_cast<uint64_t>(prescale))
+      .add(std::bit_cast<uint64_t>(postscale))
+      .add(shape.digest())
+      .add(alias.view())
+      .low;
+}
+
+std::string describe_difference(const Signature& first, int first_rank, const Signature& second,
+                                int second_rank) {
+  const auto ours = properties(first);
+  const auto theirs = properties(second);
+  size_t at = 0;
+  while (at + 1 < ours.size() && ours[at] == theirs[at]) {
+    ++at;
+  }
+  return ours[at].first + " is " + ours[at].second + " on rank " + std::to_string(first_rank) +
+         " but " + theirs[at].second + " on rank " + std::to_string(second_rank);
+}
+
+void Request::throw_if_failed() const {
+  switch (status.load()) {
+    case Status::kMismatch:
+      throw Mismatch(failure);
+    case Status::kAborted:
+      throw PeerLost(failure);
+    case Status::kOutOfMemory:
+      throw std::bad_alloc();
+    case Status::kPending:
+    case Status::kDone:
+      break;
+  }
+}
+
+std::string describe_request(Kind kind, std::optional<std::string_view> name, uint64_t number) {
+  const std::string operation(name_of(kind));
+  if (name) {
+    return operation + " \"" + std::string(*name) + "\"";
+  }
+  return (kind == Kind::kBarrier ? "" : "unnamed ") + operation + " #" + std::to_string(number);
+}
+
+}  // namespace shoal

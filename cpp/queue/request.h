@@ -1,0 +1,92 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/block.h"
+#include "base/bytes.h"
+#include "kernels/types.h"
+
+namespace shoal {
+
+enum class Kind : uint8_t { kAllreduce, kBroadcast, kAllgather, kBarrier };
+
+std::string_view name_of(Kind kind);
+
+// A shape of any length that can live in shared memory.
+class Shape {
+ public:
+  // Stands for allgather's first dimension, in which ranks may differ.
+  static constexpr int64_t kAny = -1;
+
+  void append(int64_t extent) {
+    if (dimensions_ < kShown) {
+      shown_.at(dimensions_) = extent;
+    }
+    ++dimensions_;
+    digest_.add(static_cast<uint64_t>(extent));
+  }
+  [[nodiscard]] uint64_t digest() const { return digest_.low; }
+  [[nodiscard]] std::string text() const;
+
+ private:
+  static constexpr size_t kShown = 8;
+  Digest digest_;
+  size_t dimensions_ = 0;
+  std::array<int64_t, kShown> shown_{};
+};
+
+// Everything about a request on which all ranks must agree.
+struct Signature {
+  Kind kind = Kind::kBarrier;
+  DType dtype = DType::kUInt8;
+  ReduceOp op = ReduceOp::kSum;
+  int32_t root = 0;
+  double prescale = 1;
+  double postscale = 1;
+  Shape shape;
+  // The user's name for the dtype, where a plugin had to hand the data over as another.
+  FixedText<62> alias{};
+
+  [[nodiscard]] uint64_t digest() const;
+};
+
+// Names the first property in which two ranks' signatures differ, with both values.
+std::string describe_difference(const Signature& first, int first_rank, const Signature& second,
+                                int second_rank);
+
+// One rank's part in a collective. From submission until `finished()`, the caller keeps it and the
+// memory that it points to alive and unchanged.
+struct Request {
+  enum class Status : uint8_t { kPending, kDone, kMismatch, kAborted, kOutOfMemory };
+
+  Signature signature;
+  std::optional<std::string> name;  // Unnamed requests match by their order.
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;  // May equal `input`. Allgather gets `gathered` in its place.
+  size_t bytes = 0;
+  size_t rows = 0;  // Allgather's first dimension.
+
+  Block gathered;
+  size_t gathered_rows = 0;
+
+  // The queue's own bookkeeping.
+  Digest key;
+  uint64_t number = 0;
+  uint32_t slot = 0;
+  std::string failure;
+  std::atomic<Status> status{Status::kPending};
+
+  [[nodiscard]] bool finished() const { return status.load() != Status::kPending; }
+  void throw_if_failed() const;
+};
+
+// How messages refer to a request, such as `allreduce "loss"` or `unnamed broadcast #7`.
+std::string describe_request(Kind kind, std::optional<std::string_view> name, uint64_t number);
+
+}  // namespace shoal

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "queue/request.h"
+#include "queue/stash.h"
+#include "segment/segment.h"
+
+namespace shoal {
+
+// One rank's requests in flight, and the submission slots and stash space that they occupy.
+// Any thread may call any method.
+class RequestTable {
+ public:
+  RequestTable(const Segment& segment, int local_rank);
+
+  // Gives the request its key and slot, and writes it where peers can read it. Throws
+  // std::invalid_argument if its name is in flight, or QueueFull.
+  Part admit(Request& request);
+
+  // Undoes `admit` for a request that no peer will read.
+  void forget(Request& request);
+
+  // Fills `requests` with this rank's part in the records from `position` on.
+  void look_up(uint64_t position, size_t count, std::vector<Request*>& requests);
+
+  // Hands finished requests back to their callers. Their slots stay readable until every rank has
+  // passed `log_end`.
+  void finish(std::span<Request* const> requests, Request::Status status, uint64_t log_end);
+
+  void abort_all(const std::string& reason);
+
+ private:
+  struct Slot {
+    Request* request = nullptr;
+    uint32_t stash_offset = 0;
+    uint32_t stashed_bytes = 0;
+    uint64_t log_end = 0;
+  };
+
+  // Looking at the peers' cursors costs cache misses, so slots are taken back in batches.
+  static constexpr size_t kReclaimBatch = 16;
+
+  uint64_t& counter_for(const Request& request);
+  uint32_t take_slot();
+  void reclaim();
+  void free_slot(uint32_t index);
+  void leave_flight(Request& request);
+  void publish(const Request& request, size_t sent_bytes, bool eager) const;
+
+  const Segment& segment_;
+  const int local_rank_;
+
+  std::mutex mutex_;
+  std::vector<Slot> slots_;
+  std::vector<uint32_t> free_slots_;
+  std::deque<uint32_t> finished_slots_;
+  StashAllocator stash_;
+  std::unordered_set<Digest, Digest::Hash> names_;
+  size_t in_flight_ = 0;
+  uint64_t unnamed_ = 0;
+  uint64_t barriers_ = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "segment/segment.h"
+
+namespace shoal {
+
+// Something that cannot go on until certain ranks act.
+struct Holdup {
+  // Stays the same for as long as this holdup lasts, and differs for the next one.
+  uint64_t identity = 0;
+  std::string what;
+  std::vector<int> missing_ranks;
+};
+
+// What the node waits for at this moment. The daemon compares successive answers to find stalls,
+// so workers spend nothing on it and need not be running.
+std::vector<Holdup> find_holdups(const Segment& segment);
+
+}  // namespace shoal

@@ -1,0 +1,157 @@
+#include "segment/segment.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <new>
+#include <stdexcept>
+#include <system_error>
+
+namespace shoal {
+namespace {
+
+// Raise the last byte with any change to layout.h, so that mixed installations refuse each other.
+constexpr uint64_t kFormat = 0x53484F414C000001;
+constexpr size_t kPage = 4 * kKiB;
+
+[[noreturn]] void throw_errno(const char* action) {
+  throw std::system_error(errno, std::generic_category(), action);
+}
+
+void validate(const Geometry& geometry, size_t members) {
+  if (geometry.ranks < 1 || geometry.ranks > kMaxLocalRanks ||
+      members != static_cast<size_t>(geometry.ranks)) {
+    throw std::invalid_argument("a node holds from 1 to " + std::to_string(kMaxLocalRanks) +
+                                " ranks");
+  }
+  if (geometry.chunk_bytes == 0 || geometry.chunk_bytes % kCacheLine != 0 ||
+      geometry.max_in_flight == 0) {
+    throw std::invalid_argument("a segment needs chunks of whole cache lines, and request slots");
+  }
+}
+
+Geometry read_geometry(int descriptor) {
+  struct {
+    uint64_t format = 0;
+    Geometry geometry;
+  } start;
+  if (pread(descriptor, &start, sizeof start, 0) != sizeof start || start.format != kFormat) {
+    throw std::invalid_argument(
+        "the shared memory was not made by this version of Shoal; run the launcher and the script "
+        "from one installation");
+  }
+  return start.geometry;
+}
+
+std::byte* map(int descriptor, size_t bytes) {
+  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (base == MAP_FAILED) {
+    throw_errno("cannot map the node's shared memory");
+  }
+  madvise(base, bytes, MADV_DONTFORK);
+  return static_cast<std::byte*>(base);
+}
+
+}  // namespace
+
+Geometry Geometry::for_node(int ranks, int cores) {
+  Geometry geometry{.ranks = ranks, .crowded = ranks > cores};
+  geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / std::max(ranks, 1));
+  if (geometry.crowded) {
+    // Each meeting now costs a context switch per rank, which outweighs the cache misses.
+    geometry.chunk_bytes = 512 * kKiB;
+  }
+  return geometry;
+}
+
+Segment::Offsets::Offsets(const Geometry& geometry)
+    : bucket_count(std::bit_ceil(geometry.max_in_flight)),
+      match_stride(round_up(sizeof(Match) + (geometry.ranks * sizeof(Part)), kCacheLine)),
+      record_stride(sizeof(LogRecord) + (geometry.ranks * sizeof(Part))),
+      end(round_up(sizeof(Header), kPage)) {
+  const auto reserve = [this](size_t bytes) {
+    const size_t start = end;
+    end += round_up(bytes, kPage);
+    return start;
+  };
+  const auto ranks = static_cast<size_t>(geometry.ranks);
+  rank_table = reserve(ranks * sizeof(RankState));
+  buckets = reserve(bucket_count * sizeof(uint32_t));
+  log = reserve(geometry.max_in_flight * record_stride);
+  chunks = reserve(ranks * kChunksPerRank * geometry.chunk_bytes);
+  matches = reserve(geometry.slots() * match_stride);
+  submissions = reserve(ranks * geometry.slots() * sizeof(Submission));
+  stashes = reserve(ranks * geometry.stash_bytes);
+}
+
+int Segment::create(const Geometry& geometry, const std::vector<int>& global_ranks) {
+  validate(geometry, global_ranks.size());
+  const int descriptor = memfd_create("shoal-generation", MFD_CLOEXEC);
+  if (descriptor < 0) {
+    throw_errno("cannot create the node's shared memory");
+  }
+  try {
+    if (ftruncate(descriptor, static_cast<off_t>(Offsets(geometry).end)) != 0) {
+      throw_errno("cannot size the node's shared memory");
+    }
+    const Segment segment(descriptor, geometry);
+    auto* header = new (segment.base_) Header;
+    header->format = kFormat;
+    header->geometry = geometry;
+    for (int local_rank = 0; local_rank < geometry.ranks; ++local_rank) {
+      (new (&segment.rank(local_rank)) RankState)->global_rank = global_ranks[local_rank];
+    }
+    std::ranges::fill(segment.buckets(), kNone);
+  } catch (...) {
+    close(descriptor);
+    throw;
+  }
+  return descriptor;
+}
+
+Segment::Segment(int descriptor) : Segment(descriptor, read_geometry(descriptor)) {}
+
+Segment::Segment(int descriptor, const Geometry& geometry)
+    : geometry_(geometry), offsets_(geometry), base_(map(descriptor, offsets_.end)) {}
+
+Segment::~Segment() { munmap(base_, offsets_.end); }
+
+void Segment::warm_up() const {
+  // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 it fails, and the first
+  // collectives fault the pages in instead.
+  constexpr int kPopulate = 23;
+  madvise(base_, offsets_.matches, kPopulate);
+}
+
+void Segment::abort(AbortCause cause, int global_rank) const {
+  Abort running;
+  header().abort.compare_exchange_strong(
+      running, {.rank = global_rank, .cause = static_cast<uint32_t>(cause)});
+  header().activity.ring();
+  for (RankState& state : rank_table()) {
+    state.progress_bell.ring();
+  }
+}
+
+std::string Segment::abort_reason() const {
+  const Abort abort = header().abort.load();
+  const std::string rank = "rank " + std::to_string(abort.rank);
+  switch (static_cast<AbortCause>(abort.cause)) {
+    case AbortCause::kRankLeft:
+      return rank + " has shut down or reached the end of its script";
+    case AbortCause::kRankDied:
+      return rank + " has died";
+    case AbortCause::kDaemonLost:
+      return "this node's daemon has died";
+    case AbortCause::kStalled:
+      return "the job stalled for longer than its limit";
+    case AbortCause::kNone:
+      break;
+  }
+  return {};
+}
+
+}  // namespace shoal

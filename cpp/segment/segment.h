@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "segment/layout.h"
+
+namespace shoal {
+
+// One process's mapping of a generation's shared memory. The memory has no name in any file system,
+// so it goes away with the last process that holds it. Forked children do not inherit the mapping.
+class Segment {
+ public:
+  // A streamed plan has this many chunks under way: one staged, one reduced, one collected.
+  static constexpr size_t kChunksPerRank = 3;
+
+  // Makes a segment for local ranks with these global ranks. The caller owns the descriptor.
+  static int create(const Geometry& geometry, const std::vector<int>& global_ranks);
+
+  // Maps the segment. The descriptor stays the caller's, and may be closed at once.
+  explicit Segment(int descriptor);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  Segment(Segment&&) = delete;
+  Segment& operator=(Segment&&) = delete;
+
+  [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] int ranks() const { return geometry_.ranks; }
+  [[nodiscard]] Header& header() const { return *at<Header>(0); }
+  [[nodiscard]] std::span<RankState> rank_table() const {
+    return {at<RankState>(offsets_.rank_table), static_cast<size_t>(ranks())};
+  }
+  [[nodiscard]] RankState& rank(int local_rank) const { return rank_table()[local_rank]; }
+
+  [[nodiscard]] std::span<uint32_t> buckets() const {
+    return {at<uint32_t>(offsets_.buckets), offsets_.bucket_count};
+  }
+  [[nodiscard]] Match& match(uint32_t index) const {
+    return *at<Match>(offsets_.matches + (index * offsets_.match_stride));
+  }
+  [[nodiscard]] LogRecord& record(uint64_t position) const {
+    return *at<LogRecord>(offsets_.log +
+                          (position % geometry_.max_in_flight * offsets_.record_stride));
+  }
+  template <typename MatchOrRecord>
+  [[nodiscard]] std::span<Part> parts(MatchOrRecord& owner) const {
+    return {reinterpret_cast<Part*>(&owner + 1), static_cast<size_t>(ranks())};
+  }
+
+  [[nodiscard]] Submission& submission(size_t local_rank, uint32_t slot) const {
+    return at<Submission>(offsets_.submissions)[(local_rank * geometry_.slots()) + slot];
+  }
+  [[nodiscard]] std::byte* stash(size_t local_rank) const {
+    return base_ + offsets_.stashes + (local_rank * geometry_.stash_bytes);
+  }
+  [[nodiscard]] std::byte* chunk(size_t local_rank, uint64_t number) const {
+    const size_t index = (local_rank * kChunksPerRank) + (number % kChunksPerRank);
+    return base_ + offsets_.chunks + (index * geometry_.chunk_bytes);
+  }
+
+  // Faults in what every job uses, since a fresh page is many times slower than a warm one.
+  void warm_up() const;
+
+  // Ends the generation and wakes every waiter. The first cause is kept.
+  void abort(AbortCause cause, int global_rank) const;
+  [[nodiscard]] bool aborted() const { return header().abort.load().cause != 0; }
+  [[nodiscard]] std::string abort_reason() const;
+
+ private:
+  struct Offsets {
+    Offsets() = default;
+    explicit Offsets(const Geometry& geometry);
+
+    size_t bucket_count = 0;
+    size_t match_stride = 0;
+    size_t record_stride = 0;
+    size_t rank_table = 0;
+    size_t buckets = 0;
+    size_t log = 0;
+    size_t chunks = 0;
+    size_t matches = 0;  // This and what follows is touched only on demand.
+    size_t submissions = 0;
+    size_t stashes = 0;
+    size_t end = 0;
+  };
+
+  Segment(int descriptor, const Geometry& geometry);
+
+  template <typename T>
+  [[nodiscard]] T* at(size_t offset) const {
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+
+  Geometry geometry_;
+  Offsets offsets_;
+  std::byte* base_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "transfers/plan.h"
+
+namespace shoal {
+
+// The stream is cut into chunks, and each chunk into one slice per rank. A chunk passes through
+// three stages, one step apart, while the following chunks pass through the earlier ones:
+//
+//   stage    each rank copies the slices that are not its own into its chunk buffer;
+//   reduce   each rank reduces its own slice, from its input and the others' buffers;
+//   collect  each rank copies the other slices' results out.
+//
+// A result overwrites that slice in the next rank's buffer. Those cache lines have just been
+// fetched, which makes this about twice as fast as writing them anywhere else.
+class StreamedAllreduce final : public Transfer {
+ public:
+  StreamedAllreduce(const Plan& plan, uint64_t first_chunk);
+
+  [[nodiscard]] size_t chunks() const override { return chunks_; }
+  [[nodiscard]] size_t steps() const override { return chunks_ + 2; }
+  void run_step(size_t step) override;
+
+ private:
+  void stage(size_t chunk) const;
+  void reduce_own_slice(size_t chunk);
+  void collect(size_t chunk) const;
+
+  [[nodiscard]] size_t slice_start(size_t chunk, size_t rank) const;
+  [[nodiscard]] std::byte* buffered(size_t rank, size_t chunk, const Stream::Piece& piece) const;
+  [[nodiscard]] size_t next(size_t rank) const { return (rank + 1) % plan_.ranks(); }
+
+  Plan plan_;
+  uint64_t first_chunk_;
+  size_t chunk_bytes_;
+  size_t chunks_ = 0;
+  Stream stream_;
+  std::vector<const std::byte*> sources_;
+};
+
+// Reduces a request whose inputs all lie in the ranks' stashes. `sources` is working space.
+void eager_allreduce(const Plan& plan, size_t request, std::vector<const std::byte*>& sources);
+
+}  // namespace shoal
