@@ -40,8 +40,7 @@ void bind_segment(py::module_& module) {
   py::enum_<AbortCause>(module, "AbortCause")
       .value("RANK_LEFT", AbortCause::kRankLeft)
       .value("RANK_DIED", AbortCause::kRankDied)
-      .value("DAEMON_LOST", AbortCause::kDaemonLost)
-      .value("STALLED", AbortCause::kStalled);
+      .value("DAEMON_LOST", AbortCause::kDaemonLost);
 
   module.def(
       "create_segment",

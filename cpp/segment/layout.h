@@ -99,7 +99,7 @@ struct RankState {
   Bell progress_bell;
 };
 
-enum class AbortCause : uint8_t { kNone, kRankLeft, kRankDied, kDaemonLost, kStalled };
+enum class AbortCause : uint8_t { kNone, kRankLeft, kRankDied, kDaemonLost };
 
 // One word, so that a process which dies while aborting cannot leave half a record.
 struct alignas(sizeof(uint64_t)) Abort {

@@ -146,8 +146,6 @@ std::string Segment::abort_reason() const {
       return rank + " has died";
     case AbortCause::kDaemonLost:
       return "this node's daemon has died";
-    case AbortCause::kStalled:
-      return "the job stalled for longer than its limit";
     case AbortCause::kNone:
       break;
   }

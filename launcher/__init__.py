@@ -1,0 +1,1 @@
+"""Internal: the command line, and what it shows."""

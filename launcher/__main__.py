@@ -1,0 +1,3 @@
+from shoal.launcher.cli import shoal_main
+
+shoal_main()

@@ -1,0 +1,1 @@
+"""`shoal bench`: measures Shoal beside its peers."""

@@ -1,0 +1,36 @@
+"""What is measured, and how a time becomes a bandwidth."""
+
+from dataclasses import dataclass
+
+OPERATIONS = ("allreduce", "nonblocking", "broadcast", "allgather", "barrier", "train")
+
+_ELEMENT_BYTES = 4
+_NONBLOCKING_COUNT = 200
+_NONBLOCKING_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    bytes: int = 0
+    count: int = 1
+
+    def bus_factor(self, ranks: int) -> float:
+        """The bytes that an ideal algorithm sends per rank and tensor byte, as in nccl-tests."""
+        if self.operation == "broadcast":
+            return 1.0
+        return (1 if self.operation == "allgather" else 2) * (ranks - 1) / ranks
+
+
+def plan_cases(operations: list[str], sizes: list[int], ranks: int) -> list[Case]:
+    cases = []
+    for operation in operations:
+        if operation == "nonblocking":
+            cases.append(Case(operation, _NONBLOCKING_BYTES, _NONBLOCKING_COUNT))
+        elif operation in ("barrier", "train"):
+            cases.append(Case(operation))
+        else:
+            # An allgather's size is that of its result, to which each rank adds whole elements.
+            unit = _ELEMENT_BYTES * (ranks if operation == "allgather" else 1)
+            cases += [Case(operation, max(unit, size - size % unit)) for size in sizes]
+    return list(dict.fromkeys(cases))

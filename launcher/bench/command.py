@@ -1,0 +1,129 @@
+"""Measure Shoal's collectives beside Gloo and Open MPI, and check their results."""
+
+import argparse
+import json
+import re
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from shoal.launcher import values
+from shoal.launcher.bench import report, runner
+from shoal.launcher.bench.cases import OPERATIONS, Case, plan_cases
+from shoal.runtime import _core
+from shoal.runtime.machine import usable_cores
+
+_PEERS = ("gloo", "mpi")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-np",
+        "--num-proc",
+        type=values.process_count,
+        default=2,
+        metavar="N",
+        help="the number of ranks (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--ops",
+        type=_choices(OPERATIONS),
+        default=list(OPERATIONS),
+        metavar="LIST",
+        help=f"some of {', '.join(OPERATIONS)} (default: all)",
+    )
+    parser.add_argument(
+        "--sizes",
+        type=_sizes,
+        default="4,4K,64K,1M,16M,64M",
+        metavar="LIST",
+        help="tensor sizes in bytes; K, M and G are powers of 1024 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--peers",
+        type=_choices([*_PEERS, "none"]),
+        metavar="LIST",
+        help="some of gloo and mpi, or none (default: those that are installed)",
+    )
+    parser.add_argument(
+        "--rounds",
+        type=values.positive_integer,
+        default=3,
+        metavar="N",
+        help="how often the systems take turns, which evens out drift (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=values.non_negative,
+        default=0.25,
+        help="the time to spend on each case in each round (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    ranks = arguments.num_proc
+    systems = ["shoal"]
+    for peer in [peer for peer in _PEERS if peer in (arguments.peers or _PEERS)]:
+        if (reason := runner.why_unavailable(peer)) is None:
+            systems.append(peer)
+        elif arguments.peers:
+            parser.error(f"cannot measure {runner.NAMES[peer]}: {reason}")
+        else:
+            print(f"shoal: leaving out {runner.NAMES[peer]}: {reason}", file=sys.stderr)
+    cases = plan_cases(arguments.ops, arguments.sizes, ranks)
+    # Unwinding stops the job that is being measured.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        samples = _take_turns(systems, cases, arguments)
+    except runner.BenchmarkError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    figures = {
+        "ranks": ranks,
+        "cores": usable_cores(),
+        "instruction_set": _core.INSTRUCTION_SET,
+        "results": [report.summarize(case, samples[case], ranks) for case in cases],
+    }
+    if arguments.json:
+        print(json.dumps(figures, indent=2))
+    else:
+        report.print_table(figures)
+    return 0
+
+
+def _take_turns(
+    systems: list[str], cases: list[Case], arguments: argparse.Namespace
+) -> dict[Case, dict[str, list[float]]]:
+    samples: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
+    for number in range(1, arguments.rounds + 1):
+        for system in systems:
+            print(f"round {number} of {arguments.rounds}: {runner.NAMES[system]}", file=sys.stderr)
+            measured = runner.measure(system, cases, arguments.num_proc, arguments.seconds)
+            for case, times in measured.items():
+                samples[case][system] += times
+    return samples
+
+
+def _choices(allowed: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        chosen = values.comma_list(text.lower())
+        for item in chosen:
+            if item not in allowed:
+                raise argparse.ArgumentTypeError(f"{item!r} is not one of {', '.join(allowed)}")
+        return chosen
+
+    return parse
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = []
+    for item in values.comma_list(text):
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([KMG])I?)?B?", item.upper())
+        if not match:
+            raise argparse.ArgumentTypeError(f"{item!r} is not a size such as 4096, 64K or 16MiB")
+        sizes.append(int(float(match[1]) * 1024 ** " KMG".index(match[2] or " ")))
+    return sizes

@@ -1,0 +1,41 @@
+"""The `shoal` and `launch` commands."""
+
+import argparse
+import sys
+from importlib import metadata
+from typing import Any, NoReturn
+
+from shoal.launcher import launch
+from shoal.launcher.bench import command as bench
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(metadata.version("shoal"))
+        parser.exit()
+
+
+def launch_main() -> NoReturn:
+    parser = argparse.ArgumentParser(prog="launch", description=launch.__doc__)
+    _add_version(parser)
+    launch.add_arguments(parser)
+    sys.exit(launch.main(parser, parser.parse_args()))
+
+
+def shoal_main() -> NoReturn:
+    parser = argparse.ArgumentParser(
+        prog="shoal", description="A launcher and runtime for distributed training."
+    )
+    _add_version(parser)
+    commands = parser.add_subparsers(title="commands", required=True)
+    for name, module in {"launch": launch, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        _add_version(command)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main, parser=command)
+    arguments = parser.parse_args()
+    sys.exit(arguments.main(arguments.parser, arguments))
+
+
+def _add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-v", "--version", action=_PrintVersion, nargs=0, help="print the version")

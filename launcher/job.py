@@ -1,0 +1,126 @@
+"""Runs one job: feeds the coordinator its events and carries out its actions."""
+
+import asyncio
+import os
+import signal
+from dataclasses import dataclass
+
+from shoal.launcher.node import Node
+from shoal.launcher.output.screen import Screen
+from shoal.runtime.control import coordinator as control
+from shoal.runtime.control.channel import CoordinatorChannel
+from shoal.runtime.control.messages import Bootstrap, Notice, Settings, Typed
+from shoal.runtime.control.ranks import RankTable
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: list[str]
+    environment: dict[str, str]
+    table: RankTable
+    shown_ranks: frozenset[int]
+    settings: Settings
+
+
+def run_job(spec: JobSpec) -> int:
+    """Returns the job's exit status once nothing of it is left. Call it on the main thread."""
+
+    async def run() -> int:
+        return await _Job(spec).run()
+
+    return asyncio.run(run())
+
+
+class _Job:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[control.Event] = asyncio.Queue()
+        self._coordinator = control.Coordinator(spec.table, spec.settings, self._loop.time())
+        self._channel = CoordinatorChannel()
+        self._screen = Screen(spec.shown_ranks, self._send_typed, self._on_reader_gone)
+        self._stop_requested = asyncio.Event()
+
+    async def run(self) -> int:
+        for number in (*control.STOP_SIGNALS, *control.FORWARDED_SIGNALS):
+            # Under nohup, a hang-up must stay ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                self._loop.add_signal_handler(number, self._on_signal, number)
+        count = len(self._spec.table.nodes)
+        nodes = [await Node.start(self._bootstrap(index)) for index in range(count)]
+        async with asyncio.TaskGroup() as tasks:
+            relays = [tasks.create_task(node.relay_display(self._screen.show)) for node in nodes]
+            listeners = [tasks.create_task(self._watch(*each)) for each in enumerate(nodes)]
+            listeners.append(tasks.create_task(self._receive_reports()))
+            outcome = await self._coordinate()
+            await self._wind_up(nodes, relays)
+            for listener in listeners:
+                listener.cancel()
+        self._channel.close()
+        await self._screen.close(outcome)
+        return outcome.status
+
+    async def _coordinate(self) -> control.Outcome:
+        while True:
+            try:
+                async with asyncio.timeout_at(self._coordinator.deadline):
+                    event = await self._events.get()
+            except TimeoutError:
+                event = control.Tick()
+            for action in self._coordinator.handle(event, self._loop.time()):
+                match action:
+                    case control.Send(node, order):
+                        self._channel.send(node, order)
+                    case Notice():
+                        self._screen.announce(action)
+                    case control.Outcome():
+                        return action
+
+    async def _wind_up(self, nodes: list[Node], relays: list[asyncio.Task[None]]) -> None:
+        for index, node in enumerate(nodes):
+            if not self._coordinator.has_registered(index):
+                node.abandon()
+        # Like any program, wait for a slow reader of the output, unless the user wants out.
+        shown = asyncio.gather(*relays)
+        impatience = asyncio.create_task(self._wait_for_impatience())
+        await asyncio.wait([shown, impatience], return_when=asyncio.FIRST_COMPLETED)
+        impatience.cancel()
+        if not shown.done():
+            self._screen.give_up()
+        for node in nodes:
+            node.abandon()
+        await asyncio.gather(shown, *(node.wait() for node in nodes))
+
+    async def _wait_for_impatience(self) -> None:
+        await self._stop_requested.wait()
+        await self._screen.wait_until_stuck()
+
+    async def _watch(self, index: int, node: Node) -> None:
+        self._events.put_nowait(control.NodeLost(index, await node.wait()))
+
+    async def _receive_reports(self) -> None:
+        while True:
+            self._events.put_nowait(control.Reported(*await self._channel.receive()))
+
+    def _on_signal(self, number: int) -> None:
+        if number in control.STOP_SIGNALS:
+            self._stop_requested.set()
+        self._events.put_nowait(control.Signalled(number))
+
+    def _on_reader_gone(self) -> None:
+        self._events.put_nowait(control.Signalled(signal.SIGPIPE))
+
+    def _send_typed(self, typed: Typed) -> None:
+        self._channel.send(self._spec.table.node_of(typed.rank), typed)
+
+    def _bootstrap(self, node: int) -> Bootstrap:
+        environment = self._screen.size_variables() | self._spec.environment
+        return Bootstrap(
+            node=node,
+            credentials=self._channel.credentials,
+            settings=self._spec.settings,
+            command=[os.fsencode(word) for word in self._spec.command],
+            environment={
+                os.fsencode(key): os.fsencode(value) for key, value in environment.items()
+            },
+        )

@@ -1,0 +1,109 @@
+"""Everything that the user sees of a job, as the event loop drives it."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from shoal.launcher.output.blocking import BlockingThread
+from shoal.launcher.output.console import Console, prefix
+from shoal.launcher.output.debugging import DebuggerTurns, read_line
+from shoal.runtime.control.coordinator import Outcome
+from shoal.runtime.control.messages import Display, Notice, Output, Prompt, Typed
+
+# A write that takes this many seconds has a reader that is not reading.
+_STUCK_AFTER = 1.0
+
+
+class Screen:
+    """`on_reader_gone` is called when output can no longer be written, as after `| head`."""
+
+    def __init__(
+        self,
+        shown_ranks: frozenset[int],
+        send_typed: Callable[[Typed], None],
+        on_reader_gone: Callable[[], None],
+    ) -> None:
+        self._shown_ranks = shown_ranks
+        self._on_reader_gone = on_reader_gone
+        self._loop = asyncio.get_running_loop()
+        self._console = Console()
+        self._writer = BlockingThread()
+        self._reader = BlockingThread()
+        self._writes: set[asyncio.Future[None]] = set()
+        self._given_up = False
+        self._debuggers = DebuggerTurns(self._ask, send_typed)
+        self._debugging = asyncio.create_task(self._debuggers.run())
+
+    def size_variables(self) -> dict[str, str]:
+        """Tells progress bars, which see only a pipe, how much room there is."""
+        size = self._console.size()
+        if size is None:
+            return {}
+        room = size.columns - len(prefix(max(self._shown_ranks), "stdout")) - 1
+        return {"COLUMNS": str(max(room, 20)), "LINES": str(size.lines)}
+
+    async def show(self, messages: list[Display]) -> None:
+        outputs = [
+            message
+            for message in messages
+            if isinstance(message, Output) and message.rank in self._shown_ranks
+        ]
+        if outputs:
+            await asyncio.wait([self._write(lambda: self._console.show(outputs))])
+        for message in messages:
+            if isinstance(message, Notice):
+                self.announce(message)
+            elif isinstance(message, Prompt):
+                await self._debuggers.add(message)
+
+    def announce(self, notice: Notice) -> None:
+        self._write(lambda: self._console.say(b"shoal: " + notice.text.encode()))
+
+    async def wait_until_stuck(self) -> None:
+        while True:
+            earlier = set(self._writes)
+            await asyncio.sleep(_STUCK_AFTER)
+            if earlier & self._writes:
+                return
+
+    def give_up(self) -> None:
+        """Discards all further output."""
+        self._given_up = True
+        for write in self._writes:
+            write.cancel()
+
+    async def close(self, outcome: Outcome) -> None:
+        """Ends with the job's first failure, if it had one."""
+        self._debugging.cancel()
+        writes = [self._write(self._console.finish)]
+        if outcome.reason:
+            report = b"shoal: " + os.fsencode(outcome.reason)
+            if outcome.last_words:
+                report += b"\n" + outcome.last_words
+            writes.append(self._write(lambda: self._console.say(report)))
+        await asyncio.wait(writes)
+
+    async def _ask(self, text: bytes) -> bytes:
+        self._write(lambda: self._console.prompt(text))
+        line = await self._reader.call(read_line)
+        echoed = os.isatty(0) and line.endswith(b"\n")
+        self._write(lambda: self._console.end_prompt(echoed))
+        return line
+
+    def _write(self, action: Callable[[], None]) -> asyncio.Future[None]:
+        if self._given_up:
+            skipped: asyncio.Future[None] = self._loop.create_future()
+            skipped.cancel()
+            return skipped
+        write = self._writer.call(action)
+        self._writes.add(write)
+        write.add_done_callback(self._on_written)
+        return write
+
+    def _on_written(self, write: asyncio.Future[None]) -> None:
+        self._writes.remove(write)
+        if not write.cancelled():
+            try:
+                write.result()
+            except OSError:
+                self._on_reader_gone()

@@ -1,0 +1,54 @@
+"""Parses the values of command-line flags."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+
+from shoal.runtime import machine
+
+
+def positive_integer(text: str) -> int:
+    if not re.fullmatch(r"\s*\d{1,9}\s*", text) or int(text) == 0:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def non_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e9:
+        raise ArgumentTypeError(f"{text!r} is not a number from zero to a billion")
+    return value
+
+
+def process_count(text: str) -> int:
+    if text.lower() == "cpu":
+        return machine.usable_cores()
+    if text.lower() == "gpu":
+        if count := machine.visible_gpus():
+            return count
+        raise ArgumentTypeError("no CUDA GPU is visible; give a number, or 'cpu'")
+    try:
+        return positive_integer(text)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{error}, 'gpu' or 'cpu'") from None
+
+
+def rank_ranges(text: str) -> list[range]:
+    """Reads a list such as "0,2,8-11"."""
+    ranges = []
+    for item in comma_list(text):
+        match = re.fullmatch(r"(\d{1,9})(?:\s*-\s*(\d{1,9}))?", item)
+        ranks = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not ranks:
+            raise ArgumentTypeError(f"{item!r} is not a rank, or a range such as 0-3")
+        ranges.append(ranks)
+    return ranges
+
+
+def comma_list(text: str) -> list[str]:
+    if items := [item.strip() for item in text.split(",") if item.strip()]:
+        return items
+    raise ArgumentTypeError("the list is empty")

@@ -1,0 +1,1 @@
+"""Shoal, a launcher and runtime for distributed training. Import `shoal.torch` or `shoal.numpy`."""

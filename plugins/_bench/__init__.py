@@ -1,0 +1,1 @@
+"""Internal: the workers that `shoal bench` starts."""

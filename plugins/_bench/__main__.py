@@ -1,0 +1,58 @@
+"""One rank of a benchmark: `python -m shoal._bench BACKEND REQUEST_FILE RESULT_FILE`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from shoal._bench.backends import BACKENDS, Backend, Call
+from shoal._bench.cases import CASES
+
+_SAMPLES = 5
+
+
+def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
+    """Seconds per call on the slowest rank, for each of several batches of calls."""
+    barrier = backend.barrier()
+    elapsed = torch.zeros(1, dtype=torch.float64)
+    gather_elapsed = backend.allgather(elapsed)
+
+    def time_batch(calls: int) -> float:
+        barrier()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        elapsed[0] = time.perf_counter() - started
+        return float(gather_elapsed().max())
+
+    # Finding the batch size is the warm-up too.
+    calls = 1
+    time_batch(calls)
+    while (took := time_batch(calls)) < seconds / _SAMPLES / 2:
+        calls = max(2 * calls, min(10 * calls, int(calls * seconds / _SAMPLES / took)))
+    return [time_batch(calls) / calls for _ in range(_SAMPLES)]
+
+
+def main(backend_name: str, request_file: str, result_file: str) -> None:
+    torch.set_num_threads(1)
+    request = json.loads(Path(request_file).read_text())
+    backend = BACKENDS[backend_name]()
+    samples = []
+    for case in request["cases"]:
+        try:
+            call = CASES[case["operation"]](backend, case["bytes"], case["count"])
+        except Exception as error:
+            error.add_note(f"while measuring {case} on {backend_name}")
+            raise
+        samples.append(measure(backend, call, request["seconds"]))
+        del call
+    if backend.rank == 0:
+        Path(result_file).write_text(json.dumps(samples))
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Internal: what the framework plugins share."""

@@ -1,0 +1,183 @@
+"""The collectives, for any framework. A plugin exports the bound methods.
+
+A trailing underscore means in place. `_async` forms return a handle for `synchronize`, and the
+tensor must not be changed or resized until then.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic
+
+from shoal._common import session
+from shoal._common.framework import Framework, T
+from shoal._common.ops import resolve_op
+
+
+class Collectives(Generic[T]):
+    def __init__(self, framework: Framework[T]) -> None:
+        self._framework = framework
+        self._is_direct = framework.is_direct
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Returns postscale_factor * op(prescale_factor * tensor) over all ranks.
+
+        The default op is Average. Every rank gets the same bits.
+        """
+        op = resolve_op(average, op)
+        result: T = self._reduce(tensor, name, op, prescale_factor, postscale_factor, False, True)
+        return result
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """As `allreduce`, but overwrites the tensor and returns it."""
+        op = resolve_op(average, op)
+        result: T = self._reduce(tensor, name, op, prescale_factor, postscale_factor, True, True)
+        return result
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Starts `allreduce` and returns a handle."""
+        op = resolve_op(average, op)
+        handle: int = self._reduce(
+            tensor, name, op, prescale_factor, postscale_factor, False, False
+        )
+        return handle
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Starts `allreduce_` and returns a handle."""
+        op = resolve_op(average, op)
+        handle: int = self._reduce(tensor, name, op, prescale_factor, postscale_factor, True, False)
+        return handle
+
+    def broadcast(self, tensor: T, root_rank: int, name: str | None = None) -> T:
+        """Returns the root's tensor. Shape and dtype must be the same on all ranks."""
+        result: T = self._broadcast(tensor, root_rank, name, False, True)
+        return result
+
+    def broadcast_(self, tensor: T, root_rank: int, name: str | None = None) -> T:
+        """As `broadcast`, but overwrites the tensor and returns it."""
+        result: T = self._broadcast(tensor, root_rank, name, True, True)
+        return result
+
+    def broadcast_async(self, tensor: T, root_rank: int, name: str | None = None) -> int:
+        """Starts `broadcast` and returns a handle."""
+        handle: int = self._broadcast(tensor, root_rank, name, False, False)
+        return handle
+
+    def broadcast_async_(self, tensor: T, root_rank: int, name: str | None = None) -> int:
+        """Starts `broadcast_` and returns a handle."""
+        handle: int = self._broadcast(tensor, root_rank, name, True, False)
+        return handle
+
+    def allgather(self, tensor: T, name: str | None = None) -> T:
+        """Joins the ranks' tensors along dimension 0, in which they may differ, in rank order.
+
+        A scalar counts as one row.
+        """
+        result: T = self._gather(tensor, name, True)
+        return result
+
+    def allgather_async(self, tensor: T, name: str | None = None) -> int:
+        """Starts `allgather` and returns a handle."""
+        handle: int = self._gather(tensor, name, False)
+        return handle
+
+    def _reduce(
+        self,
+        tensor: T,
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        in_place: bool,
+        blocking: bool,
+    ) -> Any:
+        if self._is_direct(tensor):
+            output = tensor if in_place else self._framework.empty_like(tensor)
+            alias = finish = None
+        else:
+            tensor, alias, finish = self._stage(tensor, in_place, reducing=True)
+            output = tensor
+        return session.queue.allreduce(
+            tensor, output, op, prescale, postscale, name, alias, finish, blocking
+        )
+
+    def _broadcast(
+        self, tensor: T, root: int, name: str | None, in_place: bool, blocking: bool
+    ) -> Any:
+        if self._is_direct(tensor):
+            output = tensor if in_place else self._framework.empty_like(tensor)
+            alias = finish = None
+        else:
+            tensor, alias, finish = self._stage(tensor, in_place, reducing=False)
+            output = tensor
+        return session.queue.broadcast(tensor, output, root, name, alias, finish, blocking)
+
+    def _gather(self, tensor: T, name: str | None, blocking: bool) -> Any:
+        wrap = self._framework.wrap
+        if self._is_direct(tensor):
+            return session.queue.allgather(
+                tensor, name, None, lambda rows: wrap(rows, tensor), blocking
+            )
+        staged = self._framework.stage(tensor, reducing=False)
+        data = staged.data
+        return session.queue.allgather(
+            data, name, staged.alias, lambda rows: staged.restore(wrap(rows, data)), blocking
+        )
+
+    def _stage(
+        self, tensor: T, in_place: bool, reducing: bool
+    ) -> tuple[T, str | None, Callable[[T], T]]:
+        staged = self._framework.stage(tensor, reducing)
+        write = self._framework.writer(tensor, in_place)
+        return staged.data, staged.alias, lambda result: write(staged.restore(result))
+
+
+def barrier() -> None:
+    """Waits until every rank has called it. Requests in flight neither delay it nor wait for it."""
+    session.queue.barrier()
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once. An unknown handle raises ValueError."""
+    return session.queue.poll(handle)
+
+
+def wait(handle: int) -> Any:
+    """Waits, uses the handle up and returns the result. An unknown handle raises ValueError."""
+    return session.queue.wait(handle)
+
+
+def synchronize(handle: int) -> Any:
+    """As `wait`, but returns None for a handle that is unknown or used up, as Horovod does."""
+    queue = session.queue
+    return queue.wait(handle) if queue.knows(handle) else None

@@ -1,0 +1,37 @@
+"""What the collectives need to know about a framework's tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from shoal.runtime import _core
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Staged(Generic[T]):
+    """A copy of a tensor in a form that the core can use, and may overwrite."""
+
+    data: T
+    # Names the user's dtype if `data` has another, so that ranks are compared on theirs.
+    alias: str | None
+    # Converts a result back to the user's dtype and device.
+    restore: Callable[[T], T]
+
+
+class Framework(Protocol[T]):
+    def is_direct(self, tensor: T) -> bool:
+        """Whether the core can read and write the tensor where it lies."""
+
+    def stage(self, tensor: T, reducing: bool) -> Staged[T]:
+        """Raises TypeError or ValueError for what cannot be sent, or reduced."""
+
+    def empty_like(self, tensor: T) -> T:
+        """Uninitialised memory for the result of a direct tensor."""
+
+    def writer(self, tensor: T, in_place: bool) -> Callable[[T], T]:
+        """A function that puts a restored result into the tensor, or into one laid out like it."""
+
+    def wrap(self, gathered: _core.Gathered, like: T) -> T:
+        """The gathered rows, without a copy, with the dtype and further dimensions of `like`."""

@@ -1,0 +1,56 @@
+"""How NumPy arrays reach the core, which reads them through the buffer protocol."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal._common.framework import Staged
+from shoal.runtime import _core
+
+Array = NDArray[Any]
+
+_NATIVE = frozenset(np.dtype(code) for code in "?bhiqBHIQefdFD")
+
+
+class Arrays:
+    def is_direct(self, tensor: Array) -> bool:
+        return type(tensor) is np.ndarray and tensor.dtype in _NATIVE and tensor.flags.carray
+
+    def stage(self, tensor: Array, reducing: bool) -> Staged[Array]:
+        data = np.array(tensor, order="C")
+        dtype = data.dtype
+        if dtype.hasobject:
+            raise ValueError(
+                f"cannot send {type(tensor).__name__} data of dtype {dtype}; "
+                "use broadcast_object or allgather_object"
+            )
+        native = dtype.newbyteorder("=")
+        if native in _NATIVE:
+            data = data.astype(native, copy=False)
+            return Staged(data, None, lambda result: result.astype(dtype, copy=False))
+        if reducing:
+            raise ValueError(f"allreduce does not support dtype {dtype}")
+        # Each element becomes a last dimension of bytes. A scalar keeps a row of its own.
+        raw = np.atleast_1d(data)[..., np.newaxis].view(np.uint8)
+        return Staged(raw, str(dtype), lambda result: result.view(dtype)[..., 0])
+
+    def empty_like(self, tensor: Array) -> Array:
+        return np.empty(tensor.shape, tensor.dtype)
+
+    def writer(self, tensor: Array, in_place: bool) -> Callable[[Array], Array]:
+        shape = np.shape(tensor)
+        if not in_place:
+            return lambda result: result.reshape(shape)
+        if not isinstance(tensor, np.ndarray) or not tensor.flags.writeable:
+            raise ValueError("an in-place collective needs a writable array")
+
+        def write(result: Array) -> Array:
+            np.copyto(tensor, result.reshape(shape))
+            return tensor
+
+        return write
+
+    def wrap(self, gathered: _core.Gathered, like: Array) -> Array:
+        return np.ndarray((gathered.rows, *like.shape[1:]), like.dtype, buffer=gathered)

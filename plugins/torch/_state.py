@@ -1,0 +1,132 @@
+"""Gives every rank the root's model and optimizer state."""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from shoal._common import objects, session
+from shoal.runtime.errors import MismatchError
+from shoal.torch._tensors import collectives
+
+# Well below the limit on requests in flight, and enough for fusion.
+_BATCH = 4096
+
+
+def broadcast_parameters(
+    params: Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int
+) -> None:
+    """Overwrites the tensors with the root's.
+
+    `params` is a state dict, or any iterable of tensors or of (name, tensor) pairs.
+    """
+    if isinstance(params, Tensor | str) or not isinstance(params, Iterable):
+        raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
+    named = {}
+    for index, item in enumerate(params.items() if isinstance(params, Mapping) else params):
+        name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (index, item)
+        if not isinstance(tensor, Tensor):
+            raise ValueError(
+                f"params[{name!r}] is a {type(tensor).__name__}, not a tensor; "
+                "send it with broadcast_object"
+            )
+        if named.setdefault(str(name), tensor) is not tensor:
+            raise ValueError(f"params has two tensors named {name!r}")
+    _broadcast_all(named, root_rank)
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
+) -> None:
+    """Copies the root's state and group options exactly, even if only the root has stepped.
+
+    `model` is accepted as in Horovod, and not needed.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("the state of LBFGS cannot be broadcast")
+    groups = optimizer.param_groups
+    _require_same_groups([len(group["params"]) for group in groups])
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    tensors: list[Tensor] = []
+
+    def describe() -> bytes:
+        options = [{key: group[key] for key in group if key != "params"} for group in groups]
+        states = [optimizer.state.get(parameter) for parameter in parameters]
+        return _pickle_without_data((options, states), tensors)
+
+    is_root = session.rank() == root_rank
+    description = objects.share_bytes(describe if is_root else None, root_rank, "optimizer state")
+    if not is_root:
+        options, states = _unpickle_without_data(description, tensors, parameters[0].device)
+        for group, group_options in zip(groups, options, strict=True):
+            group.update(group_options)
+        # Not load_state_dict, which would cast the state to each parameter's dtype.
+        optimizer.state.clear()
+        for parameter, state in zip(parameters, states, strict=True):
+            if state is not None:
+                optimizer.state[parameter] = state
+    _broadcast_all({f"optimizer state {i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
+
+
+def _require_same_groups(sizes: list[int]) -> None:
+    everyone = objects.allgather_object(sizes, "optimizer groups")
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise MismatchError(
+                f"the optimizer's groups hold {everyone[0]} parameters on rank 0 "
+                f"but {theirs} on rank {rank}"
+            )
+
+
+def _pickle_without_data(value: object, tensors: list[Tensor]) -> bytes:
+    """Dense tensors go into `tensors`, and only their descriptions into the pickle."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, obj: object) -> object:
+            if type(obj) is not Tensor or obj.layout is not torch.strided:
+                return None
+            tensors.append(obj)
+            strides = torch.empty_like(obj, device="meta").stride()
+            return tuple(obj.shape), strides, obj.dtype, obj.is_cpu
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _unpickle_without_data(data: memoryview, tensors: list[Tensor], device: torch.device) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, pid: Any) -> Tensor:
+            shape, strides, dtype, is_cpu = pid
+            place = "cpu" if is_cpu else device
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
+            return tensors[-1]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
+    names = sorted(tensors)
+    for start in range(0, len(names), _BATCH):
+        handles = []
+        try:
+            for name in names[start : start + _BATCH]:
+                handles.append(collectives.broadcast_async_(tensors[name], root_rank, name))
+        finally:
+            _wait_for_all(handles)
+
+
+def _wait_for_all(handles: list[int]) -> None:
+    """Raises the first mismatch only when nothing is in flight any more."""
+    mismatches = []
+    for handle in handles:
+        try:
+            session.queue.wait(handle)
+        except MismatchError as error:
+            mismatches.append(error)
+    if mismatches:
+        raise mismatches[0]

@@ -1,0 +1,1 @@
+"""Internal: the coordinator, the per-node daemon and the worker's client."""

@@ -1,0 +1,61 @@
+"""A worker's connection to its daemon."""
+
+import contextlib
+import os
+import socket
+from typing import Self
+
+from shoal.runtime.control import messages
+from shoal.runtime.control.wire import Decoder, encode
+from shoal.runtime.errors import PeerLost
+
+Reply = messages.Generation | messages.Refusal | messages.Typed
+
+
+class DaemonLink:
+    def __init__(self, address: str, rank: int) -> None:
+        self.rank = rank
+        self._decoder = Decoder[Reply](Reply)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._socket.settimeout(None)  # Whatever default the script has set.
+        try:
+            self._socket.connect("\0" + address)
+        except OSError as error:
+            self._socket.close()
+            raise PeerLost(
+                f"cannot reach the daemon that {messages.DAEMON_VARIABLE} names ({error.strerror}); "
+                "if its job has ended, unset the variable"
+            ) from None
+
+    @classmethod
+    def from_environment(cls) -> Self | None:
+        """None in a process that `launch` did not start."""
+        address = os.environ.get(messages.DAEMON_VARIABLE)
+        return cls(address, int(os.environ[messages.RANK_VARIABLE])) if address else None
+
+    def ask(self, question: messages.Joined | messages.Prompt) -> tuple[Reply, list[int]]:
+        """Waits for the reply. The caller owns the descriptors that come with it."""
+        descriptors = []
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(encode(question))
+            while True:
+                data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+                descriptors += received
+                if not data:
+                    break
+                for reply in self._decoder.feed(data):
+                    return reply, descriptors
+        raise PeerLost("this node's daemon has died, or belongs to another user")
+
+    def wait_until_closed(self) -> None:
+        """Returns when the daemon dies or `hang_up` is called."""
+        with contextlib.suppress(OSError):
+            while self._socket.recv(1):
+                pass
+
+    def hang_up(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Closes this process's descriptor only, so a forked child may call it."""
+        self._socket.close()

@@ -1,0 +1,1 @@
+"""Who is in the job, and the messages that say so."""

@@ -1,0 +1,68 @@
+"""Messages as bytes. Nothing here is ever unpickled."""
+
+import struct
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from shoal.runtime.control.messages import Message
+
+PROTOCOL_VERSION = 1
+# Room for the largest environment that Linux lets a process have.
+MAX_MESSAGE_BYTES = 16 << 20
+
+_MARK = b"Sh"
+_HEADER = struct.Struct("!2sHI")
+
+M = TypeVar("M")
+
+
+class ProtocolError(Exception):
+    """The bytes are not a message that this version accepts here."""
+
+
+def encode(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)) + body
+
+
+class Decoder(Generic[M]):
+    """Decodes messages of the given type or union, from whole frames or from a byte stream."""
+
+    def __init__(self, expected: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(expected)
+        self._buffer = bytearray()
+
+    def decode(self, frame: bytes | bytearray) -> M:
+        if len(frame) < _HEADER.size or _frame_length(frame) != len(frame):
+            raise ProtocolError("the message is cut short or too long")
+        try:
+            return self._decoder.decode(frame[_HEADER.size :])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"the message is malformed: {error}") from None
+
+    def feed(self, data: bytes) -> list[M]:
+        """Returns the messages that `data` completes."""
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _HEADER.size:
+            length = _frame_length(self._buffer)
+            if len(self._buffer) < length:
+                break
+            messages.append(self.decode(self._buffer[:length]))
+            del self._buffer[:length]
+        return messages
+
+
+def _frame_length(start: bytes | bytearray) -> int:
+    mark, version, length = _HEADER.unpack_from(start)
+    if mark != _MARK:
+        raise ProtocolError("the sender does not speak Shoal's protocol")
+    if version != PROTOCOL_VERSION:
+        raise ProtocolError(
+            f"the sender speaks protocol version {version}, not {PROTOCOL_VERSION}; "
+            "install the same version of Shoal everywhere"
+        )
+    if length > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {length} bytes exceeds {MAX_MESSAGE_BYTES}")
+    return _HEADER.size + int(length)

@@ -1,0 +1,26 @@
+"""Builds the C++ core. The package's metadata is in setup.cfg."""
+
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+
+def core_files(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path("cpp").glob(pattern) if path.parent.name != "tests")
+
+
+ParallelCompile("SHOAL_BUILD_JOBS").install()
+setup(
+    ext_modules=[
+        Pybind11Extension(
+            "shoal.runtime._core",
+            sources=core_files("*/*.cc"),
+            depends=core_files("*/*.h"),
+            include_dirs=["cpp"],
+            cxx_std=20,
+            # Fused multiply-add would make results depend on the processor.
+            extra_compile_args=["-O3", "-ffp-contract=off"],
+        )
+    ]
+)
