@@ -19,9 +19,9 @@ bool Bell::sleep(uint32_t seen, Clock::time_point deadline) {
   const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(since_boot);
   const timespec until{.tv_sec = seconds.count(),
                        .tv_nsec = std::chrono::nanoseconds(since_boot - seconds).count()};
-  const auto outcome = syscall(SYS_futex, &word_, FUTEX_WAIT_BITSET, seen,
-                               deadline == kNever ? nullptr : &until, nullptr,
-                               FUTEX_BITSET_MATCH_ANY);
+  const auto outcome =
+      syscall(SYS_futex, &word_, FUTEX_WAIT_BITSET, seen, deadline == kNever ? nullptr : &until,
+              nullptr, FUTEX_BITSET_MATCH_ANY);
   return outcome == 0 || errno == EAGAIN;
 }
 

@@ -9,7 +9,7 @@
 
 #include "base/errors.h"
 #include "bindings/python_queue.h"
-#include "kernels/reduce.h"
+#include "kernels/kernels.h"
 #include "queue/stalls.h"
 #include "segment/segment.h"
 
@@ -112,5 +112,5 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_segment(module);
   shoal::bind_queue(module);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
-  module.attr("INSTRUCTION_SET") = shoal::available_kernels().front().name;
+  module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

@@ -32,7 +32,8 @@ class PythonQueue {
     bool blocking;
   };
 
-  PythonQueue(int segment_descriptor, int local_rank) : queue_(segment_descriptor, local_rank) {}
+  PythonQueue(int segment_descriptor, int local_rank)
+      : queue_(std::make_shared<Segment>(segment_descriptor), local_rank) {}
   ~PythonQueue() { queue_.leave(); }
   PythonQueue(const PythonQueue&) = delete;
   PythonQueue& operator=(const PythonQueue&) = delete;

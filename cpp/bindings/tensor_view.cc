@@ -51,8 +51,8 @@ TensorView from_dlpack(const dlpack::Tensor& tensor, py::object owner) {
   int64_t elements = 1;
   bool contiguous = true;
   for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
-    contiguous &= tensor.strides == nullptr || tensor.shape[axis] == 1 ||
-                  tensor.strides[axis] == elements;
+    contiguous &=
+        tensor.strides == nullptr || tensor.shape[axis] == 1 || tensor.strides[axis] == elements;
     elements *= tensor.shape[axis];
   }
   if (elements > 0 && (!contiguous || tensor.data == nullptr)) {

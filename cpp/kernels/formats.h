@@ -10,8 +10,8 @@
 
 #include "kernels/half.h"
 
-// A format says how elements are stored (`Stored`), what they accumulate in (`Value`), how a tile of
-// them is loaded and stored, and how one is scaled.
+// A format says how elements are stored (`Stored`), what they accumulate in (`Value`), how a tile
+// of them is loaded and stored, and how one is scaled.
 
 namespace shoal::formats {
 
@@ -124,7 +124,8 @@ struct Integer : Casting<Int> {
 };
 
 // Accumulates in 64 bits, so that the average of narrow integers does not overflow on the way.
-template <typename Int, typename Wide = std::conditional_t<std::is_signed_v<Int>, int64_t, uint64_t>>
+template <typename Int,
+          typename Wide = std::conditional_t<std::is_signed_v<Int>, int64_t, uint64_t>>
 struct ScaledInteger : Casting<Int, Wide> {
   using Scale = IntegerScale<Wide>;
 };

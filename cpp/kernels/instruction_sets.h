@@ -19,6 +19,8 @@ struct Portable {
   [[gnu::flatten]] static void run(const Reduction& reduction) {
     tiles::Loop<Format, Op>::run(reduction);
   }
+
+  static void exchange(const Exchange& exchange) { tiles::exchange(exchange); }
 };
 
 #ifdef __x86_64__
@@ -27,14 +29,16 @@ struct Portable {
 struct Avx2Float16 : formats::Float16 {
   static constexpr size_t kLanes = 8;
 
-  [[gnu::target("avx2,f16c")]] static void load(const std::byte* from, formats::Tile<float>& values) {
+  [[gnu::target("avx2,f16c")]] static void load(const std::byte* from,
+                                                formats::Tile<float>& values) {
     for (size_t i = 0; i < values.size(); i += kLanes) {
       const auto* halves = reinterpret_cast<const __m128i*>(from + (i * sizeof(Stored)));
       _mm256_storeu_ps(&values[i], _mm256_cvtph_ps(_mm_loadu_si128(halves)));
     }
   }
 
-  [[gnu::target("avx2,f16c")]] static void store(const formats::Tile<float>& values, std::byte* to) {
+  [[gnu::target("avx2,f16c")]] static void store(const formats::Tile<float>& values,
+                                                 std::byte* to) {
     for (size_t i = 0; i < values.size(); i += kLanes) {
       _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (i * sizeof(Stored))),
                        _mm256_cvtps_ph(_mm256_loadu_ps(&values[i]), _MM_FROUND_TO_NEAREST_INT));
@@ -53,6 +57,10 @@ struct Avx2 {
   [[gnu::target("avx2,f16c"), gnu::flatten]] static void run(const Reduction& reduction) {
     tiles::Loop<Format, Op>::run(reduction);
   }
+
+  [[gnu::target("avx2"), gnu::flatten]] static void exchange(const Exchange& exchange) {
+    tiles::exchange(exchange);
+  }
 };
 
 // As wide as the arithmetic around it: a load stalls if it spans two recent, narrower stores.
@@ -60,14 +68,16 @@ struct Avx512Float16 : formats::Float16 {
   static constexpr size_t kLanes = 16;
   static constexpr __mmask16 kAll = 0xFFFF;
 
-  [[gnu::target("avx512f,f16c")]] static void load(const std::byte* from, formats::Tile<float>& values) {
+  [[gnu::target("avx512f,f16c")]] static void load(const std::byte* from,
+                                                   formats::Tile<float>& values) {
     for (size_t i = 0; i < values.size(); i += kLanes) {
       const auto* halves = reinterpret_cast<const __m256i*>(from + (i * sizeof(Stored)));
       _mm512_storeu_ps(&values[i], _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(halves)));
     }
   }
 
-  [[gnu::target("avx512f,f16c")]] static void store(const formats::Tile<float>& values, std::byte* to) {
+  [[gnu::target("avx512f,f16c")]] static void store(const formats::Tile<float>& values,
+                                                    std::byte* to) {
     for (size_t i = 0; i < values.size(); i += kLanes) {
       _mm256_storeu_si256(
           reinterpret_cast<__m256i*>(to + (i * sizeof(Stored))),
@@ -89,6 +99,10 @@ struct Avx512 {
   [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c"), gnu::flatten]] static void run(
       const Reduction& reduction) {
     tiles::Loop<Format, Op>::run(reduction);
+  }
+
+  [[gnu::target("avx512f"), gnu::flatten]] static void exchange(const Exchange& exchange) {
+    tiles::exchange(exchange);
   }
 };
 

@@ -7,14 +7,42 @@
 #include <cstring>
 #include <type_traits>
 
+#include "base/bytes.h"
 #include "kernels/formats.h"
-#include "kernels/reduce.h"
+#include "kernels/kernels.h"
 
 // The one reduction loop. It takes a tile from each source in turn and keeps the running result in
 // registers, so memory is passed over once however many sources there are. It names no instruction
-// set: reduce.cc compiles it once for each.
+// set: kernels.cc compiles it once for each.
 
 namespace shoal::tiles {
+
+// The hardware's own prefetching stops at the end of each page. Further ahead than this, the lines
+// of many sources would push each other out of the first-level cache.
+constexpr size_t kPrefetchDistance = 1024;
+
+template <size_t Bytes>
+void prefetch_ahead(const std::byte* position) {
+  for (size_t line = 0; line < Bytes; line += kCacheLine) {
+    __builtin_prefetch(position + kPrefetchDistance + line);
+  }
+}
+
+// Reading memory and another core's cache side by side keeps more loads in flight than two copies.
+inline void exchange(const Exchange exchange) {
+  constexpr size_t kBytes = 4 * kCacheLine;
+  const auto move = [&](size_t offset, size_t bytes) {
+    std::memcpy(exchange.outgoing + offset, exchange.buffer + offset, bytes);
+    std::memcpy(exchange.buffer + offset, exchange.incoming + offset, bytes);
+  };
+  size_t offset = 0;
+  for (; offset + kBytes <= exchange.bytes; offset += kBytes) {
+    prefetch_ahead<kBytes>(exchange.buffer + offset);
+    prefetch_ahead<kBytes>(exchange.incoming + offset);
+    move(offset, kBytes);
+  }
+  move(offset, exchange.bytes - offset);
+}
 
 // Integers wrap around, which C++ promises only of unsigned arithmetic.
 template <typename T>
@@ -74,8 +102,7 @@ class Loop {
 
   explicit Loop(const Reduction& reduction)
       : sources_(reduction.sources),
-        output_(reduction.output),
-        mirror_(reduction.mirror),
+        outputs_(reduction.outputs),
         prescale_(reduction.prescale, 1),
         postscale_(reduction.postscale, reduction.divisor) {}
 
@@ -89,6 +116,7 @@ class Loop {
 
   // The last, short tile passes through `padded_`, so that every loop has a fixed length.
   void load(const std::byte* from, size_t bytes, Tile& values) {
+    prefetch_ahead<kTileBytes>(from);
     if (bytes < kTileBytes) [[unlikely]] {
       padded_.fill(std::byte{0});
       from = static_cast<const std::byte*>(std::memcpy(padded_.data(), from, bytes));
@@ -115,15 +143,13 @@ class Loop {
       }
     }
     scale(postscale_, result);
-    store(result, output_ + offset, bytes);
-    if (mirror_ != nullptr) {
-      store(result, mirror_ + offset, bytes);
+    for (std::byte* output : outputs_) {
+      store(result, output + offset, bytes);
     }
   }
 
   std::span<const std::byte* const> sources_;
-  std::byte* output_;
-  std::byte* mirror_;
+  std::span<std::byte* const> outputs_;
   Scale prescale_;
   Scale postscale_;
   std::array<std::byte, kTileBytes> padded_;

@@ -28,7 +28,8 @@ class Executor {
   // Takes one step, or says why not. The caller must hold the rank's executor token.
   //
   // After an abort it still takes every step that needs no waiting, and only then fails what is
-  // left. So a rank may exit right after its last collective without failing that one on the others.
+  // left. So a rank may exit right after its last collective without failing that one on the
+  // others.
   std::optional<Obstacle> advance();
 
   // These two need no token.

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "base/errors.h"
 #include "queue/matching.h"
@@ -47,8 +48,9 @@ class Queue::Caller {
   Queue& queue_;
 };
 
-Queue::Queue(int segment_descriptor, int local_rank)
-    : segment_(segment_descriptor),
+Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank)
+    : mapping_(std::move(segment)),
+      segment_(*mapping_),
       local_rank_(local_rank),
       patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
       requests_(segment_, local_rank),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -17,7 +18,7 @@ namespace shoal {
 // thread. The progress thread wakes only for streamed plans, since no peer waits for an eager one.
 class Queue {
  public:
-  Queue(int segment_descriptor, int local_rank);
+  Queue(std::shared_ptr<const Segment> segment, int local_rank);
   ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -58,7 +59,8 @@ class Queue {
   void make_progress();
   [[nodiscard]] RankState& self() const { return segment_.rank(local_rank_); }
 
-  const Segment segment_;
+  const std::shared_ptr<const Segment> mapping_;
+  const Segment& segment_;
   const int local_rank_;
   const Patience patience_;
   RequestTable requests_;

@@ -59,11 +59,10 @@ std::byte* map(int descriptor, size_t bytes) {
 
 Geometry Geometry::for_node(int ranks, int cores) {
   Geometry geometry{.ranks = ranks, .crowded = ranks > cores};
-  geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / std::max(ranks, 1));
-  if (geometry.crowded) {
-    // Each meeting now costs a context switch per rank, which outweighs the cache misses.
-    geometry.chunk_bytes = 512 * kKiB;
-  }
+  const auto count = static_cast<size_t>(std::max(ranks, 1));
+  // A rank reads at most 128 KiB for an eager request, and a slice is worth a meeting from 16 KiB.
+  geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / count);
+  geometry.chunk_bytes = std::clamp(count * 16 * kKiB, geometry.chunk_bytes, 2 * kMiB);
   return geometry;
 }
 

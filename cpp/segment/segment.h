@@ -14,8 +14,8 @@ namespace shoal {
 // so it goes away with the last process that holds it. Forked children do not inherit the mapping.
 class Segment {
  public:
-  // A streamed plan has this many chunks under way: one staged, one reduced, one collected.
-  static constexpr size_t kChunksPerRank = 3;
+  // Streamed plans alternate between two buffers per rank.
+  static constexpr size_t kChunksPerRank = 2;
 
   // Makes a segment for local ranks with these global ranks. The caller owns the descriptor.
   static int create(const Geometry& geometry, const std::vector<int>& global_ranks);

@@ -9,61 +9,83 @@ StreamedAllreduce::StreamedAllreduce(const Plan& plan, uint64_t first_chunk)
     : plan_(plan),
       first_chunk_(first_chunk),
       chunk_bytes_(plan.segment.geometry().chunk_bytes),
-      sources_(plan.ranks()) {
+      sources_(plan.ranks()),
+      outputs_(plan.ranks()) {
   for (const Request* request : plan.requests) {
     stream_.append(request->bytes);
   }
   chunks_ = ceil_div(stream_.size(), chunk_bytes_);
 }
 
+template <typename Visit>
+void StreamedAllreduce::for_each_foreign_piece(size_t chunk, Visit visit) const {
+  stream_.for_each_piece(slice_start(chunk, 0), slice_start(chunk, plan_.me), visit);
+  stream_.for_each_piece(slice_start(chunk, plan_.me + 1), slice_start(chunk, plan_.ranks()),
+                         visit);
+}
+
 void StreamedAllreduce::run_step(size_t step) {
-  if (step >= 2) {
-    collect(step - 2);
+  const bool collects = step >= 2;
+  const bool stages = step < chunks_;
+  if (!collects || !stages || !collect_and_stage_at_once(step - 2, step)) {
+    if (collects) {
+      collect(step - 2);
+    }
+    if (stages) {
+      stage(step);
+    }
   }
   if (step >= 1 && step <= chunks_) {
     reduce_own_slice(step - 1);
   }
-  if (step < chunks_) {
-    stage(step);
+}
+
+// The two chunks share a buffer. If both lie wholly inside one tensor, their pieces line up.
+bool StreamedAllreduce::collect_and_stage_at_once(size_t collected, size_t staged) const {
+  if (!stream_.is_one_piece(collected * chunk_bytes_, (staged + 1) * chunk_bytes_)) {
+    return false;
   }
+  const size_t distance = (staged - collected) * chunk_bytes_;
+  for_each_foreign_piece(collected, [&](const Stream::Piece& piece) {
+    const Request& request = *plan_.requests[piece.tensor];
+    kernels().exchange({.outgoing = request.output + piece.in_tensor,
+                        .buffer = buffered(plan_.me, collected, piece),
+                        .incoming = request.input + piece.in_tensor + distance,
+                        .bytes = piece.bytes});
+  });
+  return true;
+}
+
+void StreamedAllreduce::collect(size_t chunk) const {
+  for_each_foreign_piece(chunk, [&](const Stream::Piece& piece) {
+    std::byte* output = plan_.requests[piece.tensor]->output + piece.in_tensor;
+    std::memcpy(output, buffered(plan_.me, chunk, piece), piece.bytes);
+  });
 }
 
 void StreamedAllreduce::stage(size_t chunk) const {
-  const auto copy_in = [&](const Stream::Piece& piece) {
+  for_each_foreign_piece(chunk, [&](const Stream::Piece& piece) {
     const std::byte* input = plan_.requests[piece.tensor]->input + piece.in_tensor;
     std::memcpy(buffered(plan_.me, chunk, piece), input, piece.bytes);
-  };
-  stream_.for_each_piece(slice_start(chunk, 0), slice_start(chunk, plan_.me), copy_in);
-  stream_.for_each_piece(slice_start(chunk, plan_.me + 1), slice_start(chunk, plan_.ranks()),
-                         copy_in);
+  });
 }
 
 void StreamedAllreduce::reduce_own_slice(size_t chunk) {
   const auto reduce_piece = [&](const Stream::Piece& piece) {
     const Request& request = *plan_.requests[piece.tensor];
     for (size_t rank = 0; rank < plan_.ranks(); ++rank) {
-      sources_[rank] = buffered(rank, chunk, piece);
+      sources_[rank] = outputs_[rank] = buffered(rank, chunk, piece);
     }
     sources_[plan_.me] = request.input + piece.in_tensor;
+    outputs_[plan_.me] = request.output + piece.in_tensor;
     Reduction reduction = plan_.reduction(piece.tensor);
     reduction.sources = sources_;
-    reduction.output = request.output + piece.in_tensor;
-    reduction.mirror = plan_.ranks() > 1 ? buffered(next(plan_.me), chunk, piece) : nullptr;
+    reduction.outputs = outputs_;
     reduction.bytes = piece.bytes;
-    reduce(reduction);
+    kernels().reduce(reduction);
   };
   stream_.for_each_piece(slice_start(chunk, plan_.me), slice_start(chunk, plan_.me + 1),
                          reduce_piece);
-}
-
-void StreamedAllreduce::collect(size_t chunk) const {
-  for (size_t rank = next(plan_.me); rank != plan_.me; rank = next(rank)) {
-    stream_.for_each_piece(
-        slice_start(chunk, rank), slice_start(chunk, rank + 1), [&](const Stream::Piece& piece) {
-          std::byte* output = plan_.requests[piece.tensor]->output + piece.in_tensor;
-          std::memcpy(output, buffered(next(rank), chunk, piece), piece.bytes);
-        });
-  }
 }
 
 size_t StreamedAllreduce::slice_start(size_t chunk, size_t rank) const {
@@ -85,9 +107,9 @@ void eager_allreduce(const Plan& plan, size_t request, std::vector<const std::by
   }
   Reduction reduction = plan.reduction(request);
   reduction.sources = sources;
-  reduction.output = plan.requests[request]->output;
+  reduction.outputs = {&plan.requests[request]->output, 1};
   reduction.bytes = plan.requests[request]->bytes;
-  reduce(reduction);
+  kernels().reduce(reduction);
 }
 
 }  // namespace shoal

@@ -12,11 +12,12 @@ namespace shoal {
 // three stages, one step apart, while the following chunks pass through the earlier ones:
 //
 //   stage    each rank copies the slices that are not its own into its chunk buffer;
-//   reduce   each rank reduces its own slice, from its input and the others' buffers;
-//   collect  each rank copies the other slices' results out.
+//   reduce   each rank reduces its own slice, from its input and the others' buffers, and writes
+//            the result back over all of them;
+//   collect  each rank copies the other slices' results out of its own buffer.
 //
-// A result overwrites that slice in the next rank's buffer. Those cache lines have just been
-// fetched, which makes this about twice as fast as writing them anywhere else.
+// Each cache line of a buffer is thus read and rewritten by one core and then by another. That is
+// about twice as fast as keeping inputs and results in separate lines.
 class StreamedAllreduce final : public Transfer {
  public:
   StreamedAllreduce(const Plan& plan, uint64_t first_chunk);
@@ -26,13 +27,15 @@ class StreamedAllreduce final : public Transfer {
   void run_step(size_t step) override;
 
  private:
+  [[nodiscard]] bool collect_and_stage_at_once(size_t collected, size_t staged) const;
+  void collect(size_t chunk) const;
   void stage(size_t chunk) const;
   void reduce_own_slice(size_t chunk);
-  void collect(size_t chunk) const;
 
+  template <typename Visit>
+  void for_each_foreign_piece(size_t chunk, Visit visit) const;
   [[nodiscard]] size_t slice_start(size_t chunk, size_t rank) const;
   [[nodiscard]] std::byte* buffered(size_t rank, size_t chunk, const Stream::Piece& piece) const;
-  [[nodiscard]] size_t next(size_t rank) const { return (rank + 1) % plan_.ranks(); }
 
   Plan plan_;
   uint64_t first_chunk_;
@@ -40,6 +43,7 @@ class StreamedAllreduce final : public Transfer {
   size_t chunks_ = 0;
   Stream stream_;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> outputs_;
 };
 
 // Reduces a request whose inputs all lie in the ranks' stashes. `sources` is working space.

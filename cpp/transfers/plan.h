@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/reduce.h"
+#include "kernels/kernels.h"
 #include "queue/request.h"
 #include "segment/segment.h"
 
@@ -35,7 +35,8 @@ struct Plan {
             .prescale = signature.prescale,
             .postscale = signature.postscale,
             .divisor = signature.op == ReduceOp::kAverage ? segment.ranks() : 1,
-            .sources = {}};
+            .sources = {},
+            .outputs = {}};
   }
 };
 
@@ -73,6 +74,11 @@ class Stream {
     extents_.push_back({.begin = begin, .end = begin + bytes});
   }
   [[nodiscard]] size_t size() const { return extents_.empty() ? 0 : extents_.back().end; }
+
+  [[nodiscard]] bool is_one_piece(size_t begin, size_t end) const {
+    const auto extent = std::ranges::upper_bound(extents_, begin, {}, &Extent::end);
+    return extent != extents_.end() && extent->begin <= begin && end <= extent->end;
+  }
 
   template <typename Visit>
   void for_each_piece(size_t begin, size_t end, Visit visit) const {

@@ -93,7 +93,8 @@ class Gloo:
 
     def allgather(self, tensor: Tensor) -> Call:
         output = tensor.new_empty(self.size * len(tensor))
-        return lambda: (dist.all_gather_into_tensor(output, tensor), output)[1]
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in 2.13.
+        return lambda: (gather(output, tensor), output)[1]
 
     def distribute(
         self, model: nn.Module, optimizer: torch.optim.Optimizer

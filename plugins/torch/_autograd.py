@@ -71,12 +71,11 @@ def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
 
     A scalar counts as one row. The gradient is this rank's rows of the average upstream gradient.
     """
-    shape = getattr(tensor, "shape", ())
 
     def backward(gradient: Tensor) -> Tensor:
-        rows = shape[0] if shape else 1
+        rows = len(tensor) if tensor.dim() else 1
         counts = collectives.allgather(torch.tensor(rows, device="cpu"))
         start = int(counts[: session.rank()].sum())
-        return allreduce(gradient).narrow(0, start, rows).reshape(shape)
+        return allreduce(gradient).narrow(0, start, rows).reshape(tensor.shape)
 
     return _apply(tensor, lambda value: collectives.allgather(value, name), backward)

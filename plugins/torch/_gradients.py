@@ -51,6 +51,7 @@ class GradientHook:
         self._name = name
         self._passes = 0
         self._in_flight: _InFlight | None = None
+        self._previous: Tensor | None = None
 
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
@@ -94,6 +95,10 @@ class GradientHook:
             data, None, self._name, recipe.op, recipe.prescale, recipe.postscale
         )
         self._in_flight = _InFlight(handle, gradient, gradient._version, context)
+        # Each gradient is kept until its successor exists. If zero_grad() freed them all at once,
+        # malloc would return the memory to the kernel, and faulting it in again takes longer than
+        # reducing it.
+        self._previous = gradient if gradient.is_cpu else None
 
     def finish(self) -> None:
         """Waits for the reduction, if there is one, and starts counting passes anew."""

@@ -79,11 +79,7 @@ class _Distributed(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
-        if any(hook.is_in_flight for hook in self._gradient_hooks.values()):
-            raise AssertionError(
-                "zero_grad() was called after backward() but before step() or synchronize(), "
-                "while gradients are being reduced. " + SYNCHRONIZE_FIRST
-            )
+        self._refuse_while_reducing("zero_grad() was called after backward() but before step()")
         self._finish_reductions()
         self._synchronized = False
         super().zero_grad(*arguments, **options)
@@ -94,6 +90,18 @@ class _Distributed(Optimizer):
         super().load_state_dict(state_dict)
         # Loading replaces both, and a scheduler may still hold the old optimizer.
         self._wrapped.state, self._wrapped.param_groups = self.state, self.param_groups
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler.step reads this first. Its unscaling is the one write that leaves no trace."""
+        self._refuse_while_reducing("GradScaler.step() was called")
+        return bool(vars(self).get("_step_supports_amp_scaling"))
+
+    def _refuse_while_reducing(self, mistake: str) -> None:
+        if any(hook.is_in_flight for hook in self._gradient_hooks.values()):
+            raise AssertionError(
+                f"{mistake}, while gradients are being reduced. {SYNCHRONIZE_FIRST}"
+            )
 
     def _then_synchronize(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:

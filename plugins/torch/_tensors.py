@@ -62,7 +62,9 @@ class Tensors:
                 return result
             # Through `data`, as the core's own writes also leave the version counter alone.
             target = tensor if in_place else torch.empty_like(tensor)
-            if result.dtype in _REAL or result.is_complex() or result.is_quantized:
+            if result.dtype in (torch.quint4x2, torch.quint2x4):  # torch can neither copy nor view.
+                target.data = result
+            elif result.dtype in _REAL or result.is_complex() or result.is_quantized:
                 target.data.copy_(result)
             else:  # torch cannot copy some of the packed dtypes.
                 bits = _BITS_OF_SIZE[result.dtype.itemsize]

@@ -27,8 +27,8 @@ class Runtime:
             self.queue = _core.Queue(descriptor, self.position.local_rank)
         finally:
             os.close(descriptor)
-        self._watcher = threading.Thread(target=self._watch_daemon, name="shoal-watch", daemon=True)
         if self._link:
+            self._watcher = threading.Thread(target=self._watch_daemon, daemon=True)
             self._watcher.start()
 
     def leave(self) -> None:

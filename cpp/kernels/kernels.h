@@ -12,7 +12,7 @@ namespace shoal {
 // output = postscale * op(prescale * source, ...) / divisor, element by element.
 //
 // Sources combine strictly from first to last, so the result does not depend on how a tensor was
-// cut up or on the instruction set. `output` and `mirror` may each be one of the sources.
+// cut up or on the instruction set. Any output may be one of the sources.
 struct Reduction {
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;  // kAverage adds; the caller gives the divisor.
@@ -20,22 +20,30 @@ struct Reduction {
   double postscale = 1;
   int divisor = 1;
   std::span<const std::byte* const> sources;
-  std::byte* output = nullptr;
-  std::byte* mirror = nullptr;  // If set, gets the result too.
+  std::span<std::byte* const> outputs;  // Each gets the result.
+  size_t bytes = 0;
+};
+
+// Moves what is in `buffer` to `outgoing`, and `incoming` to `buffer`, in one pass. No two overlap.
+struct Exchange {
+  std::byte* outgoing = nullptr;
+  std::byte* buffer = nullptr;
+  const std::byte* incoming = nullptr;
   size_t bytes = 0;
 };
 
 struct Kernels {
   std::string_view name;
   void (*reduce)(const Reduction&);
+  void (*exchange)(const Exchange&);
 };
 
 // What this processor can run, fastest first.
 const std::vector<Kernels>& available_kernels();
 
-inline void reduce(const Reduction& reduction) {
-  static const auto fastest = available_kernels().front().reduce;
-  fastest(reduction);
+inline const Kernels& kernels() {
+  static const Kernels fastest = available_kernels().front();
+  return fastest;
 }
 
 }  // namespace shoal

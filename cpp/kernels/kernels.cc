@@ -1,4 +1,4 @@
-#include "kernels/reduce.h"
+#include "kernels/kernels.h"
 
 #include <stdexcept>
 
@@ -99,25 +99,30 @@ void reduce_with(const Reduction& reduction) {
   }
 }
 
+template <typename Set>
+Kernels kernels_of(std::string_view name) {
+  return {.name = name, .reduce = reduce_with<Set>, .exchange = Set::exchange};
+}
+
 std::vector<Kernels> detect() {
   std::vector<Kernels> found;
 #ifdef __x86_64__
   if (instruction_sets::Avx512::supported()) {
-    found.push_back({.name = "avx512", .reduce = reduce_with<instruction_sets::Avx512>});
+    found.push_back(kernels_of<instruction_sets::Avx512>("avx512"));
   }
   if (instruction_sets::Avx2::supported()) {
-    found.push_back({.name = "avx2", .reduce = reduce_with<instruction_sets::Avx2>});
+    found.push_back(kernels_of<instruction_sets::Avx2>("avx2"));
   }
 #endif
-  found.push_back({.name = "portable", .reduce = reduce_with<Portable>});
+  found.push_back(kernels_of<Portable>("portable"));
   return found;
 }
 
 }  // namespace
 
 const std::vector<Kernels>& available_kernels() {
-  static const std::vector<Kernels> kernels = detect();
-  return kernels;
+  static const std::vector<Kernels> found = detect();
+  return found;
 }
 
 }  // namespace shoal

@@ -1,0 +1,30 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.jobs import Jobs
+from support.ranks import RankPools
+
+# Jobs call `launch` and `python` by name, as users do.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    """Starts jobs, and fails the test if any of them leaves something behind."""
+    started = Jobs(tmp_path)
+    yield started
+    started.clean_up()
+
+
+@pytest.fixture(scope="session")
+def rank_pools(tmp_path_factory):
+    pools = RankPools(tmp_path_factory.mktemp("pools"))
+    yield pools
+    pools.close()
