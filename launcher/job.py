@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from dataclasses import dataclass
+from typing import Any
 
 from shoal.launcher.node import Node
 from shoal.launcher.output.screen import Screen
@@ -83,7 +84,8 @@ class _Job:
         # Like any program, wait for a slow reader of the output, unless the user wants out.
         shown = asyncio.gather(*relays)
         impatience = asyncio.create_task(self._wait_for_impatience())
-        await asyncio.wait([shown, impatience], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [shown, impatience]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         impatience.cancel()
         if not shown.done():
             self._screen.give_up()

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=values.non_negative,
         default=defaults.grace_period,
         metavar="SECONDS",
-        help="how long a worker that is told to stop has before it is killed (default: %(default)g)",
+        help="the time between telling a worker to stop and killing it (default: %(default)g)",
     )
     parser.add_argument(
         "--stall-check-warning-time-seconds",

@@ -69,7 +69,7 @@ void bind_segment(py::module_& module) {
       });
 }
 
-void bind_queue(py::module_& module) {
+void bind_queue(const py::module_& module) {
   using py::handle;
 
   py::class_<Gathered>(module, "Gathered", py::buffer_protocol())

@@ -1,6 +1,5 @@
 #include "bindings/python_queue.h"
 
-#include <limits>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -40,8 +39,7 @@ int64_t next_handle() {
 
 py::object PythonQueue::allreduce(py::handle input, py::handle output, int op, double prescale,
                                   double postscale, const Call& call) {
-  if (op < 0 || op > std::numeric_limits<uint8_t>::max() ||
-      name_of(static_cast<ReduceOp>(op)).empty()) {
+  if (!std::in_range<uint8_t>(op) || name_of(static_cast<ReduceOp>(op)).empty()) {
     throw std::invalid_argument("op must be Average, Sum, Min, Max or Product, not " +
                                 std::to_string(op));
   }

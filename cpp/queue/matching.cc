@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "base/errors.h"
 
@@ -17,7 +18,7 @@ const Match* MatchTable::arrive(const Digest& key, int local_rank, Part part) {
   Match& match = segment_.match(index);
   segment_.parts(match)[local_rank] = part;
   count_in(match, local_rank);
-  if (match.arrived < static_cast<uint32_t>(segment_.ranks())) {
+  if (std::cmp_less(match.arrived, segment_.ranks())) {
     return nullptr;
   }
   link = match.next;

@@ -9,6 +9,7 @@
 #include <new>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 namespace shoal {
 namespace {
@@ -23,7 +24,7 @@ constexpr size_t kPage = 4 * kKiB;
 
 void validate(const Geometry& geometry, size_t members) {
   if (geometry.ranks < 1 || geometry.ranks > kMaxLocalRanks ||
-      members != static_cast<size_t>(geometry.ranks)) {
+      std::cmp_not_equal(members, geometry.ranks)) {
     throw std::invalid_argument("a node holds from 1 to " + std::to_string(kMaxLocalRanks) +
                                 " ranks");
   }

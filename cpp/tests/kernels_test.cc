@@ -18,7 +18,8 @@ using Bytes = std::vector<std::byte>;
 // Random bits, but never a NaN, whose payload may differ between instruction sets.
 Bytes random_tensor(DType dtype, size_t count, std::mt19937& random) {
   Bytes bytes(1 + (count * info(dtype).size));
-  const unsigned mask = dtype == DType::kBool ? 1 : dtype >= DType::kFloat16 ? 0xBF : 0xFF;
+  const unsigned number_mask = dtype >= DType::kFloat16 ? 0xBF : 0xFF;
+  const unsigned mask = dtype == DType::kBool ? 1 : number_mask;
   std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random() & mask); });
   return bytes;
 }

@@ -127,7 +127,12 @@ class Mpi:
     def allgather(self, tensor: Tensor) -> Call:
         output = tensor.new_empty(self.size * len(tensor))
         sent, received = tensor.numpy(), output.numpy()
-        return lambda: (self._world.Allgather(sent, received), output)[1]
+
+        def call() -> Tensor:
+            self._world.Allgather(sent, received)
+            return output
+
+        return call
 
     def distribute(
         self, model: nn.Module, optimizer: torch.optim.Optimizer

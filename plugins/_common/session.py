@@ -44,7 +44,7 @@ def init() -> None:
 
 
 def shutdown() -> None:
-    """Leaves the job and discards all handles. It runs at exit. `init()` may follow on all ranks."""
+    """Leaves the job and discards all handles. It runs at exit. All ranks may `init()` again."""
     global _runtime, _position, queue
     with _lock:
         if _runtime is not None:

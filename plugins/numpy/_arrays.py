@@ -53,4 +53,4 @@ class Arrays:
         return write
 
     def wrap(self, gathered: _core.Gathered, like: Array) -> Array:
-        return np.ndarray((gathered.rows, *like.shape[1:]), like.dtype, buffer=gathered)
+        return np.ndarray((gathered.rows, *like.shape[1:]), like.dtype, memoryview(gathered))

@@ -59,7 +59,7 @@ class GradientHook:
             if method := on_gradient():
                 method()
 
-        registration = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        registration = parameter.register_post_accumulate_grad_hook(hook)
         weakref.finalize(self, registration.remove)
 
     @staticmethod

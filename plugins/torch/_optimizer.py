@@ -192,7 +192,7 @@ def _names(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> 
     for parameter, _ in _parameters(optimizer):
         if parameter not in names:
             raise ValueError(
-                f"named_parameters lacks the optimizer's parameter of shape {tuple(parameter.shape)}"
+                f"named_parameters lacks an optimized parameter of shape {tuple(parameter.shape)}"
             )
     return names
 

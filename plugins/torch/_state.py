@@ -26,7 +26,7 @@ def broadcast_parameters(
     """
     if isinstance(params, Tensor | str) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
-    named = {}
+    named: dict[str, Tensor] = {}
     for index, item in enumerate(params.items() if isinstance(params, Mapping) else params):
         name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (index, item)
         if not isinstance(tensor, Tensor):

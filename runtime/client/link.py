@@ -23,7 +23,7 @@ class DaemonLink:
         except OSError as error:
             self._socket.close()
             raise PeerLost(
-                f"cannot reach the daemon that {messages.DAEMON_VARIABLE} names ({error.strerror}); "
+                f"cannot reach the daemon in {messages.DAEMON_VARIABLE} ({error.strerror}); "
                 "if its job has ended, unset the variable"
             ) from None
 

@@ -16,7 +16,7 @@ _TAIL_LINES = 10
 
 
 class Workers:
-    """Calls `on_exit(rank, status, last_words)` once for each worker, even one that cannot start."""
+    """Calls `on_exit(rank, status, last_words)` once per worker, even one that cannot start."""
 
     def __init__(self, relay: Relay, on_exit: Callable[[int, int, bytes], None]) -> None:
         self._relay = relay

@@ -19,8 +19,8 @@ def test_ranks_and_variables(jobs):
         import json
         sh.init()
         sh.init()
-        functions = "rank size local_rank local_size machine_rank machine_size cross_rank cross_size"
-        print(json.dumps([[getattr(sh, name)() for name in functions.split()], dict(os.environ)]))
+        names = "rank size local_rank local_size machine_rank machine_size cross_rank cross_size"
+        print(json.dumps([[getattr(sh, name)() for name in names.split()], dict(os.environ)]))
         assert "torch" not in sys.modules
         """,
         env={"OMP_NUM_THREADS": None, "RANK": "stale"},
@@ -62,7 +62,10 @@ def test_np_cpu(jobs):
 
 @pytest.mark.parametrize("gpus", [0, 3])
 def test_np_gpu_asks_the_driver(jobs, gpus):
-    source = f"int cuInit(int f) {{ return 0; }} int cuDeviceGetCount(int* n) {{ *n = {gpus}; return 0; }}"
+    source = f"""
+        int cuInit(int flags) {{ return 0; }}
+        int cuDeviceGetCount(int* count) {{ *count = {gpus}; return 0; }}
+    """
     compiler = ["gcc", "-shared", "-x", "c", "-", "-o", jobs.folder / "libcuda.so.1"]
     subprocess.run(compiler, input=source, text=True, check=True, timeout=60)
     job = jobs.start("launch", "-np", "gpu", "echo", env={"LD_LIBRARY_PATH": str(jobs.folder)})
