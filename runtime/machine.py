@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import socket
 from pathlib import Path
 
 
@@ -25,6 +26,11 @@ def cgroup_quotas(
         for limit in limits
         if len(limit) == 2 and limit[0].isdigit()
     ]
+
+
+def machine_id() -> str:
+    """The same in all containers and network namespaces that share a kernel."""
+    return "".join(_words(Path("/proc/sys/kernel/random/boot_id"))) or socket.gethostname()
 
 
 def visible_gpus() -> int:

@@ -4,10 +4,11 @@
 #include <exception>
 #include <optional>
 #include <system_error>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/errors.h"
+#include "bindings/gateway.h"
 #include "bindings/python_queue.h"
 #include "kernels/kernels.h"
 #include "queue/stalls.h"
@@ -40,30 +41,45 @@ void bind_segment(py::module_& module) {
   py::enum_<AbortCause>(module, "AbortCause")
       .value("RANK_LEFT", AbortCause::kRankLeft)
       .value("RANK_DIED", AbortCause::kRankDied)
-      .value("DAEMON_LOST", AbortCause::kDaemonLost);
+      .value("DAEMON_LOST", AbortCause::kDaemonLost)
+      .value("NETWORK_FAILED", AbortCause::kNetworkFailed)
+      .value("STALLED", AbortCause::kStalled);
 
   module.def(
       "create_segment",
-      [](const std::vector<int>& ranks, int cores, std::optional<size_t> fusion_bytes) {
-        Geometry geometry = Geometry::for_node(static_cast<int>(ranks.size()), cores);
-        geometry.fusion_bytes = fusion_bytes.value_or(geometry.fusion_bytes);
+      [](const std::vector<int>& ranks, int job_ranks, int cores, size_t fusion_bytes,
+         size_t exchange_bytes) {
+        Geometry geometry = Geometry::for_node(static_cast<int>(ranks.size()), job_ranks, cores);
+        geometry.fusion_bytes = fusion_bytes;
+        geometry.exchange_bytes = exchange_bytes;
         return Segment::create(geometry, ranks);
       },
-      py::arg("ranks"), py::arg("cores"), py::arg("fusion_bytes") = py::none());
+      py::arg("ranks"), py::arg("job_ranks"), py::arg("cores"), py::arg("fusion_bytes"),
+      py::arg("exchange_bytes"));
 
   py::class_<Segment>(module, "Segment")
       .def(py::init<int>())
       .def("abort", &Segment::abort, py::arg("cause"), py::arg("rank") = -1)
-      .def("culprit",
+      .def("abort_reason", &Segment::abort_reason)
+      .def("ending",
            [](const Segment& segment) {
-             const int rank = segment.header().abort.load().rank;
-             return rank < 0 ? std::nullopt : std::optional(rank);
+             const Abort abort = segment.header().abort.load();
+             const std::pair ending(static_cast<AbortCause>(abort.cause), abort.rank);
+             return abort.cause == 0 ? std::nullopt : std::optional(ending);
            })
+      .def(
+          "wait_for_abort",
+          [](const Segment& segment) {
+            while (!segment.header().ended.wait([&] { return segment.aborted(); }, Patience::kNone,
+                                                kNever)) {
+            }
+          },
+          py::call_guard<py::gil_scoped_release>())
       .def("holdups", [](const Segment& segment) {
-        std::vector<std::tuple<uint64_t, std::string, std::vector<int>>> holdups;
-        for (Holdup& holdup : find_holdups(segment)) {
-          holdups.emplace_back(holdup.identity, std::move(holdup.what),
-                               std::move(holdup.missing_ranks));
+        py::list holdups;
+        for (const Holdup& holdup : find_holdups(segment)) {
+          holdups.append(py::make_tuple(holdup.identity, key_bytes(holdup.key), holdup.what,
+                                        holdup.missing_ranks));
         }
         return holdups;
       });
@@ -71,6 +87,12 @@ void bind_segment(py::module_& module) {
 
 void bind_queue(const py::module_& module) {
   using py::handle;
+
+  py::enum_<Kind>(module, "Kind")
+      .value("ALLREDUCE", Kind::kAllreduce)
+      .value("BROADCAST", Kind::kBroadcast)
+      .value("ALLGATHER", Kind::kAllgather)
+      .value("BARRIER", Kind::kBarrier);
 
   py::class_<Gathered>(module, "Gathered", py::buffer_protocol())
       .def_readonly("rows", &Gathered::rows)
@@ -81,7 +103,7 @@ void bind_queue(const py::module_& module) {
       });
 
   py::class_<PythonQueue>(module, "Queue")
-      .def(py::init<int, int>())
+      .def(py::init<int, int, int>())
       .def("allreduce",
            [](PythonQueue& queue, handle input, handle output, int op, double prescale,
               double postscale, handle name, handle alias, handle finish, bool blocking) {
@@ -96,6 +118,17 @@ void bind_queue(const py::module_& module) {
       .def("allgather",
            [](PythonQueue& queue, handle input, handle name, handle alias, handle finish,
               bool blocking) { return queue.allgather(input, {name, alias, finish, blocking}); })
+      .def("delegate",
+           [](PythonQueue& queue, Kind kind, std::vector<int64_t> shape, size_t bytes, int op,
+              double prescale, double postscale, int root, uint64_t ticket, handle name,
+              handle alias, handle finish, bool blocking) {
+             return queue.delegate(
+                 {kind, std::move(shape), bytes, op, prescale, postscale, root, ticket},
+                 {name, alias, finish, blocking});
+           })
+      .def(
+          "next_delegated", [](PythonQueue& queue) { return queue.outbox().take(); },
+          py::call_guard<py::gil_scoped_release>())
       .def("barrier", &PythonQueue::barrier)
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)
@@ -111,6 +144,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(shoal::translate);
   shoal::bind_segment(module);
   shoal::bind_queue(module);
+  shoal::bind_gateway(module);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

@@ -29,6 +29,28 @@ std::string_view text_of(py::handle text) {
   return {characters, static_cast<size_t>(length)};
 }
 
+ReduceOp op_of(int number) {
+  if (!std::in_range<uint8_t>(number) || name_of(static_cast<ReduceOp>(number)).empty()) {
+    throw std::invalid_argument("op must be Average, Sum, Min, Max or Product, not " +
+                                std::to_string(number));
+  }
+  return static_cast<ReduceOp>(number);
+}
+
+// Returns allgather's rows, of which a scalar counts as one.
+size_t set_shape(Signature& signature, std::span<const int64_t> shape) {
+  size_t rows = 0;
+  if (signature.kind == Kind::kAllgather) {
+    rows = shape.empty() ? 1 : static_cast<size_t>(shape.front());
+    shape = shape.subspan(shape.empty() ? 0 : 1);
+    signature.shape.append(Shape::kAny);
+  }
+  for (const int64_t extent : shape) {
+    signature.shape.append(extent);
+  }
+  return rows;
+}
+
 // Process-wide, so that a handle from before `shutdown()` never names a later request.
 int64_t next_handle() {
   static int64_t last = 0;
@@ -39,15 +61,14 @@ int64_t next_handle() {
 
 py::object PythonQueue::allreduce(py::handle input, py::handle output, int op, double prescale,
                                   double postscale, const Call& call) {
-  if (!std::in_range<uint8_t>(op) || name_of(static_cast<ReduceOp>(op)).empty()) {
-    throw std::invalid_argument("op must be Average, Sum, Min, Max or Product, not " +
-                                std::to_string(op));
-  }
   auto operation = describe(Kind::kAllreduce, input, output, call);
   Signature& signature = operation->request.signature;
-  signature.op = static_cast<ReduceOp>(op);
+  signature.op = op_of(op);
   signature.prescale = prescale;
   signature.postscale = postscale;
+  if (segment().geometry().spans_nodes() && Widening::is_needed(signature)) {
+    operation->widening.emplace(operation->request);
+  }
   return start(std::move(operation), call.blocking);
 }
 
@@ -67,7 +88,28 @@ void PythonQueue::barrier() {
   run(std::move(operation));
 }
 
-bool PythonQueue::poll(int64_t handle) { return queue_.poll(find(handle)->second->request); }
+py::object PythonQueue::delegate(const Delegation& delegation, const Call& call) {
+  auto operation = begin(delegation.kind, call);
+  Request& request = operation->request;
+  set_shape(request.signature, delegation.shape);
+  request.signature.op = op_of(delegation.op);
+  request.signature.prescale = delegation.prescale;
+  request.signature.postscale = delegation.postscale;
+  request.signature.root = delegation.root;
+  request.bytes = delegation.bytes;
+  request.ticket = delegation.ticket;
+  return start(std::move(operation), call.blocking);
+}
+
+bool PythonQueue::poll(int64_t handle) {
+  const Operation& operation = *find(handle)->second;
+  const Request& request = operation.request;
+  if (!queue_.poll(request)) {
+    return false;
+  }
+  const bool is_with_engine = request.ticket && request.status == Request::Status::kDone;
+  return !is_with_engine || operation.finish.attr("ready")().cast<bool>();
+}
 
 py::object PythonQueue::wait(int64_t handle) {
   // Taken out of the table, so that no other thread can free it while this one lacks the GIL.
@@ -88,8 +130,7 @@ void PythonQueue::leave() {
   const auto abandoned = std::exchange(abandoned_, {});
 }
 
-std::unique_ptr<PythonQueue::Operation> PythonQueue::describe(Kind kind, py::handle input,
-                                                              py::handle output, const Call& call) {
+std::unique_ptr<PythonQueue::Operation> PythonQueue::begin(Kind kind, const Call& call) {
   auto operation = std::make_unique<Operation>();
   Request& request = operation->request;
   Signature& signature = request.signature;
@@ -100,20 +141,23 @@ std::unique_ptr<PythonQueue::Operation> PythonQueue::describe(Kind kind, py::han
   if (!call.alias.is_none()) {
     signature.alias.assign(text_of(call.alias));
   }
+  if (!call.finish.is_none()) {
+    operation->finish = py::reinterpret_borrow<py::object>(call.finish);
+  }
+  operation->result = py::none();
+  return operation;
+}
 
+std::unique_ptr<PythonQueue::Operation> PythonQueue::describe(Kind kind, py::handle input,
+                                                              py::handle output, const Call& call) {
+  auto operation = begin(kind, call);
+  Request& request = operation->request;
+  Signature& signature = request.signature;
   TensorView source = view_tensor(input, output.is(input));
   signature.dtype = source.dtype;
   request.input = source.data;
   request.bytes = source.bytes;
-  if (kind == Kind::kAllgather) {
-    // A scalar counts as one row.
-    request.rows = source.shape.empty() ? 1 : static_cast<size_t>(source.shape.front());
-    source.shape = source.shape.subspan(source.shape.empty() ? 0 : 1);
-    signature.shape.append(Shape::kAny);
-  }
-  for (const int64_t extent : source.shape) {
-    signature.shape.append(extent);
-  }
+  request.rows = set_shape(signature, source.shape);
   operation->input_owner = std::move(source.owner);
 
   if (output.is(input)) {
@@ -127,16 +171,16 @@ std::unique_ptr<PythonQueue::Operation> PythonQueue::describe(Kind kind, py::han
     operation->output_owner = std::move(target.owner);
   }
   operation->result = py::reinterpret_borrow<py::object>(output);
-  if (!call.finish.is_none()) {
-    operation->finish = py::reinterpret_borrow<py::object>(call.finish);
-  }
   return operation;
 }
 
 py::object PythonQueue::result_of(Operation& operation) {
   Request& request = operation.request;
   request.throw_if_failed();
-  if (request.signature.kind == Kind::kAllgather) {
+  if (operation.widening) {
+    operation.widening->write_back();
+  }
+  if (request.signature.kind == Kind::kAllgather && !request.ticket) {
     operation.result =
         py::cast(Gathered{.block = std::move(request.gathered), .rows = request.gathered_rows});
   }

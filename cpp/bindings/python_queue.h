@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "queue/queue.h"
+#include "transfers/widening.h"
 
 namespace shoal {
 
@@ -26,14 +28,15 @@ class PythonQueue {
     pybind11::handle name;
     // The user's name for the dtype, or None if it is the tensor's own.
     pybind11::handle alias;
-    // None, or a function that turns the output into the user's result.
+    // None, or a function that turns the output into the user's result. If it may have to wait, it
+    // has a `ready` method that says whether it would.
     pybind11::handle finish;
     // Whether to return the result in place of a handle.
     bool blocking;
   };
 
-  PythonQueue(int segment_descriptor, int local_rank)
-      : queue_(std::make_shared<Segment>(segment_descriptor), local_rank) {}
+  PythonQueue(int segment_descriptor, int local_rank, int doorbell)
+      : queue_(std::make_shared<Segment>(segment_descriptor), local_rank, doorbell) {}
   ~PythonQueue() { queue_.leave(); }
   PythonQueue(const PythonQueue&) = delete;
   PythonQueue& operator=(const PythonQueue&) = delete;
@@ -46,6 +49,20 @@ class PythonQueue {
                              const Call& call);
   pybind11::object allgather(pybind11::handle input, const Call& call);
   void barrier();
+
+  // Has a request matched and ordered, for an engine to carry out.
+  struct Delegation {
+    Kind kind;
+    std::vector<int64_t> shape;
+    size_t bytes;
+    int op;
+    double prescale;
+    double postscale;
+    int root;
+    uint64_t ticket;
+  };
+  pybind11::object delegate(const Delegation& delegation, const Call& call);
+  [[nodiscard]] Outbox& outbox() { return queue_.outbox(); }
 
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
@@ -61,9 +78,11 @@ class PythonQueue {
     pybind11::object output_owner;
     pybind11::object result;
     pybind11::object finish;
+    std::optional<Widening> widening;
   };
   using Operations = std::unordered_map<int64_t, std::unique_ptr<Operation>>;
 
+  static std::unique_ptr<Operation> begin(Kind kind, const Call& call);
   static std::unique_ptr<Operation> describe(Kind kind, pybind11::handle input,
                                              pybind11::handle output, const Call& call);
   static pybind11::object result_of(Operation& operation);

@@ -3,35 +3,20 @@
 #include <algorithm>
 #include <string>
 
+#include "queue/descriptions.h"
 #include "queue/matching.h"
 #include "queue/ordering.h"
 #include "segment/node_lock.h"
 #include "transfers/allreduce.h"
+#include "transfers/exchange.h"
 #include "transfers/share.h"
 
 namespace shoal {
-namespace {
-
-std::string describe_mismatch(const Plan& plan, size_t request) {
-  const Submission& first = plan.submission(request, 0);
-  size_t other = 1;
-  while (plan.submission(request, other).summary.signature == first.summary.signature) {
-    ++other;
-  }
-  const Request& ours = *plan.requests[request];
-  const auto ranks = plan.segment.rank_table();
-  return "ranks disagree about " + describe_request(ours.signature.kind, ours.name, ours.number) +
-         ": " +
-         describe_difference(first.signature, ranks[0].global_rank,
-                             plan.submission(request, other).signature, ranks[other].global_rank);
-}
-
-}  // namespace
 
 std::optional<Executor::Obstacle> Executor::advance() {
   // Read first: whatever a rank did before it aborted must be seen by the attempt below.
   const bool aborted = segment_.aborted();
-  std::optional<Obstacle> obstacle = Obstacle{.kind = Obstacle::Kind::kNothingMatched, .count = 0};
+  std::optional<Obstacle> obstacle = Obstacle{.kind = Obstacle::Kind::kNothingToRun, .count = 0};
   if (!given_up_) {
     obstacle = transfer_ ? continue_transfer() : start_plan();
   }
@@ -44,8 +29,8 @@ std::optional<Executor::Obstacle> Executor::advance() {
 }
 
 bool Executor::cleared(const Obstacle& obstacle) const {
-  if (obstacle.kind == Obstacle::Kind::kNothingMatched) {
-    return segment_.header().matched.load() > obstacle.count;
+  if (obstacle.kind == Obstacle::Kind::kNothingToRun) {
+    return segment_.header().runnable.load() > obstacle.count;
   }
   return std::ranges::all_of(segment_.rank_table(), [&](const RankState& state) {
     return state.meetings.load() >= obstacle.count;
@@ -54,7 +39,7 @@ bool Executor::cleared(const Obstacle& obstacle) const {
 
 std::optional<Executor::Obstacle> Executor::start_plan() {
   const Header& header = segment_.header();
-  const Obstacle idle{.kind = Obstacle::Kind::kNothingMatched, .count = position_};
+  const Obstacle idle{.kind = Obstacle::Kind::kNothingToRun, .count = position_};
   if (header.log_length.load() == position_) {
     if (!cleared(idle)) {
       return idle;
@@ -72,24 +57,49 @@ std::optional<Executor::Obstacle> Executor::start_plan() {
 
   const LogRecord& record = segment_.record(position_);
   requests_.look_up(position_, record.plan_length, running_);
-  const Plan plan{.segment = segment_,
-                  .me = static_cast<size_t>(local_rank_),
-                  .position = position_,
-                  .requests = running_};
-  if (record.route == Route::kMismatch) {
-    for (size_t request = 0; request < running_.size(); ++request) {
-      running_[request]->failure = describe_mismatch(plan, request);
-    }
-    finish_plan(Request::Status::kMismatch);
-  } else if (record.route == Route::kEager) {
-    run_eager(plan);
-    finish_plan(Request::Status::kDone);
-  } else if (running_.front()->signature.kind == Kind::kAllreduce) {
-    transfer_ = std::make_unique<StreamedAllreduce>(plan, chunks_);
-  } else {
-    transfer_ = std::make_unique<StreamedShare>(plan, chunks_);
-  }
+  route_ = record.route;
+  begin({.segment = segment_,
+         .me = static_cast<size_t>(local_rank_),
+         .position = position_,
+         .requests = running_});
   return std::nullopt;
+}
+
+void Executor::begin(const Plan& plan) {
+  const bool reduces = running_.front()->signature.kind == Kind::kAllreduce;
+  if (reduces && (route_ == Route::kStreamed || route_ == Route::kContribute)) {
+    transfer_ = std::make_unique<StreamedAllreduce>(plan, chunks_);
+    return;
+  }
+  switch (route_) {
+    case Route::kStreamed:
+      transfer_ = std::make_unique<StreamedShare>(plan, chunks_);
+      return;
+    case Route::kEager:
+      run_eager(plan);
+      break;
+    case Route::kContribute:
+      contribute_shares(plan);
+      break;
+    case Route::kDeliver:
+      deliver(plan);
+      break;
+    case Route::kDelegated:
+      outbox_.post(running_, true);
+      break;
+    case Route::kMismatch:
+    case Route::kRefuse:
+      for (size_t request = 0; request < running_.size(); ++request) {
+        running_[request]->failure =
+            route_ == Route::kRefuse
+                ? refusal(plan, request)
+                : describe_mismatch(segment_, segment_.parts(segment_.record(position_ + request)));
+      }
+      outbox_.post(running_, false);
+      finish_plan(Request::Status::kMismatch);
+      return;
+  }
+  finish_plan(Request::Status::kDone);
 }
 
 std::optional<Executor::Obstacle> Executor::continue_transfer() {
@@ -111,7 +121,6 @@ std::optional<Executor::Obstacle> Executor::continue_transfer() {
   chunks_ += transfer_->chunks();
   transfer_.reset();
   step_ = 0;
-  streamed_ += running_.size();
   finish_plan(Request::Status::kDone);
   return std::nullopt;
 }
@@ -128,8 +137,23 @@ void Executor::run_eager(const Plan& plan) {
 }
 
 void Executor::finish_plan(Request::Status status) {
-  position_ += running_.size();
-  self().cursor.store(position_, std::memory_order_release);
+  const size_t length = running_.size();
+  if (is_urgent(route_)) {
+    urgent_done_ += length;
+  }
+  if (segment_.geometry().spans_nodes()) {
+    size_t finished = 0;
+    for (size_t request = 0; request < length; ++request) {
+      if (segment_.record(position_ + request).window.finishes) {
+        running_[finished++] = running_[request];
+      }
+    }
+    running_.resize(finished);
+    self().cursor.store(position_ += length);
+    segment_.header().cursor_moved.ring();
+  } else {
+    self().cursor.store(position_ += length, std::memory_order_release);
+  }
   requests_.finish(running_, status, position_);
 }
 

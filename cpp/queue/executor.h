@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "queue/outbox.h"
 #include "queue/request_table.h"
 #include "segment/segment.h"
 #include "transfers/plan.h"
@@ -17,13 +18,13 @@ class Executor {
  public:
   // What has to happen before the next step can be taken.
   struct Obstacle {
-    enum class Kind : uint8_t { kNothingMatched, kMeeting };
+    enum class Kind : uint8_t { kNothingToRun, kMeeting };
     Kind kind;
     uint64_t count;
   };
 
-  Executor(const Segment& segment, int local_rank, RequestTable& requests)
-      : segment_(segment), local_rank_(local_rank), requests_(requests) {}
+  Executor(const Segment& segment, int local_rank, RequestTable& requests, Outbox& outbox)
+      : segment_(segment), local_rank_(local_rank), requests_(requests), outbox_(outbox) {}
 
   // Takes one step, or says why not. The caller must hold the rank's executor token.
   //
@@ -36,12 +37,13 @@ class Executor {
   [[nodiscard]] bool cleared(const Obstacle& obstacle) const;
   // Whether peers need this rank's executor in order to finish something.
   [[nodiscard]] bool is_needed() const {
-    return segment_.header().matched_streamed.load() > streamed_.load() && !given_up_.load();
+    return segment_.header().urgent.load() > urgent_done_.load() && !given_up_.load();
   }
 
  private:
   std::optional<Obstacle> start_plan();
   std::optional<Obstacle> continue_transfer();
+  void begin(const Plan& plan);
   void run_eager(const Plan& plan);
   void finish_plan(Request::Status status);
   [[nodiscard]] RankState& self() const { return segment_.rank(local_rank_); }
@@ -49,8 +51,10 @@ class Executor {
   const Segment& segment_;
   const int local_rank_;
   RequestTable& requests_;
+  Outbox& outbox_;
 
   uint64_t position_ = 0;
+  Route route_ = Route::kEager;
   std::vector<Request*> running_;
   std::unique_ptr<Transfer> transfer_;
   size_t step_ = 0;
@@ -58,7 +62,7 @@ class Executor {
   uint64_t chunks_ = 0;
   std::vector<const std::byte*> sources_;
 
-  std::atomic<uint64_t> streamed_{0};
+  std::atomic<uint64_t> urgent_done_{0};
   std::atomic<bool> given_up_{false};
 };
 

@@ -1,6 +1,7 @@
 #include "queue/queue.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -48,13 +49,14 @@ class Queue::Caller {
   Queue& queue_;
 };
 
-Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank)
+Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank, int doorbell)
     : mapping_(std::move(segment)),
       segment_(*mapping_),
       local_rank_(local_rank),
       patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
+      doorbell_(doorbell),
       requests_(segment_, local_rank),
-      executor_(segment_, local_rank, requests_) {
+      executor_(segment_, local_rank, requests_, outbox_) {
   if (local_rank < 0 || local_rank >= segment_.ranks()) {
     throw std::invalid_argument("the node has no local rank " + std::to_string(local_rank));
   }
@@ -103,6 +105,7 @@ void Queue::leave() {
     progress_thread_.join();
     while (!advance()) {
     }
+    outbox_.close();
   });
 }
 
@@ -115,10 +118,10 @@ void Queue::validate(const Request& request) const {
   if (!std::isfinite(signature.prescale) || !std::isfinite(signature.postscale)) {
     throw std::invalid_argument("prescale_factor and postscale_factor must be finite");
   }
-  if (signature.root < 0 || signature.root >= segment_.ranks()) {
+  const int job_ranks = segment_.geometry().job_ranks;
+  if (signature.root < 0 || signature.root >= job_ranks) {
     throw std::invalid_argument("root_rank is " + std::to_string(signature.root) +
-                                ", but the job has ranks 0 to " +
-                                std::to_string(segment_.ranks() - 1));
+                                ", but the job has ranks 0 to " + std::to_string(job_ranks - 1));
   }
 }
 
@@ -135,15 +138,7 @@ void Queue::enqueue(Request& request, bool caller_waits) {
     MatchTable table(segment_, lock);
     if (const Match* match = table.arrive(request.key, local_rank_, part)) {
       matched = match->summary.route;
-      // This thread is about to be a free executor. Ordering now saves taking the lock again.
-      if (caller_waits) {
-        order_next_plan(segment_, table);
-      }
-      Header& header = segment_.header();
-      if (matched == Route::kStreamed) {
-        ++header.matched_streamed;
-      }
-      ++header.matched;
+      count_match(table, *matched, caller_waits);
     }
   } catch (...) {
     requests_.forget(request);
@@ -165,14 +160,25 @@ Part Queue::admit(Request& request) {
   }
 }
 
+void Queue::count_match(MatchTable& table, Route route, bool caller_waits) {
+  if (segment_.geometry().spans_nodes()) {
+    return;
+  }
+  // This thread is about to be a free executor. Ordering now saves taking the lock again.
+  if (caller_waits) {
+    order_next_plan(segment_, table);
+  }
+  if (is_urgent(route)) {
+    ++segment_.header().urgent;
+  }
+  ++segment_.header().runnable;
+}
+
 void Queue::announce_match(Route route) {
-  segment_.header().activity.ring();
-  if (route == Route::kStreamed) {
-    for (RankState& state : segment_.rank_table()) {
-      if (state.callers.load() == 0) {
-        state.progress_bell.ring();
-      }
-    }
+  if (!segment_.geometry().spans_nodes()) {
+    segment_.wake_executors(is_urgent(route));
+  } else if (segment_.header().gateway_listens.exchange(false)) {
+    eventfd_write(doorbell_, 1);
   }
 }
 

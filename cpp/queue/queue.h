@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "queue/executor.h"
+#include "queue/matching.h"
+#include "queue/outbox.h"
 #include "queue/request.h"
 #include "queue/request_table.h"
 #include "segment/segment.h"
@@ -15,10 +17,12 @@ namespace shoal {
 // One rank's end of the fusion queue, for one generation. Any thread may call any method.
 //
 // The log is run by whoever holds the executor token: a thread inside `wait`, or else the progress
-// thread. The progress thread wakes only for streamed plans, since no peer waits for an eager one.
+// thread. The progress thread wakes only for urgent plans, since no peer waits for an eager one.
 class Queue {
  public:
-  Queue(std::shared_ptr<const Segment> segment, int local_rank);
+  // In a job that spans nodes, `doorbell` is an eventfd that wakes the daemon. It stays the
+  // caller's, who keeps it open until `leave`.
+  Queue(std::shared_ptr<const Segment> segment, int local_rank, int doorbell = -1);
   ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -44,6 +48,7 @@ class Queue {
   // Aborts the generation and finishes every request. Calling it again is harmless.
   void leave();
 
+  [[nodiscard]] Outbox& outbox() { return outbox_; }
   [[nodiscard]] const Segment& segment() const { return segment_; }
 
  private:
@@ -52,6 +57,7 @@ class Queue {
   void validate(const Request& request) const;
   void enqueue(Request& request, bool caller_waits);
   Part admit(Request& request);
+  void count_match(MatchTable& table, Route route, bool caller_waits);
   void announce_match(Route route);
   void run_eager_plans();
   bool drive(const Request& request, Clock::time_point deadline);
@@ -63,7 +69,9 @@ class Queue {
   const Segment& segment_;
   const int local_rank_;
   const Patience patience_;
+  const int doorbell_;
   RequestTable requests_;
+  Outbox outbox_;
 
   std::mutex token_;
   Executor executor_;

@@ -3,8 +3,6 @@
 #include <bit>
 #include <charconv>
 #include <new>
-#include <utility>
-#include <vector>
 
 #include "base/errors.h"
 
@@ -14,19 +12,6 @@ namespace {
 std::string text_of(double value) {
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
-}
-
-std::vector<std::pair<std::string, std::string>> properties(const Signature& signature) {
-  const std::string_view alias = signature.alias.view();
-  return {
-      {"operation", std::string(name_of(signature.kind))},
-      {"dtype", std::string(alias.empty() ? info(signature.dtype).name : alias)},
-      {"shape", signature.shape.text()},
-      {"op", std::string(name_of(signature.op))},
-      {"root_rank", std::to_string(signature.root)},
-      {"prescale_factor", text_of(signature.prescale)},
-      {"postscale_factor", text_of(signature.postscale)},
-  };
 }
 
 }  // namespace
@@ -62,16 +47,28 @@ uint64_t Signature::digest() const {
       .low;
 }
 
-std::string describe_difference(const Signature& first, int first_rank, const Signature& second,
-                                int second_rank) {
-  const auto ours = properties(first);
-  const auto theirs = properties(second);
+Properties properties_of(const Signature& signature) {
+  const std::string_view alias = signature.alias.view();
+  return {std::string(name_of(signature.kind)),
+          std::string(alias.empty() ? info(signature.dtype).name : alias),
+          signature.shape.text(),
+          std::string(name_of(signature.op)),
+          std::to_string(signature.root),
+          text_of(signature.prescale),
+          text_of(signature.postscale)};
+}
+
+std::string describe_mismatch(const std::string& request, const Properties& first, int first_rank,
+                              const Properties& second, int second_rank) {
+  constexpr std::array kNames{"operation", "dtype",           "shape",           "op",
+                              "root_rank", "prescale_factor", "postscale_factor"};
   size_t at = 0;
-  while (at + 1 < ours.size() && ours[at] == theirs[at]) {
+  while (at + 1 < first.size() && first.at(at) == second.at(at)) {
     ++at;
   }
-  return ours[at].first + " is " + ours[at].second + " on rank " + std::to_string(first_rank) +
-         " but " + theirs[at].second + " on rank " + std::to_string(second_rank);
+  return "ranks disagree about " + request + ": " + kNames.at(at) + " is " + first.at(at) +
+         " on rank " + std::to_string(first_rank) + " but " + second.at(at) + " on rank " +
+         std::to_string(second_rank);
 }
 
 void Request::throw_if_failed() const {

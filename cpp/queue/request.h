@@ -56,9 +56,13 @@ struct Signature {
   [[nodiscard]] uint64_t digest() const;
 };
 
-// Names the first property in which two ranks' signatures differ, with both values.
-std::string describe_difference(const Signature& first, int first_rank, const Signature& second,
-                                int second_rank);
+// A signature as text, one entry for each of its fields. Nodes compare these.
+using Properties = std::array<std::string, 7>;
+Properties properties_of(const Signature& signature);
+
+// Names the first property in which two ranks differ about `request`, with both values.
+std::string describe_mismatch(const std::string& request, const Properties& first, int first_rank,
+                              const Properties& second, int second_rank);
 
 // One rank's part in a collective. From submission until `finished()`, the caller keeps it and the
 // memory that it points to alive and unchanged.
@@ -71,6 +75,9 @@ struct Request {
   std::byte* output = nullptr;  // May equal `input`. Allgather gets `gathered` in its place.
   size_t bytes = 0;
   size_t rows = 0;  // Allgather's first dimension.
+  // Set on a delegated request, which has no memory here. It finishes once it has been ordered, and
+  // the ticket then comes out of the Outbox.
+  std::optional<uint64_t> ticket;
 
   Block gathered;
   size_t gathered_rows = 0;

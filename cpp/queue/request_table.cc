@@ -1,8 +1,6 @@
 #include "queue/request_table.h"
 
-#include <algorithm>
 #include <cstring>
-#include <limits>
 #include <stdexcept>
 
 #include "base/errors.h"
@@ -50,7 +48,7 @@ Part RequestTable::admit(Request& request) {
   request.slot = take_slot();
   Slot& slot = slots_[request.slot];
   slot = {.request = &request};
-  if (sent_bytes > 0 && sent_bytes <= geometry.eager_bytes) {
+  if (!request.ticket && sent_bytes > 0 && sent_bytes <= geometry.eager_bytes) {
     if (const auto offset = stash_.allocate(sent_bytes)) {
       slot.stash_offset = *offset;
       slot.stashed_bytes = static_cast<uint32_t>(sent_bytes);
@@ -70,6 +68,10 @@ void RequestTable::publish(const Request& request, size_t sent_bytes, bool eager
                         .dtype = signature.dtype,
                         .op = signature.op,
                         .route = eager ? Route::kEager : Route::kStreamed};
+  if (request.ticket) {
+    submission.summary.route = Route::kDelegated;
+  }
+  submission.tensor_bytes = request.bytes;
   submission.rows = request.rows;
   submission.number = request.number;
   submission.named = request.name.has_value();
@@ -109,7 +111,7 @@ void RequestTable::finish(std::span<Request* const> requests, Request::Status st
     slots_[request->slot].log_end = log_end;
     finished_slots_.push_back(request->slot);
     const bool lacks_memory = status == Request::Status::kDone &&
-                              request->signature.kind == Kind::kAllgather &&
+                              request->signature.kind == Kind::kAllgather && !request->ticket &&
                               request->gathered.data() == nullptr;
     request->status.store(lacks_memory ? Request::Status::kOutOfMemory : status,
                           std::memory_order_release);
@@ -146,10 +148,7 @@ uint32_t RequestTable::take_slot() {
 }
 
 void RequestTable::reclaim() {
-  uint64_t slowest = std::numeric_limits<uint64_t>::max();
-  for (const RankState& state : segment_.rank_table()) {
-    slowest = std::min(slowest, state.cursor.load());
-  }
+  const uint64_t slowest = segment_.slowest_cursor();
   while (!finished_slots_.empty() && slots_[finished_slots_.front()].log_end <= slowest) {
     free_slot(finished_slots_.front());
     finished_slots_.pop_front();

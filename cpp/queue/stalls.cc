@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "queue/descriptions.h"
 #include "queue/matching.h"
 #include "segment/node_lock.h"
 
@@ -11,15 +12,13 @@ namespace shoal {
 namespace {
 
 Holdup unmatched_request(const Segment& segment, Match& match) {
-  Holdup holdup{.identity = match.serial, .what = {}, .missing_ranks = {}};
+  Holdup holdup{.identity = match.serial, .key = match.key, .what = {}, .missing_ranks = {}};
   const auto parts = segment.parts(match);
   for (int rank = 0; rank < segment.ranks(); ++rank) {
     if (parts[rank].slot == kNone) {
       holdup.missing_ranks.push_back(segment.rank(rank).global_rank);
     } else if (holdup.what.empty()) {
-      const Submission& submission = segment.submission(rank, parts[rank].slot);
-      const auto name = submission.named ? std::optional(submission.name.view()) : std::nullopt;
-      holdup.what = describe_request(submission.signature.kind, name, submission.number);
+      holdup.what = describe(segment.submission(rank, parts[rank].slot));
     }
   }
   return holdup;
@@ -31,6 +30,7 @@ std::optional<Holdup> unfinished_meeting(const Segment& segment) {
     furthest = std::max(furthest, state.meetings.load());
   }
   Holdup holdup{.identity = Digest{}.add("meeting").add(furthest).low,
+                .key = {},
                 .what = "a transfer that is under way",
                 .missing_ranks = {}};
   for (const RankState& state : segment.rank_table()) {
@@ -56,8 +56,10 @@ std::vector<Holdup> find_holdups(const Segment& segment) {
     MatchTable(segment, lock).for_each_unmatched([&](Match& match) {
       holdups.push_back(unmatched_request(segment, match));
     });
-  } else if (const auto holder = static_cast<int>(segment.header().lock.load()); holder > 0) {
-    holdups.push_back({.identity = Digest{}.add("lock").add(segment.header().matched.load()).low,
+  } else if (const auto holder = static_cast<int>(segment.header().lock.load());
+             holder > 0 && holder <= segment.ranks()) {
+    holdups.push_back({.identity = Digest{}.add("lock").add(segment.header().runnable.load()).low,
+                       .key = {},
                        .what = "a submission that is under way",
                        .missing_ranks = {segment.rank(holder - 1).global_rank}});
   }

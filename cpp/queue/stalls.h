@@ -11,6 +11,7 @@ namespace shoal {
 struct Holdup {
   // Stays the same for as long as this holdup lasts, and differs for the next one.
   uint64_t identity = 0;
+  Digest key;  // Of the request, if it is one.
   std::string what;
   std::vector<int> missing_ranks;
 };

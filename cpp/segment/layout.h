@@ -21,7 +21,9 @@ constexpr int kMaxLocalRanks = 1024;
 // data.
 struct Geometry {
   int32_t ranks = 1;
-  // Whether the node has more ranks than usable cores.
+  // The ranks of all nodes together.
+  int32_t job_ranks = 1;
+  // Whether the node has more busy processes than usable cores.
   bool crowded = false;
   // Requests that one rank may have in flight. Costs address space, and memory only when used.
   uint32_t max_in_flight = 16384;
@@ -35,17 +37,48 @@ struct Geometry {
   size_t stash_bytes = 4 * kMiB;
   // A plan stops growing here. None of its requests finishes before all do.
   size_t fusion_bytes = 64 * kMiB;
+  // Where data waits on its way to and from other nodes. The daemon divides it up.
+  size_t exchange_bytes = 0;
 
   // The tuned sizes for a node of this shape.
-  static Geometry for_node(int ranks, int cores);
+  static Geometry for_node(int ranks, int job_ranks, int cores);
+
+  // If so, the daemon orders the requests, through the Gateway.
+  [[nodiscard]] bool spans_nodes() const { return job_ranks > ranks; }
 
   // A slot is reused only after the slowest rank has run its request, and that rank can be
   // `max_in_flight` requests behind.
   [[nodiscard]] uint32_t slots() const { return 2 * max_in_flight; }
 };
 
-// How a matched request is carried out.
-enum class Route : uint8_t { kEager, kStreamed, kMismatch };
+// How a record in the log is carried out. Where ranks submit different routes, the later one wins.
+enum class Route : uint8_t {
+  kEager,
+  kStreamed,
+  kDelegated,  // Only ordered here. An engine in each worker moves the data.
+  kMismatch,
+  // The daemon writes these three.
+  kContribute,  // Put a window of the node's combined input into the exchange.
+  kDeliver,     // Take a window of the result from the exchange.
+  kRefuse,      // Fail as a mismatch, with the message in the exchange.
+};
+
+// Whether someone else waits for a rank to run such a record.
+constexpr bool is_urgent(Route route) {
+  return route != Route::kEager && route != Route::kMismatch;
+}
+
+// The part of a request that one of the daemon's records is about.
+struct Window {
+  // In an allreduce's tensor; or else in the node's joined inputs, or in the result.
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+  uint64_t in_exchange = 0;
+  // The size of a whole allgather.
+  uint64_t total_bytes = 0;
+  uint64_t total_rows = 0;
+  bool finishes = false;
+};
 
 // What matching and ordering need to know, so that neither reads other ranks' submissions.
 struct Summary {
@@ -66,6 +99,7 @@ struct Part {
 // A request as its peers see it. Only its rank writes it.
 struct alignas(kCacheLine) Submission {
   Summary summary;  // `bytes` is what this rank sends.
+  uint64_t tensor_bytes = 0;
   uint64_t rows = 0;
   uint64_t number = 0;
   bool named = false;
@@ -86,6 +120,7 @@ struct Match {
 struct LogRecord {
   uint32_t plan_length = 0;  // Set on the first record of each plan.
   Route route = Route::kEager;
+  Window window;
 };
 
 struct RankState {
@@ -99,7 +134,14 @@ struct RankState {
   Bell progress_bell;
 };
 
-enum class AbortCause : uint8_t { kNone, kRankLeft, kRankDied, kDaemonLost };
+enum class AbortCause : uint8_t {
+  kNone,
+  kRankLeft,
+  kRankDied,
+  kDaemonLost,
+  kNetworkFailed,
+  kStalled
+};
 
 // One word, so that a process which dies while aborting cannot leave half a record.
 struct alignas(sizeof(uint64_t)) Abort {
@@ -114,6 +156,11 @@ struct Header {
 
   // Rung when a request matches, a meeting completes, or the generation aborts.
   alignas(kFalseSharingRange) Bell activity;
+  Bell ended;
+  // Rung for the daemon when a rank's cursor moves.
+  Bell cursor_moved;
+  // Whether the daemon wants its doorbell rung at the next match.
+  std::atomic<bool> gateway_listens{false};
 
   // The holder's local rank plus one. It guards the fields up to the counters, the matches, the
   // buckets and the writing of the log.
@@ -125,9 +172,10 @@ struct Header {
   uint32_t first_matched = kNone;
   uint32_t last_matched = kNone;
 
-  // Counters that only grow, which waiting ranks poll without the lock.
-  alignas(kFalseSharingRange) std::atomic<uint64_t> matched{0};
-  std::atomic<uint64_t> matched_streamed{0};
+  // Counters that only grow, which waiting ranks poll without the lock: the records that are in the
+  // log or that an executor may put there, and those among them that peers or the daemon wait for.
+  alignas(kFalseSharingRange) std::atomic<uint64_t> runnable{0};
+  std::atomic<uint64_t> urgent{0};
   std::atomic<uint64_t> log_length{0};
 };
 

@@ -58,8 +58,9 @@ std::byte* map(int descriptor, size_t bytes) {
 
 }  // namespace
 
-Geometry Geometry::for_node(int ranks, int cores) {
-  Geometry geometry{.ranks = ranks, .crowded = ranks > cores};
+Geometry Geometry::for_node(int ranks, int job_ranks, int cores) {
+  const int daemons = job_ranks > ranks ? 1 : 0;
+  Geometry geometry{.ranks = ranks, .job_ranks = job_ranks, .crowded = ranks + daemons > cores};
   const auto count = static_cast<size_t>(std::max(ranks, 1));
   // A rank reads at most 128 KiB for an eager request, and a slice is worth a meeting from 16 KiB.
   geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / count);
@@ -82,6 +83,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   buckets = reserve(bucket_count * sizeof(uint32_t));
   log = reserve(geometry.max_in_flight * record_stride);
   chunks = reserve(ranks * kChunksPerRank * geometry.chunk_bytes);
+  exchange = reserve(geometry.exchange_bytes);
   matches = reserve(geometry.slots() * match_stride);
   submissions = reserve(ranks * geometry.slots() * sizeof(Submission));
   stashes = reserve(ranks * geometry.stash_bytes);
@@ -119,6 +121,25 @@ Segment::Segment(int descriptor, const Geometry& geometry)
 
 Segment::~Segment() { munmap(base_, offsets_.end); }
 
+uint64_t Segment::slowest_cursor() const {
+  uint64_t slowest = std::numeric_limits<uint64_t>::max();
+  for (const RankState& state : rank_table()) {
+    slowest = std::min(slowest, state.cursor.load());
+  }
+  return slowest;
+}
+
+void Segment::wake_executors(bool urgent) const {
+  header().activity.ring();
+  if (urgent) {
+    for (RankState& state : rank_table()) {
+      if (state.callers.load() == 0) {
+        state.progress_bell.ring();
+      }
+    }
+  }
+}
+
 void Segment::warm_up() const {
   // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 it fails, and the first
   // collectives fault the pages in instead.
@@ -131,6 +152,8 @@ void Segment::abort(AbortCause cause, int global_rank) const {
   header().abort.compare_exchange_strong(
       running, {.rank = global_rank, .cause = static_cast<uint32_t>(cause)});
   header().activity.ring();
+  header().ended.ring();
+  header().cursor_moved.ring();
   for (RankState& state : rank_table()) {
     state.progress_bell.ring();
   }
@@ -146,6 +169,10 @@ std::string Segment::abort_reason() const {
       return rank + " has died";
     case AbortCause::kDaemonLost:
       return "this node's daemon has died";
+    case AbortCause::kNetworkFailed:
+      return "the connection between nodes failed on the node of " + rank;
+    case AbortCause::kStalled:
+      return "the job stalled for longer than its limit";
     case AbortCause::kNone:
       break;
   }

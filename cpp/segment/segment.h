@@ -61,6 +61,12 @@ class Segment {
     const size_t index = (local_rank * kChunksPerRank) + (number % kChunksPerRank);
     return base_ + offsets_.chunks + (index * geometry_.chunk_bytes);
   }
+  [[nodiscard]] std::byte* exchange() const { return base_ + offsets_.exchange; }
+
+  // Log records that every rank has finished.
+  [[nodiscard]] uint64_t slowest_cursor() const;
+  // Wakes the threads that can run new records. Urgent ones cannot wait until a rank asks.
+  void wake_executors(bool urgent) const;
 
   // Faults in what every job uses, since a fresh page is many times slower than a warm one.
   void warm_up() const;
@@ -82,6 +88,7 @@ class Segment {
     size_t buckets = 0;
     size_t log = 0;
     size_t chunks = 0;
+    size_t exchange = 0;
     size_t matches = 0;  // This and what follows is touched only on demand.
     size_t submissions = 0;
     size_t stashes = 0;

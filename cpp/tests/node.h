@@ -19,6 +19,7 @@ namespace shoal::testing {
 // Small enough that a few hundred bytes stream, fill the stash, and wrap the log around.
 inline Geometry tiny(int ranks) {
   return {.ranks = ranks,
+          .job_ranks = ranks,
           .crowded = true,
           .max_in_flight = 16,
           .chunk_bytes = 256,

@@ -9,10 +9,20 @@ StreamedAllreduce::StreamedAllreduce(const Plan& plan, uint64_t first_chunk)
     : plan_(plan),
       first_chunk_(first_chunk),
       chunk_bytes_(plan.segment.geometry().chunk_bytes),
+      keeps_result_(!plan.segment.geometry().spans_nodes()),
       sources_(plan.ranks()),
       outputs_(plan.ranks()) {
-  for (const Request* request : plan.requests) {
-    stream_.append(request->bytes);
+  for (size_t index = 0; index < plan.requests.size(); ++index) {
+    const Request& request = *plan.requests[index];
+    if (keeps_result_) {
+      stream_.append(request.bytes);
+      operands_.push_back({.input = request.input, .output = request.output});
+    } else {
+      const Window& window = plan.window(index);
+      stream_.append(window.bytes);
+      operands_.push_back({.input = request.input + window.offset,
+                           .output = plan.segment.exchange() + window.in_exchange});
+    }
   }
   chunks_ = ceil_div(stream_.size(), chunk_bytes_);
 }
@@ -25,7 +35,7 @@ void StreamedAllreduce::for_each_foreign_piece(size_t chunk, Visit visit) const 
 }
 
 void StreamedAllreduce::run_step(size_t step) {
-  const bool collects = step >= 2;
+  const bool collects = keeps_result_ && step >= 2;
   const bool stages = step < chunks_;
   if (!collects || !stages || !collect_and_stage_at_once(step - 2, step)) {
     if (collects) {
@@ -47,10 +57,10 @@ bool StreamedAllreduce::collect_and_stage_at_once(size_t collected, size_t stage
   }
   const size_t distance = (staged - collected) * chunk_bytes_;
   for_each_foreign_piece(collected, [&](const Stream::Piece& piece) {
-    const Request& request = *plan_.requests[piece.tensor];
-    kernels().exchange({.outgoing = request.output + piece.in_tensor,
+    const Operand& operand = operands_[piece.tensor];
+    kernels().exchange({.outgoing = operand.output + piece.in_tensor,
                         .buffer = buffered(plan_.me, collected, piece),
-                        .incoming = request.input + piece.in_tensor + distance,
+                        .incoming = operand.input + piece.in_tensor + distance,
                         .bytes = piece.bytes});
   });
   return true;
@@ -58,29 +68,29 @@ bool StreamedAllreduce::collect_and_stage_at_once(size_t collected, size_t stage
 
 void StreamedAllreduce::collect(size_t chunk) const {
   for_each_foreign_piece(chunk, [&](const Stream::Piece& piece) {
-    std::byte* output = plan_.requests[piece.tensor]->output + piece.in_tensor;
+    std::byte* output = operands_[piece.tensor].output + piece.in_tensor;
     std::memcpy(output, buffered(plan_.me, chunk, piece), piece.bytes);
   });
 }
 
 void StreamedAllreduce::stage(size_t chunk) const {
   for_each_foreign_piece(chunk, [&](const Stream::Piece& piece) {
-    const std::byte* input = plan_.requests[piece.tensor]->input + piece.in_tensor;
+    const std::byte* input = operands_[piece.tensor].input + piece.in_tensor;
     std::memcpy(buffered(plan_.me, chunk, piece), input, piece.bytes);
   });
 }
 
 void StreamedAllreduce::reduce_own_slice(size_t chunk) {
   const auto reduce_piece = [&](const Stream::Piece& piece) {
-    const Request& request = *plan_.requests[piece.tensor];
+    const Operand& operand = operands_[piece.tensor];
     for (size_t rank = 0; rank < plan_.ranks(); ++rank) {
       sources_[rank] = outputs_[rank] = buffered(rank, chunk, piece);
     }
-    sources_[plan_.me] = request.input + piece.in_tensor;
-    outputs_[plan_.me] = request.output + piece.in_tensor;
+    sources_[plan_.me] = operand.input + piece.in_tensor;
+    outputs_[plan_.me] = operand.output + piece.in_tensor;
     Reduction reduction = plan_.reduction(piece.tensor);
     reduction.sources = sources_;
-    reduction.outputs = outputs_;
+    reduction.outputs = keeps_result_ ? outputs_ : std::span(outputs_).subspan(plan_.me, 1);
     reduction.bytes = piece.bytes;
     kernels().reduce(reduction);
   };

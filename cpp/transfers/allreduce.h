@@ -18,15 +18,22 @@ namespace shoal {
 //
 // Each cache line of a buffer is thus read and rewritten by one core and then by another. That is
 // about twice as fast as keeping inputs and results in separate lines.
+//
+// In a job that spans nodes, results go to the exchange instead, and nothing is collected.
 class StreamedAllreduce final : public Transfer {
  public:
   StreamedAllreduce(const Plan& plan, uint64_t first_chunk);
 
   [[nodiscard]] size_t chunks() const override { return chunks_; }
-  [[nodiscard]] size_t steps() const override { return chunks_ + 2; }
+  [[nodiscard]] size_t steps() const override { return chunks_ + (keeps_result_ ? 2 : 1); }
   void run_step(size_t step) override;
 
  private:
+  struct Operand {
+    const std::byte* input;
+    std::byte* output;
+  };
+
   [[nodiscard]] bool collect_and_stage_at_once(size_t collected, size_t staged) const;
   void collect(size_t chunk) const;
   void stage(size_t chunk) const;
@@ -40,7 +47,9 @@ class StreamedAllreduce final : public Transfer {
   Plan plan_;
   uint64_t first_chunk_;
   size_t chunk_bytes_;
+  bool keeps_result_;
   size_t chunks_ = 0;
+  std::vector<Operand> operands_;
   Stream stream_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> outputs_;

@@ -9,6 +9,7 @@
 #include "kernels/kernels.h"
 #include "queue/request.h"
 #include "segment/segment.h"
+#include "transfers/scaling.h"
 
 namespace shoal {
 
@@ -27,16 +28,13 @@ struct Plan {
     return segment.submission(local_rank, part(request, local_rank).slot);
   }
 
-  // The arithmetic of an allreduce, without its memory.
+  [[nodiscard]] const Window& window(size_t request) const {
+    return segment.record(position + request).window;
+  }
+
+  // The arithmetic of an allreduce within this node, without its memory.
   [[nodiscard]] Reduction reduction(size_t request) const {
-    const Signature& signature = requests[request]->signature;
-    return {.dtype = signature.dtype,
-            .op = signature.op,
-            .prescale = signature.prescale,
-            .postscale = signature.postscale,
-            .divisor = signature.op == ReduceOp::kAverage ? segment.ranks() : 1,
-            .sources = {},
-            .outputs = {}};
+    return node_reduction(requests[request]->signature, segment.geometry());
   }
 };
 

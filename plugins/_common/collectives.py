@@ -4,12 +4,14 @@ A trailing underscore means in place. `_async` forms return a handle for `synchr
 tensor must not be changed or resized until then.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Generic
 
 from shoal._common import session
 from shoal._common.framework import Framework, T
 from shoal._common.ops import resolve_op
+from shoal.runtime._core import Kind
 
 
 class Collectives(Generic[T]):
@@ -121,9 +123,11 @@ class Collectives(Generic[T]):
         in_place: bool,
         blocking: bool,
     ) -> Any:
-        if self._is_direct(tensor):
+        if session.host_uses_queue and self._is_direct(tensor):
             output = tensor if in_place else self._framework.empty_like(tensor)
             alias = finish = None
+        elif submit := self._by_engine(Kind.ALLREDUCE, tensor, in_place, op, prescale, postscale):
+            return submit(name=name, blocking=blocking)
         else:
             tensor, alias, finish = self._stage(tensor, in_place, reducing=True)
             output = tensor
@@ -134,9 +138,11 @@ class Collectives(Generic[T]):
     def _broadcast(
         self, tensor: T, root: int, name: str | None, in_place: bool, blocking: bool
     ) -> Any:
-        if self._is_direct(tensor):
+        if session.host_uses_queue and self._is_direct(tensor):
             output = tensor if in_place else self._framework.empty_like(tensor)
             alias = finish = None
+        elif submit := self._by_engine(Kind.BROADCAST, tensor, in_place, root=root):
+            return submit(name=name, blocking=blocking)
         else:
             tensor, alias, finish = self._stage(tensor, in_place, reducing=False)
             output = tensor
@@ -144,10 +150,12 @@ class Collectives(Generic[T]):
 
     def _gather(self, tensor: T, name: str | None, blocking: bool) -> Any:
         wrap = self._framework.wrap
-        if self._is_direct(tensor):
+        if session.host_uses_queue and self._is_direct(tensor):
             return session.queue.allgather(
                 tensor, name, None, lambda rows: wrap(rows, tensor), blocking
             )
+        if submit := self._by_engine(Kind.ALLGATHER, tensor, in_place=False):
+            return submit(name=name, blocking=blocking)
         staged = self._framework.stage(tensor, reducing=False)
         data = staged.data
         return session.queue.allgather(
@@ -160,6 +168,27 @@ class Collectives(Generic[T]):
         staged = self._framework.stage(tensor, reducing)
         write = self._framework.writer(tensor, in_place)
         return staged.data, staged.alias, lambda result: write(staged.restore(result))
+
+    def _by_engine(
+        self, kind: Kind, tensor: T, in_place: bool, *how: Any, root: int = 0
+    ) -> Callable[..., Any] | None:
+        """A function that submits the request to this worker's engine, if that is its way."""
+        framework = self._framework
+        data = framework.for_engine(tensor, session.engine_devices)
+        if data is None:
+            return None
+        from shoal.runtime.engines.fusion import Operation  # It imports torch.
+
+        engines, operation = session.engines(), Operation(kind, data, *how, root=root)
+        if not engines.can_run(operation):
+            return None
+        write = None if kind == Kind.ALLGATHER else framework.writer(tensor, in_place)
+
+        def finish(result: Any) -> T:
+            converted = framework.from_engine(result)
+            return write(converted) if write else converted
+
+        return functools.partial(engines.submit, operation, finish=finish)
 
 
 def barrier() -> None:

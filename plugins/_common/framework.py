@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from shoal.runtime import _core
 
@@ -26,6 +26,11 @@ class Framework(Protocol[T]):
 
     def stage(self, tensor: T, reducing: bool) -> Staged[T]:
         """Raises TypeError or ValueError for what cannot be sent, or reduced."""
+
+    def for_engine(self, tensor: T, devices: frozenset[str]) -> Any:
+        """A torch tensor on the same memory if it lies on such a device, and otherwise None."""
+
+    def from_engine(self, result: Any) -> T: ...
 
     def empty_like(self, tensor: T) -> T:
         """Uninitialised memory for the result of a direct tensor."""

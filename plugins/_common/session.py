@@ -3,12 +3,15 @@
 import atexit
 import os
 import threading
-from typing import NoReturn, cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from shoal.runtime import _core
 from shoal.runtime.client.runtime import Runtime
 from shoal.runtime.control.ranks import Position
 from shoal.runtime.errors import NotInitializedError
+
+if TYPE_CHECKING:
+    from shoal.runtime.engines.worker import WorkerEngines
 
 _NOT_INITIALIZED = "Shoal is not initialized; call init() first"
 _FORKED = "a forked child, such as a DataLoader worker, cannot take part in collectives"
@@ -26,6 +29,9 @@ class _NoQueue:
 
 queue = cast(_core.Queue, _NoQueue(_NOT_INITIALIZED))
 _runtime: Runtime | None = None
+# The device types whose tensors an engine in each worker moves, and whether the host is one.
+engine_devices: frozenset[str] = frozenset()
+host_uses_queue = True
 # Outlives the runtime in a forked child, where datasets still ask for the rank.
 _position: Position | None = None
 _lock = threading.RLock()
@@ -36,11 +42,13 @@ def init() -> None:
 
     In a process that no launcher started, the job is that process alone.
     """
-    global _runtime, _position, queue
+    global _runtime, _position, queue, engine_devices, host_uses_queue
     with _lock:
         if _position is None:
             _runtime = Runtime()
             _position, queue = _runtime.position, _runtime.queue
+            engine_devices = _runtime.engine_devices
+            host_uses_queue = "cpu" not in engine_devices
 
 
 def shutdown() -> None:
@@ -96,6 +104,12 @@ def cross_rank() -> int:
 def cross_size() -> int:
     """The number of machines that have this local rank."""
     return _require_position().cross_size
+
+
+def engines() -> "WorkerEngines":
+    if _runtime is None:
+        raise NotInitializedError(_NOT_INITIALIZED if _position is None else _FORKED)
+    return _runtime.engines()
 
 
 def _require_position() -> Position:

@@ -36,13 +36,28 @@ class Arrays:
         raw = np.atleast_1d(data)[..., np.newaxis].view(np.uint8)
         return Staged(raw, str(dtype), lambda result: result.view(dtype)[..., 0])
 
+    def for_engine(self, tensor: Array, devices: frozenset[str]) -> Any:
+        if "cpu" not in devices:
+            return None
+        import torch
+
+        array = np.asarray(tensor)
+        native = array.dtype.newbyteorder("=")
+        if native not in _NATIVE:
+            return None
+        # By its size and kind, since torch does not know every C name for an integer.
+        return torch.from_numpy(np.require(array, native, "CAW").view(native.str))
+
+    def from_engine(self, result: Any) -> Array:
+        return np.asarray(result.numpy())
+
     def empty_like(self, tensor: Array) -> Array:
         return np.empty(tensor.shape, tensor.dtype)
 
     def writer(self, tensor: Array, in_place: bool) -> Callable[[Array], Array]:
-        shape = np.shape(tensor)
+        shape, dtype = np.shape(tensor), np.asarray(tensor).dtype
         if not in_place:
-            return lambda result: result.reshape(shape)
+            return lambda result: result.reshape(shape).astype(dtype, copy=False)
         if not isinstance(tensor, np.ndarray) or not tensor.flags.writeable:
             raise ValueError("an in-place collective needs a writable array")
 

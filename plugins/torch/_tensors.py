@@ -15,6 +15,7 @@ _REAL = frozenset(
     | {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_HAS_NCCL = torch.distributed.is_available() and torch.distributed.is_nccl_available()
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Without this interface, which older versions lack, a tensor that requires grad cannot be exported.
 _EXPORTS_ANY_TENSOR = (
@@ -52,6 +53,15 @@ class Tensors:
             data = _host_copy(tensor, torch.complex64 if dtype.is_complex else torch.float32)
             return Staged(data, alias, lambda result: result.to(device, dtype))
         raise ValueError(f"allreduce does not support {dtype}, for which torch has no arithmetic")
+
+    def for_engine(self, tensor: Tensor, devices: frozenset[str]) -> Tensor | None:
+        _require_dense(tensor)
+        if tensor.device.type not in devices or (tensor.is_cuda and not _HAS_NCCL):
+            return None
+        return tensor.detach().as_subclass(Tensor)
+
+    def from_engine(self, result: Tensor) -> Tensor:
+        return result
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor)

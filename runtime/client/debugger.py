@@ -6,7 +6,7 @@ import sys
 from types import FrameType, TracebackType
 
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.messages import Prompt, Typed
+from shoal.runtime.control.messages import Prompt
 from shoal.runtime.control.wire import MAX_MESSAGE_BYTES
 
 
@@ -24,11 +24,9 @@ class _Terminal(io.StringIO):
         assert link
         text = self.take_text().encode(errors="backslashreplace")[-MAX_MESSAGE_BYTES // 2 :]
         try:
-            reply, _ = link.ask(Prompt(link.rank, text))
+            return link.request(Prompt(link.rank, text)).decode(errors="replace")
         finally:
             link.close()
-        assert isinstance(reply, Typed)
-        return reply.line.decode(errors="replace")
 
 
 class _Debugger(pdb.Pdb):

@@ -6,14 +6,15 @@ import socket
 from typing import Self
 
 from shoal.runtime.control import messages
+from shoal.runtime.control.messages import Reply
 from shoal.runtime.control.wire import Decoder, encode
 from shoal.runtime.errors import PeerLost
 
-Reply = messages.Generation | messages.Refusal | messages.Typed
 
 
 class DaemonLink:
     def __init__(self, address: str, rank: int) -> None:
+        self.address = address
         self.rank = rank
         self._decoder = Decoder[Reply](Reply)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
@@ -33,19 +34,25 @@ class DaemonLink:
         address = os.environ.get(messages.DAEMON_VARIABLE)
         return cls(address, int(os.environ[messages.RANK_VARIABLE])) if address else None
 
-    def ask(self, question: messages.Joined | messages.Prompt) -> tuple[Reply, list[int]]:
+    def ask(self, question: messages.Question) -> tuple[Reply, list[int]]:
         """Waits for the reply. The caller owns the descriptors that come with it."""
         descriptors = []
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(encode(question))
             while True:
-                data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+                data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 2)
                 descriptors += received
                 if not data:
                     break
                 for reply in self._decoder.feed(data):
                     return reply, descriptors
         raise PeerLost("this node's daemon has died, or belongs to another user")
+
+    def request(self, request: messages.Request) -> bytes:
+        """Asks the launcher."""
+        reply, _ = self.ask(request)
+        assert isinstance(reply, messages.Answer)
+        return reply.data
 
     def wait_until_closed(self) -> None:
         """Returns when the daemon dies or `hang_up` is called."""
@@ -54,7 +61,8 @@ class DaemonLink:
                 pass
 
     def hang_up(self) -> None:
-        self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Closes this process's descriptor only, so a forked child may call it."""

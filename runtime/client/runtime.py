@@ -3,33 +3,66 @@
 import ctypes
 import os
 import threading
+import warnings
+from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
+from shoal.runtime.client import foreign
+from shoal.runtime.client.attach import Attachment
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.control import messages
 from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.settings import read_settings
 from shoal.runtime.errors import PeerLost
+
+if TYPE_CHECKING:
+    import torch
+
+    from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.worker import WorkerEngines
 
 
 class Runtime:
     """Joining waits for every rank. With no launcher, the job is this process alone."""
 
     def __init__(self) -> None:
+        self._settings = read_settings(os.environ)
         self._link = DaemonLink.from_environment()
+        self._attachment = None
+        self._engines: WorkerEngines | None = None
+        self._engines_lock = threading.Lock()
+        job = None if self._link else foreign.detect(os.environ)
+        if job and job.size > 1:
+            self._attachment = Attachment(job, self._settings)
+            self._settings = self._attachment.settings
+            self._link = DaemonLink(self._attachment.daemon_address, job.rank)
         if self._link:
             rank = self._link.rank
-            table, descriptor = _join(self._link)
+            self._generation, (descriptor, *self._doorbells) = _join(self._link)
         else:
-            rank, table = 0, RankTable.filling([1])
-            descriptor = _core.create_segment([rank], cores=1)
-        self.position = table.position(rank)
+            rank, self._generation = 0, messages.Generation(1, RankTable.filling([1]))
+            descriptor = _core.create_segment([0], 1, 1, self._settings.fusion_bytes, 0)
+            self._doorbells = []
+        table = self._generation.table
         try:
-            self.queue = _core.Queue(descriptor, self.position.local_rank)
+            doorbell = self._doorbells[0] if self._doorbells else -1
+            self.queue = _core.Queue(descriptor, table.position(rank).local_rank, doorbell)
         finally:
             os.close(descriptor)
+        self.position = self._machines().position(rank)
         if self._link:
             self._watcher = threading.Thread(target=self._watch_daemon, daemon=True)
             self._watcher.start()
+        # The device types whose tensors an engine in each worker moves.
+        self.engine_devices = self._choose_engines(is_mpi=bool(job and job.is_mpi))
+
+    def engines(self) -> "WorkerEngines":
+        with self._engines_lock:
+            if self._engines is None:
+                from shoal.runtime.engines.worker import WorkerEngines
+
+                self._engines = WorkerEngines(self.queue, self.position.rank, self._open_engine)
+            return self._engines
 
     def leave(self) -> None:
         """Discards what is in flight. Collectives that need this rank then fail on the others."""
@@ -37,13 +70,64 @@ class Runtime:
         if self._link:
             self._link.hang_up()
             self._watcher.join()
-            self._link.close()
+        if self._engines:
+            self._engines.close()
+            self._engines = None
+        self._close_descriptors()
+        if self._attachment:
+            self._attachment.wait_for_daemon()
 
     def disown(self) -> None:
-        """Call this in a forked child, which has neither the queue's memory nor its thread."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.queue))  # So that it is never destroyed.
+        """Call this in a forked child, which has neither the queue's memory nor its threads."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # So that it is never destroyed.
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
         if self._link:
             self._link.close()
+        while self._doorbells:
+            os.close(self._doorbells.pop())
+
+    def _machines(self) -> RankTable:
+        table = self._attachment.machines if self._attachment else self._generation.table
+        per_machine = self._settings.ranks_per_machine
+        if per_machine and table.size % per_machine == 0:
+            return RankTable.filling([per_machine] * (table.size // per_machine))
+        if per_machine:
+            message = f"NODES_PER_MACHINE is ignored: {per_machine} does not divide {table.size}"
+            warnings.warn(message, stacklevel=4)
+        return table
+
+    def _choose_engines(self, is_mpi: bool) -> frozenset[str]:
+        if self.position.size == 1:
+            return frozenset()
+        if self._settings.engine == "mpi":
+            if not is_mpi:
+                self.leave()
+                raise ValueError("the MPI engine needs a job that mpirun started: use launch --mpi")
+            from shoal.runtime.engines import mpi_world
+
+            self._communicator = mpi_world.duplicate()
+        on_host = {"cpu"} if self._settings.engine in ("mpi", "gloo-workers") else set()
+        return frozenset(on_host if self._settings.gpu_through_host else on_host | {"cuda"})
+
+    def _open_engine(self, device: "torch.device") -> "Engine":
+        from shoal.runtime.engines.store import BoardStore
+
+        assert self._link
+        rank, size = self.position.rank, self.position.size
+        if device.type == "cuda":
+            from shoal.runtime.engines.nccl import NcclEngine
+
+            return NcclEngine(BoardStore(self._link.address, "nccl/"), rank, size)
+        if self._settings.engine == "mpi":
+            from shoal.runtime.engines.mpi import MpiEngine
+
+            return MpiEngine(self._communicator)
+        from shoal.runtime.engines.gloo import GlooEngine
+
+        store = BoardStore(self._link.address, "workers/")
+        return GlooEngine(store, rank, size, self._generation.address)
 
     def _watch_daemon(self) -> None:
         assert self._link
@@ -51,7 +135,7 @@ class Runtime:
         self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
 
 
-def _join(link: DaemonLink) -> tuple[RankTable, int]:
+def _join(link: DaemonLink) -> tuple[messages.Generation, list[int]]:
     try:
         reply, descriptors = link.ask(messages.Joined(link.rank))
         if isinstance(reply, messages.Refusal):
@@ -60,4 +144,6 @@ def _join(link: DaemonLink) -> tuple[RankTable, int]:
         link.close()
         raise
     assert isinstance(reply, messages.Generation)
-    return reply.table, descriptors[0]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return reply, descriptors

@@ -1,53 +1,35 @@
-"""The coordinator's link to the daemons: ZeroMQ, encrypted and authenticated with per-job keys."""
+"""The coordinator's link to the daemons."""
 
-import hmac
+import asyncio
 import logging
 
 import zmq
 import zmq.asyncio
-from zmq.auth.asyncio import AsyncioAuthenticator
 
+from shoal.runtime.control import beacon, sockets
 from shoal.runtime.control.messages import Credentials, Order, Report
-from shoal.runtime.control.wire import MAX_MESSAGE_BYTES, Decoder, ProtocolError, encode
+from shoal.runtime.control.wire import Decoder, ProtocolError, encode
 
 logger = logging.getLogger(__name__)
 
 
-def _open(context: zmq.asyncio.Context, kind: int) -> zmq.asyncio.Socket:
-    socket = context.socket(kind)
-    socket.maxmsgsize = MAX_MESSAGE_BYTES
-    socket.linger = 0
-    # Control messages are few, and dropping one would hang the job.
-    socket.sndhwm = 0
-    return socket
-
-
-class _AllowList:
-    def __init__(self, key: bytes) -> None:
-        self._key = key
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return hmac.compare_digest(key, self._key)
-
-
 class CoordinatorChannel:
-    """Listens on loopback. Make it inside a running event loop."""
+    """Make it inside a running event loop."""
 
     def __init__(self) -> None:
+        self._context = zmq.asyncio.Context()
+        self._doorkeeper = sockets.Doorkeeper(self._context)
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._beacon: asyncio.Server | None = None
+        self._decoder = Decoder[Report](Report)
+
+    async def open(self, loopback: bool) -> Credentials:
         server_key, server_secret = zmq.curve_keypair()
         client_key, client_secret = zmq.curve_keypair()
-        self._context = zmq.asyncio.Context()
-        self._authenticator = AsyncioAuthenticator(self._context)
-        self._authenticator.configure_curve_callback("*", _AllowList(client_key))
-        self._authenticator.start()
-        self._socket = _open(self._context, zmq.ROUTER)
-        self._socket.curve_secretkey = server_secret
-        self._socket.curve_server = True
-        port = self._socket.bind_to_random_port("tcp://127.0.0.1")
-        self._decoder = Decoder[Report](Report)
-        self.credentials = Credentials(
-            f"tcp://127.0.0.1:{port}", server_key, client_key, client_secret
-        )
+        self._doorkeeper.keys.add(client_key)
+        port = sockets.listen(self._socket, server_secret, loopback)
+        contact, self._beacon = await beacon.open_beacon(port, server_key, loopback)
+        return Credentials(contact, client_key, client_secret)
 
     async def receive(self) -> tuple[int, Report]:
         """The next well-formed report, and the node that sent it."""
@@ -57,32 +39,36 @@ class CoordinatorChannel:
                 sender, frame = frames
                 return int(sender), self._decoder.decode(frame)
             except (ProtocolError, ValueError) as error:
-                logger.warning("ignored a control message: %s", error)
+                logger.warning("shoal: ignored a control message: %s", error)
 
     def send(self, node: int, order: Order) -> None:
         self._socket.send_multipart([b"%d" % node, encode(order)])
 
     def close(self) -> None:
-        self._authenticator.stop()
+        if self._beacon:
+            self._beacon.close()
+        self._doorkeeper.stop()
         self._context.destroy()
 
 
 class DaemonChannel:
-    def __init__(self, node: int, credentials: Credentials) -> None:
-        self._context = zmq.asyncio.Context()
-        self._socket = _open(self._context, zmq.DEALER)
-        self._socket.routing_id = b"%d" % node
-        self._socket.curve_serverkey = credentials.server_key
-        self._socket.curve_publickey = credentials.public_key
-        self._socket.curve_secretkey = credentials.secret_key
-        self._socket.connect(credentials.endpoint)
+    def __init__(self) -> None:
+        self._socket = zmq.asyncio.Context().socket(zmq.DEALER)
         self._decoder = Decoder[Order](Order)
+
+    async def connect(self, node: int, credentials: Credentials) -> None:
+        coordinator = credentials.coordinator
+        reached = await beacon.probe(coordinator)
+        if not reached:
+            raise OSError(
+                f"cannot reach the launcher at {' or '.join(coordinator.addresses)}; run it on a "
+                "machine that the hosts can connect to"
+            )
+        keys = (credentials.public_key, credentials.secret_key)
+        sockets.connect(self._socket, node, keys, coordinator, reached[0])
 
     async def receive(self) -> Order:
         return self._decoder.decode(await self._socket.recv())
 
     def send(self, report: Report) -> None:
         self._socket.send(encode(report))
-
-    def close(self) -> None:
-        self._context.destroy()

@@ -4,12 +4,16 @@ This is a pure state machine: events and the time go in, and actions come out. I
 process or clock, so any schedule of events can be replayed in a test.
 """
 
+import logging
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.runtime.control import messages
-from shoal.runtime.control.messages import Exited, Joined, Notice, Register, Settings, Stalled
+from shoal.runtime.control.messages import Exited, Joined, Notice, Ready, Register, Stalled
 from shoal.runtime.control.ranks import RankTable, describe_ranks
+from shoal.runtime.control.routes import NoRouteError, choose_addresses
+from shoal.runtime.control.settings import Settings
 
 # A rank that fails because a peer left may exit before that peer does. The peer gets this many
 # seconds to exit too, so that its error is the one reported.
@@ -63,11 +67,21 @@ Action = Send | Notice | Outcome
 
 
 class Coordinator:
-    def __init__(self, table: RankTable, settings: Settings, now: float) -> None:
+    """An attempt at the job begins once every node has registered and reported that it is ready."""
+
+    def __init__(
+        self, table: RankTable, hosts: Sequence[str], settings: Settings, run_id: str, now: float
+    ) -> None:
         self._table = table
+        self._hosts = hosts
         self._settings = settings
+        self._run_id = run_id
         self._start_deadline: float | None = now + settings.start_timeout
-        self._free_ports: dict[int, int] = {}
+        self._registered: dict[int, Register] = {}
+        self._ready: dict[int, Ready] = {}
+        self._lost: dict[int, str] = {}
+        self._restarts = 0
+        self._may_restart = True
         self._running: set[int] = set()
         self._generation = 0
         self._joined: set[int] = set()
@@ -89,43 +103,90 @@ class Coordinator:
 
     def has_registered(self, node: int) -> bool:
         """Whether orders can reach the node."""
-        return node in self._free_ports
+        return node in self._registered
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._ended:
             return []
         actions = self._react(event, now)
-        if not self._running and (self._failure or self._start_deadline is None):
-            self._ended = True
-            actions += [*self._to_all(messages.Finish()), self._failure or Outcome(0)]
-        return actions
+        if self._running or not (self._failure or self._start_deadline is None):
+            return actions
+        if self._failure and self._may_restart and self._restarts < self._settings.max_restarts:
+            return actions + self._restart(self._failure, now)
+        self._ended = True
+        return [*actions, *self._to_all(messages.Finish()), self._failure or Outcome(0)]
 
     def _react(self, event: Event, now: float) -> list[Action]:
+        starting = self._start_deadline is not None
         match event:
-            case Reported(node, Register(free_port)) if node in range(len(self._table.nodes)):
-                return self._register(node, free_port)
+            case Reported(node, Register() as register) if node in self._unheard():
+                self._registered[node] = register
+                return self._prepare_when_all_are_heard()
+            case Reported(node, Ready() as ready) if starting and node in self._registered:
+                self._ready[node] = ready
+                return self._start() if len(self._ready) == len(self._hosts) else []
             case Reported(_, Joined(rank)) if rank in self._running:
                 return self._join(rank, now)
             case Reported(_, Exited() as exited) if exited.rank in self._running:
                 return self._exit(exited, now)
-            case Reported(_, Stalled(description)):
+            case Reported(_, Stalled(description)) if not starting:
                 return self._fail(Outcome(1, description))
             case NodeLost(node, reason):
-                self._running -= set(self._table.nodes[node])
-                return self._fail(Outcome(1, reason))
+                return self._lose(node, f"{self._hosts[node]}: {reason}")
             case Signalled(number):
                 return self._signal(number)
             case Tick() if not self._failure:
                 return self._tick(now)
         return []
 
-    def _register(self, node: int, free_port: int) -> list[Action]:
-        self._free_ports[node] = free_port
-        if self._start_deadline is None or len(self._free_ports) < len(self._table.nodes):
+    def _unheard(self) -> list[int]:
+        heard = self._registered.keys() | self._lost.keys()
+        return [node for node in range(len(self._hosts)) if node not in heard]
+
+    def _prepare_when_all_are_heard(self) -> list[Action]:
+        if self._unheard():
             return []
+        if self._lost:
+            return self._give_up_on_lost_nodes()
+        self._ready.clear()
+        return self._to_all(messages.Prepare(self._contacts()))
+
+    def _contacts(self) -> list[messages.Contact]:
+        return [each.contact for _, each in sorted(self._registered.items()) if each.contact]
+
+    def _start(self) -> list[Action]:
+        reach = [ready.reach for _, ready in sorted(self._ready.items())]
+        try:
+            addresses = choose_addresses(self._hosts, self._contacts(), reach)
+        except NoRouteError as error:
+            return self._give_up(str(error))
         self._start_deadline = None
         self._running = set(range(self._table.size))
-        return self._to_all(messages.Start(self._table, "127.0.0.1", self._free_ports[0]))
+        start = messages.Start(
+            self._table, addresses, self._ready[0].free_port, self._run_id, self._restarts
+        )
+        places = ", ".join(map("{} at {}".format, self._hosts, addresses))
+        return [Notice(f"starting on {places}", logging.INFO), *self._to_all(start)]
+
+    def _restart(self, failure: Outcome, now: float) -> list[Action]:
+        self._restarts += 1
+        self._failure, self._start_deadline = None, now + self._settings.start_timeout
+        self._joined.clear()
+        notice = f"{failure.reason}; restart {self._restarts} of {self._settings.max_restarts}"
+        return [Notice(notice), *self._prepare_when_all_are_heard()]
+
+    def _lose(self, node: int, reason: str) -> list[Action]:
+        self._lost[node] = reason
+        self._running -= set(self._table.nodes[node])
+        # Other hosts may be about to fail too, and the user should hear of them all in one go.
+        return [Notice(reason)] if self._unheard() else self._give_up_on_lost_nodes()
+
+    def _give_up_on_lost_nodes(self) -> list[Action]:
+        return self._give_up("\n".join(reason for _, reason in sorted(self._lost.items())))
+
+    def _give_up(self, reason: str) -> list[Action]:
+        self._may_restart = False
+        return self._fail(Outcome(1, reason))
 
     def _join(self, rank: int, now: float) -> list[Action]:
         if not self._joined:
@@ -153,17 +214,18 @@ class Coordinator:
             suspect, _ = self._suspect
             if exited.rank != suspect.culprit:
                 return []
-            return self._fail(_outcome_of(exited if exited.status else suspect))
+            return self._fail(self._outcome_of(exited if exited.status else suspect))
         if exited.status == 0:
             return self._refuse_hopeless_joins()
         if exited.culprit in self._running and not self._failure:
             self._suspect = (exited, now + CULPRIT_WAIT)
             return []
-        return self._fail(_outcome_of(exited))
+        return self._fail(self._outcome_of(exited))
 
     def _signal(self, number: int) -> list[Action]:
         if number in FORWARDED_SIGNALS:
             return self._to_all(messages.Signal(number))
+        self._may_restart = False
         if self._failure:
             # Only the user's own impatience cuts the grace period short.
             return self._to_all(messages.Stop(signal.SIGKILL)) if number == signal.SIGINT else []
@@ -172,10 +234,15 @@ class Coordinator:
 
     def _tick(self, now: float) -> list[Action]:
         if self._suspect and now >= self._suspect[1]:
-            return self._fail(_outcome_of(self._suspect[0]))
+            return self._fail(self._outcome_of(self._suspect[0]))
         if self._start_deadline is not None and now >= self._start_deadline:
-            reason = f"the daemon did not start within {self._settings.start_timeout:g} s"
-            return self._fail(Outcome(1, reason))
+            late = self._unheard() or self._registered.keys() - self._ready.keys()
+            for node in late:
+                self._lost[node] = (
+                    f"{self._hosts[node]}: its daemon did not start within "
+                    f"{self._settings.start_timeout:g} s"
+                )
+            return self._give_up_on_lost_nodes()
         missing = describe_ranks(self._running - self._joined)
         stall = f"init() has waited {now - self._joining_since:.0f} s for {missing}"
         if (limit := self._join_limit()) is not None and now >= limit:
@@ -201,15 +268,17 @@ class Coordinator:
         return self._to_all(messages.Stop(stop_signal))
 
     def _to_all(self, order: messages.Order) -> list[Action]:
-        return [Send(node, order) for node in self._free_ports]
+        return [Send(node, order) for node in self._registered]
 
-
-def _outcome_of(exited: Exited) -> Outcome:
-    if exited.status < 0:
-        status, how = 128 - exited.status, f"was killed by {_signal_name(-exited.status)}"
-    else:
-        status, how = exited.status, f"exited with status {exited.status}"
-    return Outcome(status, f"rank {exited.rank} failed first: it {how}", exited.last_words)
+    def _outcome_of(self, exited: Exited) -> Outcome:
+        if exited.status < 0:
+            status, how = 128 - exited.status, f"was killed by {_signal_name(-exited.status)}"
+        else:
+            status, how = exited.status, f"exited with status {exited.status}"
+        host = self._hosts[self._table.node_of(exited.rank)]
+        where = f" on {host}" if len(self._hosts) > 1 else ""
+        reason = f"rank {exited.rank} failed first{where}: it {how}"
+        return Outcome(status, reason, exited.last_words)
 
 
 def _signal_name(number: int) -> str:

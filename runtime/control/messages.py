@@ -1,10 +1,12 @@
 """Every message that the launcher, the daemons and the workers exchange."""
 
+import logging
 from typing import Literal
 
 import msgspec
 
 from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.settings import Settings
 
 # Where a worker finds its daemon, and who it is there.
 DAEMON_VARIABLE = "SHOAL_DAEMON"
@@ -15,44 +17,71 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     """Subclasses are tagged with their names, so that a union of them can be decoded."""
 
 
-class Settings(msgspec.Struct, frozen=True):
-    """How the job behaves. Times are in seconds, and zero turns a stall limit off."""
+class Contact(msgspec.Struct, frozen=True):
+    """How others may reach a process. Whichever address answers with `token` is really it."""
 
-    grace_period: float = 5.0
-    start_timeout: float = 30.0
-    stall_warning: float = 60.0
-    stall_limit: float = 0.0
-    fusion_bytes: int | None = None
+    addresses: list[str]
+    beacon_port: int
+    token: bytes
+    port: int
+    public_key: bytes
+    # The same for all nodes that share cores.
+    machine: str
 
 
 class Credentials(msgspec.Struct, frozen=True):
     """What a daemon needs to reach the coordinator."""
 
-    endpoint: str
-    server_key: bytes
+    coordinator: Contact
     public_key: bytes
     secret_key: bytes
+
+
+class Program(msgspec.Struct, frozen=True):
+    """What the workers run. Bytes, since none of it need be valid text."""
+
+    command: list[bytes]
+    environment: dict[bytes, bytes]
+    directory: bytes
+    # The launcher's interpreter, which another machine may have elsewhere.
+    python: bytes
 
 
 class Bootstrap(Message, frozen=True):
     """Sent on a daemon's standard input, where other users cannot read it.
 
-    The command and environment are bytes, since neither need be valid text.
+    A daemon that a worker starts, under another launcher, has no credentials and no program.
     """
 
     node: int
-    credentials: Credentials
+    nodes: int
     settings: Settings
-    command: list[bytes]
-    environment: dict[bytes, bytes]
+    # Whether the whole job is on this machine, and so listens on loopback only.
+    loopback: bool
+    host: str = ""
+    is_remote: bool = False
+    credentials: Credentials | None = None
+    program: Program | None = None
 
 
 # From a daemon to the coordinator.
 
 
 class Register(Message, frozen=True):
-    """The daemon is ready. `free_port` is for scripts that use torch.distributed."""
+    """The daemon is up. It has a contact if the job has other nodes."""
 
+    contact: Contact | None
+    workers_address: str = ""
+
+
+class Ready(Message, frozen=True):
+    """The daemon can start workers.
+
+    `reach` has the addresses at which it reached each node. `free_port` is for scripts that use
+    torch.distributed.
+    """
+
+    reach: list[list[str]]
     free_port: int
 
 
@@ -80,16 +109,25 @@ class Stalled(Message, frozen=True):
     description: str
 
 
-Report = Register | Joined | Exited | Stalled
+Report = Register | Ready | Joined | Exited | Stalled
 
 
 # From the coordinator to a daemon.
 
 
+class Prepare(Message, frozen=True):
+    """Clear away any earlier attempt, try to reach these nodes, and report Ready."""
+
+    contacts: list[Contact]
+
+
 class Start(Message, frozen=True):
     table: RankTable
-    master_address: str
-    master_port: int
+    # Each node's address, which all the others have reached.
+    addresses: list[str]
+    master_port: int = 0
+    run_id: str = ""
+    restarts: int = 0
 
 
 class Generation(Message, frozen=True):
@@ -97,6 +135,8 @@ class Generation(Message, frozen=True):
 
     number: int
     table: RankTable
+    # The daemon fills in its node's.
+    address: str = ""
 
 
 class Refusal(Message, frozen=True):
@@ -122,14 +162,28 @@ class Finish(Message, frozen=True):
     """Clean up and exit."""
 
 
-class Typed(Message, frozen=True):
-    """The user's answer to a Prompt, empty at the end of input. The daemon passes it on."""
+class Answer(Message, frozen=True):
+    """The launcher's reply to a Request, which the daemon passes on."""
 
     rank: int
-    line: bytes
+    data: bytes
 
 
-Order = Start | Generation | Refusal | Signal | Stop | Finish | Typed
+Order = Prepare | Start | Generation | Refusal | Signal | Stop | Finish | Answer
+
+
+# Between an engine and its daemon. Engines find each other through a board that all nodes share.
+
+
+class Post(Message, frozen=True):
+    key: str
+    value: bytes
+
+
+class Lookup(Message, frozen=True):
+    """Answered with the Post, once there is one."""
+
+    key: str
 
 
 # From a daemon to the user's terminal, on its standard output. That path is apart from the control
@@ -148,13 +202,33 @@ class Output(Message, frozen=True):
 
 class Notice(Message, frozen=True):
     text: str
+    level: int = logging.WARNING
 
 
 class Prompt(Message, frozen=True):
-    """A debugger has printed `text` and wants a line. Also what the worker sends its daemon."""
+    """A debugger has printed `text` and wants a line, which is empty at the end of input."""
 
     rank: int
     text: bytes
 
 
-Display = Output | Notice | Prompt
+class Fetch(Message, frozen=True):
+    """A worker of `shoal.run` wants the next piece of its function, which is empty at the end."""
+
+    rank: int
+    offset: int
+
+
+class Return(Message, frozen=True):
+    """The next piece of that function's result."""
+
+    rank: int
+    data: bytes
+
+
+# What a worker asks of the launcher. Each gets one Answer.
+Request = Prompt | Fetch | Return
+# All that passes on a worker's socket, in each direction.
+Question = Joined | Post | Lookup | Request
+Reply = Generation | Refusal | Post | Answer
+Display = Output | Notice | Request

@@ -31,6 +31,12 @@ class RankTable(msgspec.Struct, frozen=True):
         ranks = itertools.count()
         return cls(tuple(tuple(itertools.islice(ranks, count)) for count in slots))
 
+    def runs(self) -> "RankTable":
+        """Splits the nodes so that each has consecutive ranks, as data between nodes must."""
+        node_of = {rank: node for node, ranks in enumerate(self.nodes) for rank in ranks}
+        runs = itertools.groupby(range(self.size), node_of.get)
+        return RankTable(tuple(tuple(ranks) for _, ranks in runs))
+
     @property
     def size(self) -> int:
         return sum(len(ranks) for ranks in self.nodes)

@@ -12,6 +12,10 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 16 << 20
 
 _MARK = b"Sh"
+# srun holds a task's output back until it sees a newline.
+_END = b"\n"
+# What a daemon writes first. Anything before it comes from a login script.
+GREETING = b"\0shoal daemon\n"
 _HEADER = struct.Struct("!2sHI")
 
 M = TypeVar("M")
@@ -23,7 +27,7 @@ class ProtocolError(Exception):
 
 def encode(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return _HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)) + body
+    return _HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)) + body + _END
 
 
 class Decoder(Generic[M]):
@@ -37,7 +41,7 @@ class Decoder(Generic[M]):
         if len(frame) < _HEADER.size or _frame_length(frame) != len(frame):
             raise ProtocolError("the message is cut short or too long")
         try:
-            return self._decoder.decode(frame[_HEADER.size :])
+            return self._decoder.decode(frame[_HEADER.size : -len(_END)])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"the message is malformed: {error}") from None
 
@@ -65,4 +69,4 @@ def _frame_length(start: bytes | bytearray) -> int:
         )
     if length > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"a message of {length} bytes exceeds {MAX_MESSAGE_BYTES}")
-    return _HEADER.size + int(length)
+    return _HEADER.size + int(length) + len(_END)

@@ -21,6 +21,10 @@ def keep(daemon: int) -> int:
 
 
 def main() -> int:
+    if "--attached" in sys.argv:
+        from shoal.runtime.daemon.attached import serve_attached
+
+        return serve_attached()
     descendants.adopt_orphans()
     if daemon := os.fork():
         return keep(daemon)
@@ -31,4 +35,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    # A thread may be stuck in an engine, and an orderly exit would wait for it or crash.
+    sys.stderr.flush()
+    os._exit(status)

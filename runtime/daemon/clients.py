@@ -9,13 +9,13 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
-from shoal.runtime.control.messages import Generation, Joined, Prompt, Refusal, Typed
+from shoal.runtime.control.messages import Question, Refusal, Reply
 from shoal.runtime.control.wire import Decoder, ProtocolError, encode
 
 _CREDENTIALS = struct.Struct("3i")
 _SEND_TIMEOUT = 1.0
 
-OnMessage = Callable[["Client", Joined | Prompt], None]
+OnMessage = Callable[["Client", Question], None]
 
 
 class Client:
@@ -27,7 +27,7 @@ class Client:
         self.closed = False
         self._connection = connection
         self._on_message = on_message
-        self._decoder = Decoder[Joined | Prompt](Joined | Prompt)
+        self._decoder = Decoder[Question](Question)
         asyncio.get_running_loop().add_reader(connection, self._read)
 
     def is_connected(self) -> bool:
@@ -38,7 +38,7 @@ class Client:
         poller.register(self._connection, select.POLLRDHUP)
         return not poller.poll(0)
 
-    def send(self, message: Generation | Refusal | Typed, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: Reply, descriptors: Sequence[int] = ()) -> None:
         data = encode(message)
         # If the worker is gone, `_read` finds out.
         with contextlib.suppress(OSError):

@@ -1,24 +1,57 @@
 """The variables that a worker starts with."""
 
 import os
+import sys
 
-from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Start
+import msgspec
+
+from shoal.runtime.control.beacon import local_addresses
+from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Bootstrap, Program, Start
+from shoal.runtime.daemon.node import Node
+
+# These describe the machine or the login, so each host keeps its own.
+_PER_HOST = (
+    *(b"HOME", b"USER", b"LOGNAME", b"MAIL", b"SHELL", b"HOSTNAME", b"OLDPWD", b"DISPLAY"),
+    *(b"TMPDIR", b"XAUTHORITY", b"KRB5CCNAME", b"DBUS_SESSION_BUS_ADDRESS"),
+)
+_PER_HOST_PREFIXES = (b"SSH_", b"XDG_SESSION", b"XDG_RUNTIME", b"BASH_FUNC_", b"SLURM")
+
+
+def localize(program: Program) -> Program:
+    """Adapts what the launcher's machine describes to this one."""
+    environment = dict(os.environb) | {
+        name: value
+        for name, value in program.environment.items()
+        if name not in _PER_HOST
+        and not name.startswith(_PER_HOST_PREFIXES)
+        and not name.endswith(b"CUDA_VISIBLE_DEVICES")
+    }
+    python = os.fsencode(sys.executable)
+    command = program.command
+    if python != program.python:
+        environment[b"PATH"] = os.path.dirname(python) + b":" + os.environb.get(b"PATH", b"")
+        command = [python, *command[1:]] if command[0] == program.python else command
+    return msgspec.structs.replace(program, command=command, environment=environment)
 
 
 def worker_environment(
-    inherited: dict[bytes, bytes], start: Start, rank: int, daemon_address: str, cores: int
+    inherited: dict[bytes, bytes], bootstrap: Bootstrap, start: Start, node: Node, rank: int
 ) -> dict[bytes, bytes]:
     position = start.table.position(rank)
     unless_set = {
-        "OMP_NUM_THREADS": max(1, cores // position.local_size),
+        "OMP_NUM_THREADS": max(1, node.cores // position.local_size),
         "PYTHONUNBUFFERED": 1,
         "PYTHONFAULTHANDLER": 1,
         "PYTHONBREAKPOINT": "shoal.runtime.client.debugger.set_trace",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
     }
+    if interface := local_addresses().get(node.address):
+        unless_set["GLOO_SOCKET_IFNAME"] = interface
+        unless_set["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without "=", NCCL takes it as a prefix.
     always = {
-        DAEMON_VARIABLE: daemon_address,
+        DAEMON_VARIABLE: node.workers_address,
         RANK_VARIABLE: rank,
-        "HOROVOD_HOSTNAME": "localhost",
+        "HOROVOD_HOSTNAME": bootstrap.host,
         "HOROVOD_RANK": rank,
         "HOROVOD_SIZE": position.size,
         "HOROVOD_LOCAL_RANK": position.local_rank,
@@ -34,8 +67,12 @@ def worker_environment(
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": position.size,
-        "MASTER_ADDR": start.master_address,
+        "MASTER_ADDR": start.addresses[0],
         "MASTER_PORT": start.master_port,
+        "TORCHELASTIC_RUN_ID": start.run_id,
+        "TORCHELASTIC_RESTART_COUNT": start.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": bootstrap.settings.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return _encoded(unless_set) | inherited | _encoded(always)
 

@@ -7,7 +7,7 @@ import os
 from typing import IO
 
 from shoal.runtime.control.messages import Display, Output, Stream
-from shoal.runtime.control.wire import encode
+from shoal.runtime.control.wire import GREETING, encode
 
 # Above this backlog the workers' pipes are left unread, so that the workers wait for a slow reader.
 _BACKLOG_BYTES = 1 << 20
@@ -20,7 +20,7 @@ class Relay:
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
-        self._backlog = bytearray()
+        self._backlog = bytearray(GREETING)
         self._loop = asyncio.get_running_loop()
         self.has_room = asyncio.Event()
         self.flushed = asyncio.Event()

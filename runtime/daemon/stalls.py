@@ -3,15 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from shoal.runtime.control.messages import Notice, Settings, Stalled
+from shoal.runtime.control.messages import Notice, Stalled
 from shoal.runtime.control.ranks import describe_ranks
+from shoal.runtime.control.settings import Settings
+from shoal.runtime.network.messages import Holdup
 
 _NAMES_SHOWN = 5
 _GROUPS_SHOWN = 8
 _LOOKS_PER_PERIOD = 10
-
-# An identity that lasts as long as the wait, what waits, and the ranks that it waits for.
-Holdup = tuple[int, str, list[int]]
 
 
 @dataclass
@@ -33,7 +32,7 @@ class StallWatch:
 
     def observe(self, holdups: list[Holdup], now: float) -> Notice | Stalled | None:
         earlier, self._waits = self._waits, {}
-        for identity, what, missing in holdups:
+        for identity, _, what, missing in holdups:
             since = earlier[identity].since if identity in earlier else now
             self._waits[identity] = _Wait(since, what, tuple(missing))
         if self._limit and (description := self._describe(self._limit, now)):

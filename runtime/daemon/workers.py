@@ -25,6 +25,7 @@ class Workers:
         self._pipes: dict[int, tuple[OutputPipe, OutputPipe]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        self._kill_timers: list[asyncio.TimerHandle] = []
         self.all_exited = asyncio.Event()
         self.all_exited.set()
 
@@ -64,15 +65,19 @@ class Workers:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, number)
                 os.killpg(pid, signal.SIGCONT)
-        self._loop.call_later(grace_period, self.signal, signal.SIGKILL)
+        self._kill_timers.append(self._loop.call_later(grace_period, self.signal, signal.SIGKILL))
 
     def drain_output(self, rank: int) -> None:
         for pipe in self._pipes.get(rank, ()):
             pipe.drain()
 
-    def close_output(self) -> None:
-        for pipes in self._pipes.values():
-            for pipe in pipes:
+    def clear_away(self) -> None:
+        """Ends what the workers left running, once they have all exited."""
+        descendants.end_all()
+        while self._kill_timers:
+            self._kill_timers.pop().cancel()
+        while self._pipes:
+            for pipe in self._pipes.popitem()[1]:
                 pipe.close()
 
     def _reap(self) -> None:

@@ -1,0 +1,95 @@
+#include "bindings/gateway.h"
+
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "bindings/tensor_view.h"
+#include "gateway/gateway.h"
+#include "kernels/kernels.h"
+
+namespace py = pybind11;
+
+namespace shoal {
+namespace {
+
+using Released = py::call_guard<py::gil_scoped_release>;
+using WindowRow =
+    std::tuple<const Matched*, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, bool>;
+
+// Combines buffers of equal length, in order, as elements of the named dtype.
+void combine(std::string_view dtype, int op, const std::vector<py::handle>& sources,
+             py::handle output) {
+  const auto* found = std::ranges::find(kDTypes, dtype, &DTypeInfo::name);
+  const TensorView target = view_tensor(output, true);
+  std::vector<TensorView> views;
+  std::vector<const std::byte*> pointers;
+  for (const py::handle source : sources) {
+    pointers.push_back(views.emplace_back(view_tensor(source, false)).data);
+    if (views.back().bytes != target.bytes) {
+      throw std::invalid_argument("the buffers differ in length");
+    }
+  }
+  if (found == kDTypes.end() || sources.empty()) {
+    throw std::invalid_argument("there is nothing to combine, or no such dtype");
+  }
+  const py::gil_scoped_release released;
+  kernels().reduce({.dtype = static_cast<DType>(found - kDTypes.begin()),
+                    .op = static_cast<ReduceOp>(op),
+                    .sources = pointers,
+                    .outputs = {&target.data, 1},
+                    .bytes = target.bytes});
+}
+
+uint64_t append(const Gateway& gateway, Route route, const std::vector<WindowRow>& rows) {
+  std::vector<Gateway::Instruction> instructions;
+  instructions.reserve(rows.size());
+  for (const auto& [matched, offset, bytes, in_exchange, total, total_rows, finishes] : rows) {
+    instructions.emplace_back(matched,
+                              Window{offset, bytes, in_exchange, total, total_rows, finishes});
+  }
+  return gateway.append(route, instructions);
+}
+
+py::tuple announcement(const Matched& matched) {
+  const Summary& summary = matched.summary;
+  return py::make_tuple(key_bytes(matched.key), matched.what, matched.properties,
+                        static_cast<int>(summary.route), static_cast<int>(summary.kind),
+                        info(summary.dtype).name, static_cast<int>(summary.op), matched.bytes,
+                        matched.rows, py::bytes(matched.payload));
+}
+
+}  // namespace
+
+void bind_gateway(py::module_& module) {
+  module.def("combine", combine);
+  module.def("describe_mismatch", describe_mismatch);
+
+  py::enum_<Route>(module, "Route")
+      .value("EAGER", Route::kEager)
+      .value("STREAMED", Route::kStreamed)
+      .value("DELEGATED", Route::kDelegated)
+      .value("MISMATCH", Route::kMismatch)
+      .value("CONTRIBUTE", Route::kContribute)
+      .value("DELIVER", Route::kDeliver)
+      .value("REFUSE", Route::kRefuse);
+
+  py::class_<Matched>(module, "Matched").def("announcement", announcement);
+
+  py::class_<Gateway>(module, "Gateway", py::buffer_protocol())
+      .def(py::init([](int descriptor) { return Gateway(std::make_shared<Segment>(descriptor)); }))
+      .def("take_matched", &Gateway::take_matched, Released())
+      .def("append", append, Released())
+      .def("wait_until_run", &Gateway::wait_until_run, Released())
+      .def_buffer([](const Gateway& gateway) {
+        const Segment& segment = gateway.segment();
+        return py::buffer_info(reinterpret_cast<uint8_t*>(segment.exchange()),
+                               static_cast<py::ssize_t>(segment.geometry().exchange_bytes));
+      });
+}
+
+}  // namespace shoal

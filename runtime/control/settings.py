@@ -1,0 +1,106 @@
+"""How a job behaves, and the environment variables that say so.
+
+Each variable may have any of three prefixes. The launcher's flags work by setting variables, so a
+job under another launcher is configured the same way.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
+
+import msgspec
+
+PREFIXES = ("SHOAL_", "HOROVOD_", "BLUEFOG_")
+
+# What moves host tensors between nodes. With "gloo" the daemons do; with the others, the workers.
+EngineName = Literal["gloo", "mpi", "gloo-workers"]
+
+_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "fatal": logging.CRITICAL,
+}
+_SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
+    ["0", "false", "no", "off"], False
+)
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """Times are in seconds, and zero turns a stall limit off."""
+
+    grace_period: float = 5.0
+    start_timeout: float = 30.0
+    stall_warning: float = 60.0
+    stall_limit: float = 0.0
+    fusion_bytes: int = 64 << 20
+    max_restarts: int = 0
+    log_level: int = logging.WARNING
+    # Empty means any.
+    interfaces: tuple[str, ...] = ()
+    # None leaves the choice to Shoal.
+    engine: EngineName | None = None
+    gpu_through_host: bool = False
+    # If set, this many consecutive ranks count as a machine, wherever they run.
+    ranks_per_machine: int = 0
+
+
+def non_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e15:
+        raise ValueError(f"{text!r} is not a number of zero or more")
+    return value
+
+
+def _positive(text: str) -> float:
+    if value := non_negative(text):
+        return value
+    raise ValueError("it must be above zero")
+
+
+def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return choices[text.lower()]
+
+    return parse
+
+
+_engine = _one_of({name: name for name in get_args(EngineName)})
+_VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "GRACE_PERIOD": ("grace_period", non_negative),
+    "START_TIMEOUT": ("start_timeout", _positive),
+    "STALL_CHECK_TIME_SECONDS": ("stall_warning", non_negative),
+    "STALL_SHUTDOWN_TIME_SECONDS": ("stall_limit", non_negative),
+    "STALL_CHECK_DISABLE": ("no_stall_check", _one_of(_SWITCHES)),
+    "FUSION_THRESHOLD": ("fusion_bytes", lambda text: int(non_negative(text))),
+    "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
+    "LOG_LEVEL": ("log_level", _one_of(_LEVELS)),
+    "GLOO_IFACE": ("interfaces", lambda text: tuple(text.replace(",", " ").split())),
+    "CPU_OPERATIONS": ("engine", _engine),
+    "ENGINE": ("engine", _engine),
+    "OPS_ON_CPU": ("gpu_through_host", _one_of(_SWITCHES)),
+    "NODES_PER_MACHINE": ("ranks_per_machine", lambda text: math.ceil(_positive(text))),
+}
+
+
+def read_settings(environment: Mapping[str, str]) -> Settings:
+    """Raises ValueError that names the variable. An empty one counts as unset."""
+    fields = {}
+    for prefix in reversed(PREFIXES):
+        for suffix, (field, parse) in _VARIABLES.items():
+            if text := environment.get(prefix + suffix, "").strip():
+                try:
+                    fields[field] = parse(text)
+                except ValueError as error:
+                    raise ValueError(f"{prefix}{suffix}: {error}") from None
+    if fields.pop("no_stall_check", False):
+        fields |= {"stall_warning": 0.0, "stall_limit": 0.0}
+    return Settings(**fields)

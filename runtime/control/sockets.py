@@ -1,0 +1,53 @@
+"""ZeroMQ sockets that are encrypted, and admit only the job's keys."""
+
+from typing import Any
+
+import zmq
+import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from shoal.runtime.control.beacon import LOOPBACK
+from shoal.runtime.control.messages import Contact
+from shoal.runtime.control.wire import MAX_MESSAGE_BYTES
+
+
+class Doorkeeper:
+    """Admits `keys` to the context's servers. It works on the event loop in which it is made."""
+
+    def __init__(self, context: zmq.Context[Any]) -> None:
+        self.keys: set[bytes] = set()
+        self._authenticator = AsyncioAuthenticator(zmq.asyncio.Context.shadow(context))
+        self._authenticator.configure_curve_callback("*", self)
+        self._authenticator.start()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key in self.keys
+
+    def stop(self) -> None:
+        self._authenticator.stop()
+
+
+def listen(socket: zmq.Socket[Any], secret_key: bytes, loopback: bool) -> int:
+    """Returns the port."""
+    _configure(socket, ipv6=not loopback)
+    socket.curve_secretkey = secret_key
+    socket.curve_server = True
+    return socket.bind_to_random_port(f"tcp://{LOOPBACK if loopback else '*'}")
+
+
+def connect(
+    socket: zmq.Socket[Any], node: int, keys: tuple[bytes, bytes], server: Contact, address: str
+) -> None:
+    _configure(socket, ipv6=":" in address)
+    socket.routing_id = b"%d" % node
+    socket.curve_serverkey = server.public_key
+    socket.curve_publickey, socket.curve_secretkey = keys
+    socket.connect(f"tcp://{f'[{address}]' if ':' in address else address}:{server.port}")
+
+
+def _configure(socket: zmq.Socket[Any], ipv6: bool) -> None:
+    socket.ipv6 = ipv6
+    socket.maxmsgsize = MAX_MESSAGE_BYTES + 64
+    socket.linger = 0
+    # Dropping a message would hang the job. The limit on requests in flight bounds their number.
+    socket.sndhwm = 0

@@ -1,0 +1,69 @@
+"""A daemon that a worker started, under another launcher. It serves one generation.
+
+There is no coordinator. That worker passes the start-up messages between this daemon's standard
+streams and the other nodes.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+
+from shoal.runtime._core import AbortCause
+from shoal.runtime.control import messages
+from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.control.wire import encode
+from shoal.runtime.daemon.node import Event, Node
+from shoal.runtime.daemon.standard_input import read_message, run_daemon
+
+# Once this node's generation has ended, the others get this many seconds to finish with it.
+FAREWELL_LIMIT = 15.0
+
+
+class AttachedDaemon:
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self._bootstrap = bootstrap
+        self._node = Node(bootstrap, self._on_event)
+        self._joined = asyncio.Semaphore(0)
+
+    async def run(self) -> None:
+        _write(await self._node.register())
+        prepare = await asyncio.to_thread(read_message, messages.Prepare)
+        _write(messages.Ready(await self._node.prepare(prepare), free_port=0))
+        start = await asyncio.to_thread(read_message, messages.Start)
+        self._node.start(start.table, start.addresses)
+        try:
+            async with asyncio.timeout(self._bootstrap.settings.start_timeout):
+                for _ in start.table.nodes[self._bootstrap.node]:
+                    await self._joined.acquire()
+        except TimeoutError:
+            raise OSError("not all of this node's ranks reached their daemon") from None
+        self._node.form(messages.Generation(1, start.table))
+        watching = asyncio.create_task(self._node.watch_for_stalls())
+        await self._node.wait_for_abort()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._node.dismissed.wait(), FAREWELL_LIMIT)
+        watching.cancel()
+        self._node.close()
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case messages.Joined():
+                self._joined.release()
+            case messages.Notice(text, level) if level >= self._bootstrap.settings.log_level:
+                print("shoal:", text, file=sys.stderr)
+            case messages.Stalled(description):
+                print("shoal:", description, file=sys.stderr)
+                self._node.abort(AbortCause.STALLED)
+
+
+def serve_attached() -> int:
+    async def main(bootstrap: Bootstrap) -> None:
+        await AttachedDaemon(bootstrap).run()
+
+    return run_daemon(main)
+
+
+def _write(message: messages.Message) -> None:
+    with os.fdopen(1, "wb", closefd=False) as output:
+        output.write(encode(message))

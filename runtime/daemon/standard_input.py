@@ -1,0 +1,32 @@
+"""A daemon's first instructions arrive on its standard input."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.control.wire import Decoder, ProtocolError
+
+M = TypeVar("M")
+
+
+def read_message(expected: type[M]) -> M:
+    """Waits for one message. The sender must wait for a reply before it sends another."""
+    decoder = Decoder[M](expected)
+    while data := os.read(0, 1 << 16):
+        for message in decoder.feed(data):
+            return message
+    raise ProtocolError("whoever started the daemon has gone")
+
+
+def run_daemon(main: Callable[[Bootstrap], Coroutine[Any, Any, None]]) -> int:
+    """Returns the exit status. The causes that a user can mend are printed without a traceback."""
+    try:
+        # Not asyncio.run, which would wait for threads that are stuck in a name lookup or a read.
+        asyncio.new_event_loop().run_until_complete(main(read_message(Bootstrap)))
+    except (ProtocolError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,68 @@
+"""Gloo, through torch.distributed, for host tensors of any dtype that the core knows."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.runtime import _core
+from shoal.runtime.engines.engine import Engine
+from shoal.runtime.engines.store import BoardStore
+
+# Shoal has its own stall warning and limit, and a peer's death is noticed without this.
+_TIMEOUT = timedelta(days=7)
+
+
+class GlooEngine(Engine):
+    """Each peer's data goes straight to it, as Gloo's own sends and receives, and the core's
+    kernels do the arithmetic. So members combine in order, and 16-bit floats in float32.
+    """
+
+    def __init__(self, store: BoardStore, rank: int, size: int, address: str) -> None:
+        super().__init__(rank, size)
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = _TIMEOUT
+        options._threads = 1
+        self._store = store
+        self._group = dist.ProcessGroupGloo(store, rank, size, options)
+        self._peers = [(rank + distance) % size for distance in range(1, size)]
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def allreduce(self, tensor: Tensor, op: int) -> None:
+        shares = [_bytes(share) for share in tensor.tensor_split(self.size)]
+        own = shares[self.rank]
+        if len(self._scratch) < self.size * len(own):
+            self._scratch = self._scratch.new_empty(self.size * len(own))
+        inputs = list(self._scratch[: self.size * len(own)].view(self.size, len(own)))
+        inputs[self.rank] = own
+        self._exchange(send=shares, receive=inputs)
+        _core.combine(str(tensor.dtype).removeprefix("torch."), op, inputs, own)
+        self._exchange(send=[own] * self.size, receive=shares)
+
+    def allgather(self, tensor: Tensor) -> None:
+        shares = list(_bytes(tensor).view(self.size, -1))
+        self._exchange(send=[shares[self.rank]] * self.size, receive=shares)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._group.broadcast([_bytes(tensor)], options).wait()  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        del self._group
+        self._store.close()
+
+    def _exchange(self, send: list[Tensor], receive: list[Tensor]) -> None:
+        # Receives come first. Gloo sends only after the peer's "ready", and a "ready" that is queued
+        # behind data leaves the link carrying one direction at a time.
+        group = self._group
+        works = [group.recv([receive[peer]], peer, 0) for peer in self._peers if len(receive[peer])]  # type: ignore[attr-defined]
+        works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]
+        for work in works:
+            work.wait()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)

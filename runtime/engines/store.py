@@ -1,0 +1,42 @@
+"""Where the members of a torch process group leave their addresses for each other."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from shoal.runtime.client.link import DaemonLink
+from shoal.runtime.control.messages import Lookup, Post
+from shoal.runtime.errors import PeerLost
+
+
+class BoardStore(dist.Store):
+    """Uses the daemons' board, which opens no port, and fails a wait when the generation ends."""
+
+    def __init__(self, daemon_address: str, prefix: str) -> None:
+        super().__init__()
+        self._link = DaemonLink(daemon_address, rank=-1)
+        self._prefix = prefix
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._ask(Post(self._prefix + key, value.encode() if isinstance(value, str) else value))
+
+    def get(self, key: str) -> bytes:
+        return self._ask(Lookup(self._prefix + key))
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        """NCCL's monitor polls for other ranks' distress signals, which Shoal carries itself."""
+        return False
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _ask(self, question: Post | Lookup) -> bytes:
+        reply, _ = self._link.ask(question)
+        if not isinstance(reply, Post):
+            raise PeerLost("the job ended while its engines were connecting")
+        return reply.value

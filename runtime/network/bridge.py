@@ -1,0 +1,197 @@
+"""Joins one node's queue to the other nodes', for one generation."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import zmq
+
+from shoal.runtime import _core
+from shoal.runtime.control.messages import Generation, Post
+from shoal.runtime.errors import PeerLost
+from shoal.runtime.network import messages
+from shoal.runtime.network.exchange import Inbox
+from shoal.runtime.network.hub import Hub
+from shoal.runtime.network.messages import Announcement, Holdup, Letter
+from shoal.runtime.network.pipeline import Pipeline
+from shoal.runtime.network.sequencer import batches
+from shoal.runtime.network.star import HUB, Star
+
+if TYPE_CHECKING:
+    from shoal.runtime.engines.engine import Engine
+
+# A rank that leaves has often finished a transfer that is still arriving here. The abort waits this
+# many seconds for that.
+_DRAIN_LIMIT = 10.0
+# With more than one transfer queued the link never idles; with fewer, more requests fuse.
+_TRANSFERS_AHEAD = 2
+_ANNOUNCEMENT_OVERHEAD = 512
+
+
+@dataclass(frozen=True)
+class BridgeHooks:
+    """Called on the bridge's threads."""
+
+    open_engine: "Callable[[], Engine]"
+    on_post: Callable[[Post], None]
+    on_failure: Callable[[str], None]
+    on_dismissed: Callable[[], None]
+
+
+class Bridge:
+    """Runs on a thread of its own. The public methods are for the daemon's event loop."""
+
+    def __init__(
+        self,
+        star: Star,
+        node: int,
+        generation: Generation,
+        descriptor: int,
+        fusion_bytes: int,
+        hooks: BridgeHooks,
+    ) -> None:
+        self.doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._star = star
+        self._ranks = generation.table.nodes[node]
+        self._generation = generation
+        self._hooks = hooks
+        self._segment = _core.Segment(descriptor)
+        self._gateway = _core.Gateway(descriptor)
+        self._inbox = Inbox(self._gateway)
+        self._pipeline = Pipeline(self._gateway, node, hooks.open_engine, self.wake, self._fail)
+        self._hub = None
+        if node == HUB:
+            self._hub = Hub(generation.table, fusion_bytes, self._send, self._obey)
+        self._announced: dict[bytes, _core.Matched] = {}
+        # An empty announcement tells the hub that this node is listening.
+        self._outgoing: deque[Letter] = deque([messages.Announce([])])
+        self._was_waiting = False
+        self._coming_abort: tuple[messages.Aborted, float] | None = None
+        self._abort_sent = False
+        self._stopping = False
+        self._doorbell_lock = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        """Call this after aborting the segment."""
+        with self._doorbell_lock:
+            if self.doorbell >= 0:
+                os.eventfd_write(self.doorbell, 1)
+
+    def post(self, letter: Letter) -> None:
+        self._outgoing.append(letter)
+        self.wake()
+
+    def holdups(self, own: list[Holdup]) -> list[Holdup]:
+        """On the hub, those of the whole job. The other nodes pass theirs on, and have none."""
+        if self._segment.ending():
+            return []
+        if (calls := self._pipeline.network_calls) % 2:
+            others = [rank for rank in range(self._generation.table.size) if rank not in self._ranks]
+            own = [*own, Holdup(-calls, bytes(16), "a transfer between nodes", others)]
+        if self._hub:
+            return self._hub.holdups(own)
+        if own or self._was_waiting:
+            self.post(messages.Waiting(own))
+        self._was_waiting = bool(own)
+        return []
+
+    def stop(self) -> None:
+        """The generation must have aborted, or the thread may be waiting for a rank."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+        self._pipeline.stop()
+        with self._doorbell_lock:
+            os.close(self.doorbell)
+            self.doorbell = -1
+        self._hub = None  # It refers back to this, which would keep the segment mapped.
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._star.socket, zmq.POLLIN)
+        poller.register(self.doorbell, zmq.POLLIN)
+        while not self._stopping:
+            try:
+                self._work()
+            except Exception as error:
+                self._fail(error)
+            deadline = self._coming_abort[1] if self._coming_abort else None
+            timeout = deadline and max(0, math.ceil(1000 * (deadline - time.monotonic())))
+            if self.doorbell in dict(poller.poll(timeout)):
+                os.eventfd_read(self.doorbell)
+
+    def _work(self) -> None:
+        self._announce()
+        while self._outgoing:
+            self._tell_hub(self._outgoing.popleft())
+        for node, letter in self._star.receive(self._generation.number):
+            if self._hub:
+                self._hub.handle(node, letter)
+            else:
+                self._obey(letter)
+        pipeline = self._pipeline
+        while self._hub and pipeline.accepted - pipeline.delivered < _TRANSFERS_AHEAD:
+            if not self._hub.start_next_transfer():
+                break
+        self._follow_aborts()
+
+    def _announce(self) -> None:
+        announcements = []
+        for matched in self._gateway.take_matched():
+            announcements.append(Announcement(*matched.announcement()))
+            self._announced[announcements[-1].key] = matched
+        for batch in batches(announcements, lambda each: len(each.payload) + _ANNOUNCEMENT_OVERHEAD):
+            self._tell_hub(messages.Announce(batch))
+
+    def _obey(self, letter: Letter) -> None:
+        take = self._announced.pop
+        # After an abort the ranks take no more records, but the other nodes still need the hub.
+        with contextlib.suppress(PeerLost):
+            match letter:
+                case messages.Outcomes(outcomes):
+                    self._inbox.deliver([(take(outcome.key), outcome) for outcome in outcomes])
+                case messages.Delegate(keys):
+                    windows = [(take(key), 0, 0, 0, 0, 0, True) for key in keys]
+                    self._gateway.append(_core.Route.DELEGATED, windows)
+                case messages.Transfer(items):
+                    self._pipeline.submit(letter, [take(item.key) for item in items])
+                case Post():
+                    self._hooks.on_post(letter)
+                case messages.Aborted():
+                    self._coming_abort = (letter, time.monotonic() + _DRAIN_LIMIT)
+                case messages.Dismissed():
+                    self._hooks.on_dismissed()
+
+    def _follow_aborts(self) -> None:
+        if self._coming_abort:
+            aborted, deadline = self._coming_abort
+            drained = self._pipeline.delivered >= aborted.transfers
+            if drained or self._segment.ending() or time.monotonic() >= deadline:
+                self._segment.abort(_core.AbortCause(aborted.cause), aborted.rank)
+                self._coming_abort = None
+        if not self._abort_sent and (ending := self._segment.ending()):
+            self._abort_sent = True
+            self._tell_hub(messages.Aborted(int(ending[0]), ending[1], self._pipeline.exchanged))
+
+    def _tell_hub(self, letter: Letter) -> None:
+        if self._hub:
+            self._hub.handle(HUB, letter)
+        else:
+            self._send([HUB], letter)
+
+    def _send(self, nodes: list[int], letter: Letter) -> None:
+        self._star.send(nodes, self._generation.number, letter)
+
+    def _fail(self, error: Exception) -> None:
+        if not self._segment.ending():
+            self._hooks.on_failure(f"{type(error).__name__}: {error}")
+            self._segment.abort(_core.AbortCause.NETWORK_FAILED, self._ranks[0])
+            self.wake()

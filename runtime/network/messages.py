@@ -1,0 +1,96 @@
+"""What daemons tell each other. Everything goes to or from node 0, the hub."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from shoal.runtime.control.messages import Message, Post
+
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Announcement(msgspec.Struct, frozen=True, array_like=True):
+    """A request that all of one node's ranks have submitted, as the core describes it."""
+
+    key: bytes
+    what: str
+    properties: tuple[str, str, str, str, str, str, str]
+    route: int
+    kind: int
+    dtype: str
+    op: int
+    size: Size
+    rows: Size
+    payload: bytes
+
+
+class Holdup(NamedTuple):
+    """A wait. Its identity lasts as long as it does; its key is all zeros unless it is a request."""
+
+    identity: int
+    key: bytes
+    what: str
+    missing: list[int]
+
+
+class Announce(Message, frozen=True):
+    announcements: list[Announcement]
+
+
+class Waiting(Message, frozen=True):
+    holdups: list[Holdup]
+
+
+class Outcome(msgspec.Struct, frozen=True, array_like=True):
+    """The result of a small request, or why the request is refused."""
+
+    key: bytes
+    data: bytes
+    rows: Size = 0
+    refused: bool = False
+
+
+class Outcomes(Message, frozen=True):
+    outcomes: list[Outcome]
+
+
+class Delegate(Message, frozen=True):
+    """The next plan for the workers' own engines."""
+
+    keys: list[bytes]
+
+
+class Item(msgspec.Struct, frozen=True, array_like=True):
+    key: bytes
+    # What each node sends.
+    sizes: list[Size]
+    rows: Size
+
+
+class Transfer(Message, frozen=True):
+    """The next plan for the daemons' engine. Without an op it joins the nodes' data."""
+
+    items: list[Item]
+    dtype: str
+    op: int | None
+
+
+class Aborted(Message, frozen=True):
+    """The sender's generation has ended, after `transfers` of them had crossed the network."""
+
+    cause: int
+    rank: int
+    transfers: Size
+
+
+class Dismissed(Message, frozen=True):
+    """Every node has aborted, so none needs another any more."""
+
+
+Decision = Outcomes | Delegate | Transfer
+Letter = Announce | Waiting | Decision | Post | Aborted | Dismissed
+
+
+class Envelope(Message, frozen=True):
+    generation: int
+    letter: Letter
