@@ -1,54 +1,80 @@
 """The launcher's hold on one node's daemon."""
 
 import asyncio
-import sys
+import contextlib
+import os
+import signal
+import tempfile
 from collections.abc import Awaitable, Callable
 from subprocess import PIPE
+from typing import IO
 
+from shoal.launcher.slurm import srun_environment
+from shoal.launcher.starters import Starter
 from shoal.runtime.control.messages import Bootstrap, Display
-from shoal.runtime.control.wire import Decoder, encode
+from shoal.runtime.control.wire import GREETING, Decoder, encode
 
 _READ_BYTES = 1 << 18
+_ERROR_BYTES = 4096
 
 
 class Node:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, name: str, process: asyncio.subprocess.Process, errors: IO[bytes]) -> None:
         assert process.stdin
         assert process.stdout
-        assert process.stderr
+        self._name = name
         self._process = process
         self._lifeline = process.stdin
         self._display = process.stdout
-        self._errors = asyncio.create_task(process.stderr.read())
+        self._errors = errors
 
     @classmethod
-    async def start(cls, bootstrap: Bootstrap) -> "Node":
+    async def start(cls, starter: Starter, bootstrap: Bootstrap) -> "Node":
+        # Not a pipe, which ssh's shared connection would hold open long after the daemon's end.
+        errors = tempfile.TemporaryFile()  # noqa: SIM115
         process = await asyncio.create_subprocess_exec(
-            # -P keeps the user's files, such as a random.py, from shadowing the daemon's imports.
-            *(sys.executable, "-P", "-m", "shoal.runtime.daemon"),
+            *starter.command,
             stdin=PIPE,
             stdout=PIPE,
-            stderr=PIPE,
+            stderr=errors,
+            env=srun_environment(os.environ) if starter.name == "srun" else None,
             # The terminal's signals then reach only the launcher, and a kill of the launcher's
             # process group spares the daemon, which cleans up.
             start_new_session=True,
         )
-        node = cls(process)
+        node = cls(starter.name, process, errors)
         node._lifeline.write(encode(bootstrap))
         return node
 
     async def relay_display(self, show: Callable[[list[Display]], Awaitable[None]]) -> None:
         """Returns once the daemon has ended and all that it sent has been shown."""
+        data = b""
+        while GREETING not in data:
+            if not (more := await self._display.read(_READ_BYTES)):
+                return
+            data = data[-len(GREETING) :] + more
         decoder = Decoder[Display](Display)
+        await show(decoder.feed(data.partition(GREETING)[2]))
         while data := await self._display.read(_READ_BYTES):
             await show(decoder.feed(data))
 
     async def wait(self) -> str:
         """Waits until the daemon and all its descendants are gone, and says how it ended."""
-        errors = (await asyncio.shield(self._errors)).decode(errors="replace").strip()
         status = await self._process.wait()
-        return f"the daemon exited with status {status}" + (f":\n{errors}" if errors else "")
+        size = os.fstat(self._errors.fileno()).st_size
+        tail = os.pread(self._errors.fileno(), _ERROR_BYTES, max(0, size - _ERROR_BYTES))
+        lines = tail.decode(errors="replace").strip().splitlines()
+        return f"{self._name} exited with status {status}" + "".join(
+            f"\n  {line}" for line in lines
+        )
 
     def abandon(self) -> None:
         """Makes the daemon stop its workers and exit, whatever state the job is in."""
         self._lifeline.close()
+
+    def cut_off(self) -> None:
+        """Ends an ssh or srun that does not end by itself."""
+        self.abandon()
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGTERM)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from support.jobs import Jobs
+from support.network import Lab
 from support.ranks import RankPools
 
 # Jobs call `launch` and `python` by name, as users do.
@@ -28,3 +29,12 @@ def rank_pools(tmp_path_factory):
     pools = RankPools(tmp_path_factory.mktemp("pools"))
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def lab():
+    """Hosts in network namespaces. CI must be able to make them."""
+    if reason := Lab.why_unavailable():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with Lab() as made:
+        yield made

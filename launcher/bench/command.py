@@ -1,4 +1,4 @@
-"""Measure Shoal's collectives beside Gloo and Open MPI, and check their results."""
+"""Measure Shoal's collectives beside Gloo, Open MPI or NCCL, and check their results."""
 
 import argparse
 import json
@@ -8,13 +8,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from shoal.launcher import values
 from shoal.launcher.bench import report, runner
 from shoal.launcher.bench.cases import OPERATIONS, Case, plan_cases
+from shoal.launcher.options import values
 from shoal.runtime import _core
-from shoal.runtime.machine import usable_cores
+from shoal.runtime.machine import usable_cores, visible_gpus
 
-_PEERS = ("gloo", "mpi")
+_PEERS = ("gloo", "mpi", "nccl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=2,
         metavar="N",
         help="the number of ranks (default: %(default)s)",
+    )
+    parser.add_argument("-H", "--hosts", help="as for launch (default: this machine)")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="where the tensors lie"
     )
     parser.add_argument(
         "--ops",
@@ -44,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         type=_choices([*_PEERS, "none"]),
         metavar="LIST",
-        help="some of gloo and mpi, or none (default: those that are installed)",
+        help="some of gloo, mpi and nccl, or none (default: those that can run)",
     )
     parser.add_argument(
         "--rounds",
@@ -64,9 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     ranks = arguments.num_proc
+    setup = runner.Setup(ranks, arguments.hosts, arguments.device, arguments.seconds)
+    if setup.device == "cuda" and not setup.hosts and (gpus := visible_gpus()) < ranks:
+        parser.error(f"--device cuda needs a GPU for each of {ranks} ranks, but {gpus} are visible")
+    usual = ["nccl"] if setup.device == "cuda" else ["gloo"] if setup.hosts else ["gloo", "mpi"]
     systems = ["shoal"]
-    for peer in [peer for peer in _PEERS if peer in (arguments.peers or _PEERS)]:
-        if (reason := runner.why_unavailable(peer)) is None:
+    for peer in [peer for peer in _PEERS if peer in (arguments.peers or usual)]:
+        if (reason := runner.why_unavailable(peer, setup)) is None:
             systems.append(peer)
         elif arguments.peers:
             parser.error(f"cannot measure {runner.NAMES[peer]}: {reason}")
@@ -76,7 +84,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     # Unwinding stops the job that is being measured.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        samples = _take_turns(systems, cases, arguments)
+        samples = _take_turns(systems, cases, setup, arguments.rounds)
     except runner.BenchmarkError as error:
         print(f"shoal: {error}", file=sys.stderr)
         return 1
@@ -84,6 +92,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         return 128 + signal.SIGINT
     figures = {
         "ranks": ranks,
+        "hosts": setup.hosts,
+        "device": setup.device,
         "cores": usable_cores(),
         "instruction_set": _core.INSTRUCTION_SET,
         "results": [report.summarize(case, samples[case], ranks) for case in cases],
@@ -96,13 +106,13 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
 
 def _take_turns(
-    systems: list[str], cases: list[Case], arguments: argparse.Namespace
+    systems: list[str], cases: list[Case], setup: runner.Setup, rounds: int
 ) -> dict[Case, dict[str, list[float]]]:
     samples: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
-    for number in range(1, arguments.rounds + 1):
+    for number in range(1, rounds + 1):
         for system in systems:
-            print(f"round {number} of {arguments.rounds}: {runner.NAMES[system]}", file=sys.stderr)
-            measured = runner.measure(system, cases, arguments.num_proc, arguments.seconds)
+            print(f"round {number} of {rounds}: {runner.NAMES[system]}", file=sys.stderr)
+            measured = runner.measure(system, cases, setup)
             for case, times in measured.items():
                 samples[case][system] += times
     return samples

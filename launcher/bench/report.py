@@ -7,6 +7,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from shoal.launcher.bench.cases import Case
 from shoal.launcher.bench.runner import NAMES
@@ -33,8 +34,10 @@ def summarize(case: Case, samples: dict[str, list[float]], ranks: int) -> dict[s
 
 
 def print_table(report: dict[str, Any]) -> None:
+    place = report["hosts"] or f"{report['cores']} cores"
+    how = "CUDA" if report["device"] == "cuda" else f"{report['instruction_set']} kernels"
     table = Table(
-        title="{ranks} ranks on {cores} cores, float32, {instruction_set} kernels".format(**report),
+        title=Text(f"{report['ranks']} ranks on {place}, float32, {how}"),
         caption="Speed-up: that system's time divided by Shoal's.",
         box=box.SIMPLE_HEAD,
         pad_edge=False,

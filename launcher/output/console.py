@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import time
 from collections import defaultdict
 
 from rich.cells import cell_len, set_cell_size
@@ -24,7 +25,8 @@ def prefix(rank: int, stream: Stream) -> bytes:
 class Console:
     """On a terminal, unfinished rows such as progress bars stay below the finished lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, timestamps: bool) -> None:
+        self._timestamps = timestamps
         capable = os.environ.get("TERM") != "dumb"
         self._terminals = [fd for fd in _DESCRIPTORS.values() if capable and os.isatty(fd)]
         self._logs: dict[_Source, LogLines] = defaultdict(LogLines)
@@ -46,7 +48,7 @@ class Console:
                 lines = [row + b"\n" for row in self._rows[source].feed(output.data)]
             else:
                 lines = self._logs[source].feed(output.data)
-            start = prefix(*source)
+            start = (time.asctime().encode() if self._timestamps else b"") + prefix(*source)
             finished[descriptor] += b"".join(start + line for line in lines)
         self._write_above_live_rows(finished)
 

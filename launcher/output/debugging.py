@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Awaitable, Callable
 
-from shoal.runtime.control.messages import Prompt, Typed
+from shoal.runtime.control.messages import Answer, Prompt
 
 # After a command such as `next`, the rank keeps the terminal if it prompts again within this many
 # seconds. Otherwise it is running, and may need a waiting rank to go on.
@@ -14,7 +14,7 @@ _KEEP_TURN = 1.0
 
 class DebuggerTurns:
     def __init__(
-        self, ask: Callable[[bytes], Awaitable[bytes]], send: Callable[[Typed], None]
+        self, ask: Callable[[bytes], Awaitable[bytes]], send: Callable[[Answer], None]
     ) -> None:
         self._ask = ask
         self._send = send
@@ -33,7 +33,7 @@ class DebuggerTurns:
             rank = prompt.rank
             label = b"[%d]<pdb>:" % rank
             line = await self._ask(label + prompt.text.replace(b"\n", b"\n" + label))
-            self._send(Typed(rank, line))
+            self._send(Answer(rank, line))
 
     async def _next_prompt(self, holder: int | None) -> Prompt:
         async with self._changed:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from shoal.launcher.output.blocking import BlockingThread
 from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
+from shoal.launcher.output.files import OutputFiles
+from shoal.launcher.spec import JobSpec
 from shoal.runtime.control.coordinator import Outcome
-from shoal.runtime.control.messages import Display, Notice, Output, Prompt, Typed
+from shoal.runtime.control.messages import Answer, Display, Notice, Output, Prompt
 
 # A write that takes this many seconds has a reader that is not reading.
 _STUCK_AFTER = 1.0
@@ -19,19 +21,21 @@ class Screen:
 
     def __init__(
         self,
-        shown_ranks: frozenset[int],
-        send_typed: Callable[[Typed], None],
+        spec: JobSpec,
+        send_answer: Callable[[Answer], None],
         on_reader_gone: Callable[[], None],
     ) -> None:
-        self._shown_ranks = shown_ranks
+        self._shown_ranks = spec.output.shown_ranks
+        self._log_level = spec.settings.log_level
+        self._files = spec.output.folder and OutputFiles(spec.output.folder, spec.table.size)
         self._on_reader_gone = on_reader_gone
         self._loop = asyncio.get_running_loop()
-        self._console = Console()
+        self._console = Console(spec.output.timestamps)
         self._writer = BlockingThread()
         self._reader = BlockingThread()
         self._writes: set[asyncio.Future[None]] = set()
         self._given_up = False
-        self._debuggers = DebuggerTurns(self._ask, send_typed)
+        self._debuggers = DebuggerTurns(self._ask, send_answer)
         self._debugging = asyncio.create_task(self._debuggers.run())
 
     def size_variables(self) -> dict[str, str]:
@@ -43,13 +47,8 @@ class Screen:
         return {"COLUMNS": str(max(room, 20)), "LINES": str(size.lines)}
 
     async def show(self, messages: list[Display]) -> None:
-        outputs = [
-            message
-            for message in messages
-            if isinstance(message, Output) and message.rank in self._shown_ranks
-        ]
-        if outputs:
-            await asyncio.wait([self._write(lambda: self._console.show(outputs))])
+        if outputs := [message for message in messages if isinstance(message, Output)]:
+            await asyncio.wait([self._write(lambda: self._show_outputs(outputs))])
         for message in messages:
             if isinstance(message, Notice):
                 self.announce(message)
@@ -57,7 +56,8 @@ class Screen:
                 await self._debuggers.add(message)
 
     def announce(self, notice: Notice) -> None:
-        self._write(lambda: self._console.say(b"shoal: " + notice.text.encode()))
+        if notice.level >= self._log_level:
+            self._write(lambda: self._console.say(b"shoal: " + os.fsencode(notice.text)))
 
     async def wait_until_stuck(self) -> None:
         while True:
@@ -82,6 +82,16 @@ class Screen:
                 report += b"\n" + outcome.last_words
             writes.append(self._write(lambda: self._console.say(report)))
         await asyncio.wait(writes)
+
+    def _show_outputs(self, outputs: list[Output]) -> None:
+        self._console.show([output for output in outputs if output.rank in self._shown_ranks])
+        if self._files:
+            try:
+                self._files.write(outputs)
+            except OSError as error:
+                # Losing the copy is no reason to lose the job.
+                self._files = None
+                self._console.say(os.fsencode(f"shoal: stopped copying the output: {error}"))
 
     async def _ask(self, text: bytes) -> bytes:
         self._write(lambda: self._console.prompt(text))

@@ -1,9 +1,9 @@
-"""One rank of a benchmark: `python -m shoal._bench BACKEND REQUEST_FILE RESULT_FILE`."""
+"""One rank of a benchmark: `python -m shoal._bench BACKEND REQUEST`."""
 
 import json
+import os
 import sys
 import time
-from pathlib import Path
 
 import torch
 
@@ -19,11 +19,15 @@ def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
     elapsed = torch.zeros(1, dtype=torch.float64)
     gather_elapsed = backend.allgather(elapsed)
 
+    finish_queued_work = torch.cuda.synchronize if elapsed.is_cuda else lambda: None
+
     def time_batch(calls: int) -> float:
         barrier()
+        finish_queued_work()
         started = time.perf_counter()
         for _ in range(calls):
             call()
+        finish_queued_work()
         elapsed[0] = time.perf_counter() - started
         return float(gather_elapsed().max())
 
@@ -35,21 +39,23 @@ def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
     return [time_batch(calls) / calls for _ in range(_SAMPLES)]
 
 
-def main(backend_name: str, request_file: str, result_file: str) -> None:
+def main(backend_name: str, request_text: str) -> None:
     torch.set_num_threads(1)
-    request = json.loads(Path(request_file).read_text())
+    request = json.loads(request_text)
+    if request["device"] == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
     backend = BACKENDS[backend_name]()
-    samples = []
     for case in request["cases"]:
         try:
             call = CASES[case["operation"]](backend, case["bytes"], case["count"])
         except Exception as error:
             error.add_note(f"while measuring {case} on {backend_name}")
             raise
-        samples.append(measure(backend, call, request["seconds"]))
+        samples = measure(backend, call, request["seconds"])
         del call
-    if backend.rank == 0:
-        Path(result_file).write_text(json.dumps(samples))
+        if backend.rank == 0:
+            print("samples:", json.dumps(samples), flush=True)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

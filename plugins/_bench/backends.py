@@ -70,9 +70,9 @@ class Shoal:
         return model, hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
 
-class Gloo:
-    def __init__(self) -> None:
-        dist.init_process_group("gloo")
+class TorchDistributed:
+    def __init__(self, backend: str) -> None:
+        dist.init_process_group(backend)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def barrier(self) -> Call:
@@ -140,4 +140,9 @@ class Mpi:
         raise ValueError("mpi4py has no training wrapper to measure")
 
 
-BACKENDS: dict[str, Callable[[], Backend]] = {"shoal": Shoal, "gloo": Gloo, "mpi": Mpi}
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "shoal": Shoal,
+    "gloo": lambda: TorchDistributed("gloo"),
+    "nccl": lambda: TorchDistributed("nccl"),
+    "mpi": Mpi,
+}

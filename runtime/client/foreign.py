@@ -32,7 +32,9 @@ def detect(environment: Mapping[str, str]) -> ForeignJob | None:
     get = environment.get
     if all(map(get, ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))):
         is_running = get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        store = StoreAddress(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]), is_running)
+        store = StoreAddress(
+            environment["MASTER_ADDR"], int(environment["MASTER_PORT"]), is_running
+        )
         rank, size = int(environment["RANK"]), int(environment["WORLD_SIZE"])
         return ForeignJob(rank, size, get("GROUP_RANK", ""), store=store)
     if get("OMPI_COMM_WORLD_SIZE"):

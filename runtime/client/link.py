@@ -11,7 +11,6 @@ from shoal.runtime.control.wire import Decoder, encode
 from shoal.runtime.errors import PeerLost
 
 
-
 class DaemonLink:
     def __init__(self, address: str, rank: int) -> None:
         self.address = address

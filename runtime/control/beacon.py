@@ -30,7 +30,9 @@ def local_addresses(interfaces: Sequence[str] = ()) -> dict[str, str]:
     found = []
     for name, entries in psutil.net_if_addrs().items():
         state = states.get(name)
-        if (interfaces and name not in interfaces) or (state and "up" not in state.flags.split(",")):
+        if (interfaces and name not in interfaces) or (
+            state and "up" not in state.flags.split(",")
+        ):
             continue
         for entry in entries:
             if entry.family not in (socket.AF_INET, socket.AF_INET6):

@@ -18,6 +18,8 @@ from shoal.runtime.control.settings import Settings
 # A rank that fails because a peer left may exit before that peer does. The peer gets this many
 # seconds to exit too, so that its error is the one reported.
 CULPRIT_WAIT = 5.0
+# After the grace period, the seconds that a node gets to report that its workers are gone.
+STOP_WAIT = 15.0
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -90,25 +92,28 @@ class Coordinator:
         # A failure that may only be the consequence of another, and how long to wait for that one.
         self._suspect: tuple[Exited, float] | None = None
         self._failure: Outcome | None = None
+        self._stop_deadline: float | None = None
         self._ended = False
 
     @property
     def deadline(self) -> float | None:
         """When the next Tick is due."""
         if self._failure or self._ended:
-            return None
+            return None if self._ended else self._stop_deadline
         times = [self._start_deadline, self._next_join_warning(), self._join_limit()]
         times.append(self._suspect[1] if self._suspect else None)
         return min((time for time in times if time is not None), default=None)
 
-    def has_registered(self, node: int) -> bool:
+    def is_in_touch(self, node: int) -> bool:
         """Whether orders can reach the node."""
-        return node in self._registered
+        return node in self._registered and node not in self._lost
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._ended:
             return []
         actions = self._react(event, now)
+        if self._failure and self._stop_deadline is None:
+            self._stop_deadline = now + self._settings.grace_period + STOP_WAIT
         if self._running or not (self._failure or self._start_deadline is None):
             return actions
         if self._failure and self._may_restart and self._restarts < self._settings.max_restarts:
@@ -135,8 +140,8 @@ class Coordinator:
                 return self._lose(node, f"{self._hosts[node]}: {reason}")
             case Signalled(number):
                 return self._signal(number)
-            case Tick() if not self._failure:
-                return self._tick(now)
+            case Tick():
+                return self._write_off_silent_nodes(now) if self._failure else self._tick(now)
         return []
 
     def _unheard(self) -> list[int]:
@@ -171,6 +176,7 @@ class Coordinator:
     def _restart(self, failure: Outcome, now: float) -> list[Action]:
         self._restarts += 1
         self._failure, self._start_deadline = None, now + self._settings.start_timeout
+        self._stop_deadline = None
         self._joined.clear()
         notice = f"{failure.reason}; restart {self._restarts} of {self._settings.max_restarts}"
         return [Notice(notice), *self._prepare_when_all_are_heard()]
@@ -251,6 +257,15 @@ class Coordinator:
             self._join_warnings += 1
             return [Notice(stall)]
         return []
+
+    def _write_off_silent_nodes(self, now: float) -> list[Action]:
+        if self._stop_deadline is None or now < self._stop_deadline:
+            return []
+        silent = sorted({self._table.node_of(rank) for rank in self._running})
+        self._lost |= dict.fromkeys(silent, "silent")
+        self._running.clear()
+        self._may_restart = False
+        return [Notice(f"{self._hosts[node]} has not confirmed that it stopped") for node in silent]
 
     def _next_join_warning(self) -> float | None:
         wait = self._settings.stall_warning * (self._join_warnings + 1)

@@ -84,7 +84,9 @@ class Daemon:
                 os.chdir(self._program.directory)
             except OSError:
                 missing = self._program.directory.decode(errors="replace")
-                text = f"{self._bootstrap.host} lacks {missing}, so its workers start in {os.getcwd()}"
+                text = (
+                    f"{self._bootstrap.host} lacks {missing}, so its workers start in {os.getcwd()}"
+                )
                 self._relay.send(messages.Notice(text))
 
     def _start_workers(self, start: messages.Start) -> None:

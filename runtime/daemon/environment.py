@@ -2,12 +2,15 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from shoal.runtime.control.beacon import local_addresses
 from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Bootstrap, Program, Start
-from shoal.runtime.daemon.node import Node
+
+if TYPE_CHECKING:
+    from shoal.runtime.daemon.node import Node
 
 # These describe the machine or the login, so each host keeps its own.
 _PER_HOST = (
@@ -17,15 +20,19 @@ _PER_HOST = (
 _PER_HOST_PREFIXES = (b"SSH_", b"XDG_SESSION", b"XDG_RUNTIME", b"BASH_FUNC_", b"SLURM")
 
 
+def travels(name: bytes) -> bool:
+    """Whether one of the launcher's variables holds on other machines too."""
+    return not (
+        name in _PER_HOST
+        or name.startswith(_PER_HOST_PREFIXES)
+        or name.endswith(b"CUDA_VISIBLE_DEVICES")
+    )
+
+
 def localize(program: Program) -> Program:
     """Adapts what the launcher's machine describes to this one."""
-    environment = dict(os.environb) | {
-        name: value
-        for name, value in program.environment.items()
-        if name not in _PER_HOST
-        and not name.startswith(_PER_HOST_PREFIXES)
-        and not name.endswith(b"CUDA_VISIBLE_DEVICES")
-    }
+    environment = dict(os.environb)
+    environment |= {name: value for name, value in program.environment.items() if travels(name)}
     python = os.fsencode(sys.executable)
     command = program.command
     if python != program.python:
@@ -35,7 +42,7 @@ def localize(program: Program) -> Program:
 
 
 def worker_environment(
-    inherited: dict[bytes, bytes], bootstrap: Bootstrap, start: Start, node: Node, rank: int
+    inherited: dict[bytes, bytes], bootstrap: Bootstrap, start: Start, node: "Node", rank: int
 ) -> dict[bytes, bytes]:
     position = start.table.position(rank)
     unless_set = {
@@ -47,7 +54,9 @@ def worker_environment(
     }
     if interface := local_addresses().get(node.address):
         unless_set["GLOO_SOCKET_IFNAME"] = interface
-        unless_set["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without "=", NCCL takes it as a prefix.
+        unless_set["NCCL_SOCKET_IFNAME"] = (
+            f"={interface}"  # Without "=", NCCL takes it as a prefix.
+        )
     always = {
         DAEMON_VARIABLE: node.workers_address,
         RANK_VARIABLE: rank,

@@ -71,14 +71,20 @@ class Node:
         ranks = generation.table.nodes[self._bootstrap.node]
         fusion_bytes = self._settings.fusion_bytes
         descriptor = _core.create_segment(
-            ranks, generation.table.size, self.cores, fusion_bytes, EXCHANGE_BYTES if self._peers else 0
+            ranks,
+            generation.table.size,
+            self.cores,
+            fusion_bytes,
+            EXCHANGE_BYTES if self._peers else 0,
         )
         self._segment, self._board = _core.Segment(descriptor), Board()
         self._joining.clear()
         descriptors = [descriptor]
         if self._peers:
             node, hooks = self._bootstrap.node, self._hooks(self._peers, self._board)
-            self._bridge = Bridge(self._peers.star, node, generation, descriptor, fusion_bytes, hooks)
+            self._bridge = Bridge(
+                self._peers.star, node, generation, descriptor, fusion_bytes, hooks
+            )
             descriptors.append(self._bridge.doorbell)
         for rank in ranks:
             client = self._members[rank]

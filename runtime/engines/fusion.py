@@ -28,7 +28,9 @@ def run_fused(engine: Engine, operations: list[Operation]) -> Iterator[tuple[int
     groups: dict[object, list[int]] = {}
     for index, each in enumerate(operations):
         alone = index if each.kind == Kind.ALLGATHER else None
-        groups.setdefault((each.kind, each.tensor.dtype, each.op, each.root, alone), []).append(index)
+        groups.setdefault((each.kind, each.tensor.dtype, each.op, each.root, alone), []).append(
+            index
+        )
     for indices in groups.values():
         group = [operations[index] for index in indices]
         if group[0].kind == Kind.ALLGATHER:

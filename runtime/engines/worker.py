@@ -41,7 +41,9 @@ class _Job:
 class WorkerEngines:
     """One thread runs the plans, on a side stream for CUDA. A watchdog ends waits after an abort."""
 
-    def __init__(self, queue: _core.Queue, rank: int, open_engine: Callable[[torch.device], Engine]) -> None:
+    def __init__(
+        self, queue: _core.Queue, rank: int, open_engine: Callable[[torch.device], Engine]
+    ) -> None:
         self._queue = queue
         self._rank = rank
         self._open_engine = open_engine
@@ -82,7 +84,15 @@ class WorkerEngines:
         how = (operation.op, operation.prescale, operation.postscale, operation.root)
         try:
             return self._queue.delegate(
-                operation.kind, tensor.shape, tensor.nbytes, *how, ticket, name, alias, job, blocking
+                operation.kind,
+                tensor.shape,
+                tensor.nbytes,
+                *how,
+                ticket,
+                name,
+                alias,
+                job,
+                blocking,
             )
         except (TypeError, ValueError, RuntimeError) as error:
             if not isinstance(error, HorovodInternalError):  # Then nothing was submitted.
@@ -121,7 +131,10 @@ class WorkerEngines:
             return
         device = jobs[0].operation.tensor.device
         on_gpu = device.type == "cuda"
-        with torch.no_grad(), torch.cuda.stream(self._stream) if on_gpu else contextlib.nullcontext():
+        with (
+            torch.no_grad(),
+            torch.cuda.stream(self._stream) if on_gpu else contextlib.nullcontext(),
+        ):
             if device.type not in self._engines:
                 self._engines[device.type] = self._open_engine(device)
             for job in jobs:

@@ -94,7 +94,9 @@ class Bridge:
         if self._segment.ending():
             return []
         if (calls := self._pipeline.network_calls) % 2:
-            others = [rank for rank in range(self._generation.table.size) if rank not in self._ranks]
+            others = [
+                rank for rank in range(self._generation.table.size) if rank not in self._ranks
+            ]
             own = [*own, Holdup(-calls, bytes(16), "a transfer between nodes", others)]
         if self._hub:
             return self._hub.holdups(own)
@@ -148,7 +150,9 @@ class Bridge:
         for matched in self._gateway.take_matched():
             announcements.append(Announcement(*matched.announcement()))
             self._announced[announcements[-1].key] = matched
-        for batch in batches(announcements, lambda each: len(each.payload) + _ANNOUNCEMENT_OVERHEAD):
+        for batch in batches(
+            announcements, lambda each: len(each.payload) + _ANNOUNCEMENT_OVERHEAD
+        ):
             self._tell_hub(messages.Announce(batch))
 
     def _obey(self, letter: Letter) -> None:

@@ -14,7 +14,7 @@ class Announcement(msgspec.Struct, frozen=True, array_like=True):
 
     key: bytes
     what: str
-    properties: tuple[str, str, str, str, str, str, str]
+    properties: Annotated[list[str], msgspec.Meta(min_length=7, max_length=7)]
     route: int
     kind: int
     dtype: str

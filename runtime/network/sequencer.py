@@ -141,7 +141,9 @@ def _outcome(parts: list[Announcement]) -> Outcome | None:
     return Outcome(first.key, b"".join(payloads), sum(part.rows for part in parts))
 
 
-def batches(items: list[T], size: Callable[[T], int], limit: int = _BATCH_BYTES) -> Iterator[list[T]]:
+def batches(
+    items: list[T], size: Callable[[T], int], limit: int = _BATCH_BYTES
+) -> Iterator[list[T]]:
     """Cuts the list where the sizes would pass the limit. No batch is empty."""
     batch: list[T] = []
     total = 0

@@ -7,7 +7,7 @@ import shoal.torch as hvd
 from support.ranks import on_ranks
 
 
-@on_ranks(1, 3)
+@on_ranks(1, 3, "2+1", "3 mpi")
 def test_every_numeric_dtype():
     for code in [*"?bhilqBHILQefdFD", ">f4"]:
         for shape in [(), (0, 2), (3, 2), (70_000,)]:
@@ -28,7 +28,7 @@ def test_every_numeric_dtype():
                 )
 
 
-@on_ranks(2)
+@on_ranks(2, "2 gloo-workers")
 def test_views_lists_and_read_only_arrays():
     whole = np.ones((3, 4))
     column = whole[:, ::2]
@@ -54,7 +54,7 @@ def test_other_dtypes_move_but_do_not_reduce():
         sh.broadcast(np.array([{}]), 0)
 
 
-@on_ranks(2)
+@on_ranks(2, "2 gloo-workers")
 def test_an_array_matches_a_tensor():
     if sh.rank() == 0:
         assert sh.allreduce(np.full(3, 1, np.float32), name="x").tolist() == [2] * 3

@@ -30,7 +30,7 @@ def scattered(tensor, choices):
     return torch.stack([tensor, tensor], dim=-1)[..., 1]
 
 
-def random_request(seed):
+def random_request(seed, nodes):
     """Returns a function that submits this rank's part, and the expected result."""
     shared, own = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
     kind = shared.choice(["allreduce", "allreduce", "broadcast", "allgather"])
@@ -50,15 +50,16 @@ def random_request(seed):
         return lambda: submit(tensor, root, name), inputs[root]
     how = (shared.choice(list(COMBINE)), shared.choice([1, 1, 0.3]), shared.choice([1, 1, 2.5]))
     submit = hvd.allreduce_async_ if in_place else hvd.allreduce_async
-    return lambda: submit(tensor, None, name, *how), reference_allreduce(inputs, *how)
+    return lambda: submit(tensor, None, name, *how), reference_allreduce(inputs, *how, nodes)
 
 
-@on_ranks(1, 2, 3, 4, 5)
+@on_ranks(1, 2, 3, 4, 5, "2+1", "1+1", "1+3+1")
 def test_results_match_a_local_reference_bit_for_bit():
     order = random.Random(hvd.rank())
+    nodes = hvd.allgather_object(hvd.machine_rank())
     for batch in range(25):
         seeds = list(range(40 * batch, 40 * batch + random.Random(batch).randint(1, 40)))
-        requests = {seed: random_request(seed) for seed in seeds}
+        requests = {seed: random_request(seed, nodes) for seed in seeds}
         order.shuffle(seeds)
         handles = {seed: requests[seed][0]() for seed in seeds}
         order.shuffle(seeds)

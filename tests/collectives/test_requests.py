@@ -13,7 +13,7 @@ from support.ranks import on_ranks
 LARGE = 300_000
 
 
-@on_ranks(3)
+@on_ranks(3, "2+1", "1+2")
 def test_mismatches_raise_on_every_rank_and_leave_the_job_usable():
     odd = hvd.rank() == 2
     ones = torch.ones(2)
@@ -50,7 +50,7 @@ def test_mismatches_raise_on_every_rank_and_leave_the_job_usable():
         assert hvd.allreduce(torch.ones(LARGE), op=hvd.Sum).unique().tolist() == [3]
 
 
-@on_ranks(2)
+@on_ranks(2, "1+1", "2 gloo-workers")
 def test_a_bad_argument_on_one_rank_does_not_put_it_out_of_step():
     ones = torch.ones(2)
     mistakes = [
@@ -73,7 +73,7 @@ def test_a_bad_argument_on_one_rank_does_not_put_it_out_of_step():
     assert hvd.allreduce(ones, op=hvd.Sum).tolist() == [2, 2]
 
 
-@on_ranks(2)
+@on_ranks(2, "1+1", "2 gloo-workers")
 def test_a_pending_request_blocks_no_other_and_holds_its_name():
     name = 'a "long"\n\u00e9 name ' * 100
     if hvd.rank() == 0:
@@ -92,7 +92,7 @@ def test_a_pending_request_blocks_no_other_and_holds_its_name():
     assert hvd.allreduce(torch.ones(1), name=name) == 1
 
 
-@on_ranks(1, 2)
+@on_ranks(1, 2, "1+1", "2 gloo-workers")
 def test_handles_are_used_up():
     tensor = torch.ones(2)
     handle = hvd.allreduce_nonblocking_(tensor, op=hvd.Sum)
@@ -116,7 +116,7 @@ def test_average_is_a_deprecated_way_to_choose_the_op():
         assert caught[0].filename == __file__
 
 
-@on_ranks(2)
+@on_ranks(2, "1+1")
 def test_a_transfer_goes_on_while_python_is_busy_elsewhere():
     tensor = torch.ones(LARGE)
     handle = hvd.allreduce_async_(tensor, op=hvd.Sum)
@@ -124,7 +124,7 @@ def test_a_transfer_goes_on_while_python_is_busy_elsewhere():
     hvd.synchronize(handle)
 
 
-@on_ranks(2)
+@on_ranks(2, "1+1")
 def test_the_limit_on_requests_in_flight():
     def submit_all():
         return [hvd.allreduce_async(torch.tensor(i), op=hvd.Sum) for i in range(16384 - 1)]
@@ -137,7 +137,7 @@ def test_the_limit_on_requests_in_flight():
     assert [hvd.synchronize(handle).item() for handle in handles] == list(range(0, 32766, 2))
 
 
-@on_ranks(3)
+@on_ranks(3, "2+1", "2+1 gloo-workers")
 def test_threads_can_run_collectives_side_by_side():
     together = threading.Barrier(4)
 
@@ -151,7 +151,7 @@ def test_threads_can_run_collectives_side_by_side():
         assert list(threads.map(work, range(4))) == [[0], [3], [6], [9]]
 
 
-@on_ranks(1, 3)
+@on_ranks(1, 3, "2+1", "2+1 gloo-workers")
 def test_objects():
     last = hvd.size() - 1
     sent = {"function": lambda x: x + last, "blob": b"x" * 10**6} if hvd.rank() == last else None
@@ -175,7 +175,7 @@ def test_an_object_that_cannot_be_pickled_fails_on_every_rank():
         hvd.broadcast_object(0, hvd.rank())
 
 
-@on_ranks(2)
+@on_ranks(2, "1+1", "2 gloo-workers")
 def test_gradients_flow_through_the_blocking_forms():
     weight = hvd.rank() + 1.0
     tensor = torch.ones(hvd.rank() + 1, requires_grad=True)

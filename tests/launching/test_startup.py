@@ -78,7 +78,7 @@ def test_np_gpu_asks_the_driver(jobs, gpus):
     ("arguments", "status", "message"),
     [
         ("-np 0 true", 2, "'0' is not a whole number above zero, 'gpu' or 'cpu'"),
-        ("-np 5000 true", 2, "at most 1024 ranks"),
+        ("-np 5000 true", 2, "holds at most 1024 ranks"),
         ("-np 2", 2, "give the command to run"),
         ("-np 2 --show-ranks 1-2 true", 2, "names rank 2, but the last rank is 1"),
         ("-np 2 --show-ranks x true", 2, "'x' is not a rank"),

@@ -13,10 +13,15 @@ import pytest
 from support.jobs import CHECKOUT, Job
 
 TIMEOUT = 150
+MAX_RANKS = 28
 
 
 def on_ranks(*layouts):
-    """Makes a test of the function, for jobs of each size. Put `parametrize` marks above it."""
+    """Makes a test of the function, for each layout. Put `parametrize` marks above it.
+
+    A layout is a number of ranks, or the ranks of logical nodes and an optional engine, such as
+    "2+1" or "2+1 mpi".
+    """
 
     def decorate(body):
         def test(rank_pools, layout, **arguments):
@@ -32,12 +37,21 @@ def on_ranks(*layouts):
     return decorate
 
 
+def logical_nodes(slots):
+    return ",".join(f"127.0.0.{node}:{count}" for node, count in enumerate(slots, 1))
+
+
 class Pool:
-    def __init__(self, size, folder):
-        address = f"shoal-test-{os.getpid()}-{size}"
-        command = ["launch", "-np", str(size), sys.executable, "-m", "support.ranks", address]
+    def __init__(self, layout, folder):
+        nodes, _, engine = str(layout).partition(" ")
+        slots = [int(count) for count in nodes.split("+")]
+        size = sum(slots)
+        where = ["-np", str(size)] if engine == "mpi" else ["-H", logical_nodes(slots)]
+        address = f"shoal-test-{os.getpid()}-{layout}"
+        command = ["launch", *where, sys.executable, "-m", "support.ranks", address]
+        variables = {"PYTHONPATH": str(CHECKOUT / "tests"), "SHOAL_ENGINE": engine}
         with socket.create_server("\0" + address, family=socket.AF_UNIX) as server:
-            self.job = Job(command, folder, env={"PYTHONPATH": str(CHECKOUT / "tests")})
+            self.job = Job(command, folder, env=variables)
             assert wait([server], TIMEOUT), self.job.stderr
             server.settimeout(TIMEOUT)
             self.ranks = [Connection(server.accept()[0].detach()) for _ in range(size)]
@@ -78,6 +92,9 @@ class RankPools:
             pool.job.kill()  # Its ranks are out of step.
             raise
         self._pools[layout] = pool
+        # Each rank holds a copy of torch, so only the most recently used jobs are kept.
+        while sum(len(each.ranks) for each in self._pools.values()) > MAX_RANKS:
+            self._pools.pop(next(iter(self._pools))).close()
 
     def close(self):
         for pool in self._pools.values():

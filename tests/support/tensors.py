@@ -1,6 +1,7 @@
 """Inputs that every rank can derive, and what one process makes of them."""
 
 import functools
+import itertools
 
 import torch
 
@@ -27,11 +28,22 @@ def random_tensor(seed, shape, dtype):
     return torch.randint(low, high, shape, generator=generator).to(dtype)
 
 
-def reference_allreduce(inputs, op, prescale=1.0, postscale=1.0):
+def reference_allreduce(inputs, op, prescale=1.0, postscale=1.0, nodes=None):
+    """`nodes` has each rank's node. A node's partial result is rounded to the tensor's dtype."""
     dtype = inputs[0].dtype
     divisor = len(inputs) if op == hvd.Average else 1
     if dtype.is_floating_point:
         wide = torch.float64 if dtype == torch.float64 else torch.float32
+        if nodes and len(set(nodes)) > 1:
+            is_half_average = (dtype, op) == (torch.float16, hvd.Average)
+            headroom = 1 << (len(inputs) - 1).bit_length() if is_half_average else 1
+            plain = hvd.Sum if op == hvd.Average else op
+            partials = [
+                reference_allreduce([each for _, each in group], plain, prescale, 1 / headroom)
+                for _, group in itertools.groupby(zip(nodes, inputs, strict=True), lambda x: x[0])
+            ]
+            total = reference_allreduce(partials, plain).to(wide)
+            return (total * (postscale * headroom / divisor)).to(dtype)
         total = functools.reduce(COMBINE[op], [each.to(wide) * prescale for each in inputs])
         return (total * (postscale / divisor)).to(dtype)
     scaled = [(each.double() * prescale).long() for each in inputs]

@@ -73,7 +73,7 @@ def distributed_sgd(model, **options):
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-@on_ranks(1, 2, 5)
+@on_ranks(1, 2, 5, "2+1", "2+1 gloo-workers", "3 mpi")
 def test_training_matches_one_process(kind):
     train_beside_one_process(make_model(), kind=kind)
 

@@ -6,24 +6,59 @@ import pytest
 from shoal.runtime.control import coordinator as control
 from shoal.runtime.control import messages
 from shoal.runtime.control.coordinator import Coordinator, Outcome, Reported, Send, Tick
-from shoal.runtime.control.messages import Exited, Joined, Register, Settings
+from shoal.runtime.control.messages import Contact, Exited, Joined, Notice, Ready, Register
 from shoal.runtime.control.ranks import RankTable, describe_ranks
+from shoal.runtime.control.settings import Settings
 
 
-def started(slots):
-    coordinator = Coordinator(RankTable.filling(slots), Settings(), 0)
+def make(slots, now=0, **settings):
+    return Coordinator(RankTable.filling(slots), "abc"[: len(slots)], Settings(**settings), "", now)
+
+
+def register(coordinator, node):
+    contact = Contact(["10.0.0.1", "10.0.1.1"], 1, b"", 2, b"", "machine")
+    return coordinator.handle(Reported(node, Register(contact)), 0)
+
+
+def make_ready(coordinator, nodes):
+    ready = Ready([["10.0.1.1"]] * nodes, free_port=1)
+    return [coordinator.handle(Reported(node, ready), 0) for node in range(nodes)][-1]
+
+
+def started(slots, **settings):
+    coordinator = make(slots, **settings)
     for node in range(len(slots)):
-        coordinator.handle(Reported(node, Register(free_port=1)), 0)
+        register(coordinator, node)
+    assert make_ready(coordinator, len(slots))[-1].order.table.size == sum(slots)
     return coordinator
 
 
-def test_a_daemon_that_never_registers_ends_the_job():
-    coordinator = Coordinator(RankTable.filling([2]), Settings(start_timeout=7), 100)
+def test_every_host_that_fails_to_start_is_named():
+    coordinator = make([1, 1, 1], now=100, start_timeout=7)
+    assert coordinator.handle(control.NodeLost(2, "refused"), 101) == [Notice("c: refused")]
+    assert register(coordinator, 0) == []
     assert coordinator.deadline == 107
     assert coordinator.handle(Tick(), 106) == []
-    (outcome,) = coordinator.handle(Tick(), 107)
-    assert outcome.status == 1
-    assert "did not start within 7 s" in outcome.reason
+    outcome = coordinator.handle(Tick(), 107)[-1]
+    assert outcome == Outcome(1, "b: its daemon did not start within 7 s\nc: refused")
+
+
+def test_a_silent_node_does_not_hold_up_the_end():
+    coordinator = started([1, 1])
+    coordinator.handle(Reported(0, Exited(0, 3)), 10)
+    notice, *_, outcome = coordinator.handle(Tick(), coordinator.deadline)
+    assert (notice.text, outcome.status) == ("b has not confirmed that it stopped", 3)
+    assert [coordinator.is_in_touch(node) for node in range(2)] == [True, False]
+
+
+def test_restarts_are_counted_and_a_signal_ends_them():
+    coordinator = started([1], max_restarts=5)
+    for restarts in (1, 2):
+        actions = coordinator.handle(Reported(0, Exited(0, 3)), 0)
+        assert isinstance(actions[-1].order, messages.Prepare)
+        assert make_ready(coordinator, 1)[-1].order.restarts == restarts
+    coordinator.handle(control.Signalled(signal.SIGTERM), 0)
+    assert coordinator.handle(Reported(0, Exited(0, -15)), 0)[-1].status == 143
 
 
 def test_a_culprit_that_lives_on_is_waited_for_only_so_long():

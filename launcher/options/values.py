@@ -1,10 +1,14 @@
 """Parses the values of command-line flags."""
 
-import math
 import re
 from argparse import ArgumentTypeError
 
 from shoal.runtime import machine
+from shoal.runtime.control import settings
+
+
+class PerHost(int):
+    """A count of this machine's devices, which every host is taken to have."""
 
 
 def positive_integer(text: str) -> int:
@@ -15,20 +19,17 @@ def positive_integer(text: str) -> int:
 
 def non_negative(text: str) -> float:
     try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < 1e9:
-        raise ArgumentTypeError(f"{text!r} is not a number from zero to a billion")
-    return value
+        return settings.non_negative(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def process_count(text: str) -> int:
     if text.lower() == "cpu":
-        return machine.usable_cores()
+        return PerHost(machine.usable_cores())
     if text.lower() == "gpu":
         if count := machine.visible_gpus():
-            return count
+            return PerHost(count)
         raise ArgumentTypeError("no CUDA GPU is visible; give a number, or 'cpu'")
     try:
         return positive_integer(text)

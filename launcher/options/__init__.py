@@ -1,0 +1,1 @@
+"""What users type: flags, configuration files and host lists."""

@@ -1,0 +1,153 @@
+"""The flags of `launch`. Those that tune the job work by setting its environment variables."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from shoal.launcher.options import compatibility, values
+from shoal.launcher.run_folder import AdoptFolder
+from shoal.runtime.control.settings import Settings
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-np N] [-H HOSTS] [flags] COMMAND ..."
+    parser.epilog = "The other flags of horovodrun and bfrun are accepted, with a notice."
+    parser.set_defaults(variables={})
+    _add_placement(parser.add_argument_group("where to run"))
+    _add_output(parser.add_argument_group("output"))
+    _add_limits(parser.add_argument_group("limits"))
+    _add_engines(parser.add_argument_group("moving tensors"))
+    compatibility.add_ignored_flags(parser)
+    parser.add_argument(
+        "--config-file", metavar="FILE", help="horovodrun's YAML; flags override it"
+    )
+    parser.add_argument("-cb", "--check-build", action="store_true", help="list the engines")
+    parser.add_argument("--host-discovery-script", help=argparse.SUPPRESS)
+    parser.add_argument("--run-folder", action=AdoptFolder, help=argparse.SUPPRESS)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
+
+
+def _sets(variable: str, convert: Callable[[Any], object] = str) -> type[argparse.Action]:
+    class SetVariable(argparse.Action):
+        def __call__(
+            self, _: object, namespace: argparse.Namespace, value: Any, __: str | None = None
+        ) -> None:
+            text = str(self.const if self.nargs == 0 else convert(value))
+            namespace.variables = namespace.variables | {variable: text}
+
+    return SetVariable
+
+
+def _add_placement(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "-np",
+        "--num-proc",
+        type=values.process_count,
+        metavar="N",
+        help="the number of ranks, or 'gpu' or 'cpu' for one on each (default: every listed slot)",
+    )
+    hosts = group.add_mutually_exclusive_group()
+    hosts.add_argument("-H", "--hosts", help="such as a:8,b:8 (default: this machine)")
+    hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines like 'a slots=8'")
+    group.add_argument(
+        "--slots-per-host",
+        type=values.positive_integer,
+        metavar="N",
+        help="for hosts that are listed without slots (default: an even share)",
+    )
+    group.add_argument("-p", "--ssh-port", type=values.positive_integer, metavar="PORT")
+    group.add_argument("-i", "--ssh-identity-file", metavar="FILE")
+    group.add_argument(
+        "--network-interface",
+        "--network-interfaces",
+        type=values.comma_list,
+        action="extend",
+        metavar="NAMES",
+        help="what the nodes may use to reach each other (default: any that works)",
+    )
+
+
+def _add_output(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--show-ranks",
+        type=values.rank_ranges,
+        metavar="RANKS",
+        help="show only these ranks' output, such as 0,4-7; a failure is shown from any rank",
+    )
+    group.add_argument(
+        "--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr"
+    )
+    group.add_argument("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    group.add_argument(
+        "--log-level",
+        action=_sets("LOG_LEVEL"),
+        metavar="LEVEL",
+        help="for Shoal's own notices: debug, info, warning (default) or error",
+    )
+    group.add_argument(
+        "--verbose", action=_sets("LOG_LEVEL"), nargs=0, const="debug", help="--log-level debug"
+    )
+
+
+def _add_limits(group: argparse._ArgumentGroup) -> None:
+    defaults = Settings()
+    for flag, variable, meaning in [
+        (
+            "--start-timeout",
+            "START_TIMEOUT",
+            f"for every host's daemon to start (default: {defaults.start_timeout:g})",
+        ),
+        (
+            "--grace-period",
+            "GRACE_PERIOD",
+            f"between telling a worker to stop and killing it (default: {defaults.grace_period:g})",
+        ),
+        (
+            "--stall-check-warning-time-seconds",
+            "STALL_CHECK_TIME_SECONDS",
+            f"until a collective names the ranks it waits for (default: {defaults.stall_warning:g})",
+        ),
+        (
+            "--stall-check-shutdown-time-seconds",
+            "STALL_SHUTDOWN_TIME_SECONDS",
+            "until such a wait ends the job (default: never)",
+        ),
+    ]:
+        action = _sets(variable)
+        group.add_argument(
+            flag, type=values.non_negative, action=action, metavar="SECONDS", help=meaning
+        )
+    switch = _sets("STALL_CHECK_DISABLE")
+    group.add_argument("--stall-check", action=switch, nargs=0, const=0, help=argparse.SUPPRESS)
+    group.add_argument("--no-stall-check", action=switch, nargs=0, const=1, help="turn both off")
+    group.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=values.non_negative,
+        action=_sets("MAX_RESTARTS", int),
+        metavar="N",
+        help="after a worker fails, start them all again up to N times, as torchrun does",
+    )
+
+
+def _add_engines(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--fusion-threshold-mb",
+        type=values.non_negative,
+        action=_sets("FUSION_THRESHOLD", lambda mebibytes: int(mebibytes * 2**20)),
+        metavar="MIB",
+        help=f"fuse waiting tensors up to this size (default: {Settings().fusion_bytes >> 20})",
+    )
+    engine, choice = _sets("ENGINE"), group.add_mutually_exclusive_group()
+    choice.add_argument("--gloo", action=engine, nargs=0, const="gloo", help="use Gloo (default)")
+    choice.add_argument("--mpi", action=engine, nargs=0, const="mpi", help="use mpirun and MPI")
+    group.add_argument(
+        "--mpi-args",
+        "--extra-mpi-flags",
+        "--binding-args",
+        action="append",
+        metavar="ARGS",
+        help="more arguments for mpirun",
+    )
+    group.add_argument("--prefix", metavar="DIR", help="where Open MPI is, for mpirun")
+    group.add_argument("--tcp", action="store_true", help="keep NCCL off InfiniBand")

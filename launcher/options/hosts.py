@@ -1,0 +1,143 @@
+"""Host lists, in the forms of Horovod, Open MPI and MPICH."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, replace
+
+from shoal.launcher.options.text_file import read_text
+
+_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+_USER = re.compile(r"\w[\w.@-]{0,127}", re.ASCII)
+_SLOT_KEYS = ("slots", "slot", "cpu", "count")
+_MAX_SLOT_KEYS = ("max_slots", "max-slots", "slots_max", "slots-max")
+# MPICH's hints about binding and interfaces, which Shoal works out by itself.
+_IGNORED_KEYS = ("binding", "ifhn")
+
+
+@dataclass(frozen=True)
+class Host:
+    """A host without `slots` shares the ranks that are left, by how often it was listed."""
+
+    name: str
+    slots: int | None = None
+    user: str | None = None
+    port: int | None = None
+    listings: int = 1
+
+
+def parse_host_list(text: str) -> list[Host]:
+    """Reads the value of -H, such as "a:8,b:8"."""
+    hosts = []
+    for entry in re.sub(r"\s+:\s*(?=\d)|:\s+(?=\d)", ":", text).replace(",", " ").split():
+        try:
+            hosts.append(_parse_line(entry))
+        except ValueError as error:
+            raise ValueError(f"-H: {error}") from None
+    return _merged(hosts, "-H")
+
+
+def read_hostfile(path: str) -> list[Host]:
+    hosts = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if content := line.partition("#")[0].strip():
+            try:
+                hosts.append(_parse_line(content))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+    return _merged(hosts, path)
+
+
+def place_ranks(hosts: list[Host], ranks: int | None) -> list[tuple[Host, int]]:
+    """Fills the hosts in order, and returns those that get ranks. None takes every slot."""
+    stated = sum(host.slots or 0 for host in hosts)
+    shares = sum(host.listings for host in hosts if host.slots is None)
+    left = stated + shares if ranks is None else ranks
+    if left > stated and not shares:
+        raise ValueError(f"-np is {left}, but the hosts have only {stated} slots")
+    spare = max(0, left - stated)
+    placed = []
+    for host in hosts:
+        count = host.slots
+        if count is None:
+            count = -(-spare * host.listings // shares)
+            spare, shares = spare - count, shares - host.listings
+        if count := min(count, left):
+            placed.append((host, count))
+            left -= count
+    return placed
+
+
+def _parse_line(line: str) -> Host:
+    first, *rest = re.sub(r"\s+:\s*(?=\d)|:\s+(?=\d)", ":", re.sub(r"\s*=\s*", "=", line)).split()
+    host, maximum = _parse_address(first), None
+    for word in rest:
+        key, equals, value = word.partition("=") if not word.isdigit() else ("slots", "=", word)
+        key = key.lower() if equals else ""
+        if key in _SLOT_KEYS and host.slots is not None:
+            raise ValueError(f"the slots of {host.name} are given twice")
+        if key in _SLOT_KEYS:
+            host = replace(host, slots=_number(value, "slot count"))
+        elif key in _MAX_SLOT_KEYS:
+            maximum = _number(value, "slot count")
+        elif key in ("user", "username"):
+            host = replace(host, user=_user(value))
+        elif key == "port":
+            host = replace(host, port=_number(value, "port"))
+        elif key not in _IGNORED_KEYS:
+            raise ValueError(f"cannot read {word!r}; a line is like 'host slots=4' or 'host:4'")
+    return host if host.slots is not None else replace(host, slots=maximum)
+
+
+def _parse_address(word: str) -> Host:
+    user, at, address = word.rpartition("@")
+    slots: str | None = None
+    if bracketed := re.fullmatch(r"\[([^\]]*:[^\]]*)\](?::(.*))?", address):
+        name, slots = bracketed.groups()
+    elif address.count(":") == 1:
+        name, slots = address.split(":")
+    else:
+        name = address
+    if not (_is_ipv6(name) or _NAME.fullmatch(name)):
+        hint = "; write an IPv6 address with slots as [address]:slots" if ":" in name else ""
+        raise ValueError(f"{name!r} is not a host name or address{hint}")
+    count = None if slots is None else _number(slots, "slot count")
+    return Host(name, count, _user(user) if at else None)
+
+
+def _is_ipv6(name: str) -> bool:
+    try:
+        scope = ipaddress.IPv6Address(name).scope_id
+    except ValueError:
+        return False
+    return scope is None or bool(_NAME.fullmatch(scope))
+
+
+def _number(text: str, what: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text):
+        raise ValueError(f"{text!r} is not a {what}")
+    return int(text)
+
+
+def _user(text: str) -> str:
+    if not _USER.fullmatch(text):
+        raise ValueError(f"{text!r} is not a user name")
+    return text
+
+
+def _merged(hosts: list[Host], source: str) -> list[Host]:
+    """A host that is listed again adds its slots, as in the files that schedulers write."""
+    merged: dict[object, Host] = {}
+    for host in hosts:
+        key = (host.name.lower(), host.user, host.port)
+        if (earlier := merged.get(key)) is None:
+            merged[key] = host
+        elif earlier.slots is None and host.slots is None:
+            merged[key] = replace(earlier, listings=earlier.listings + 1)
+        else:
+            counts = (
+                each.listings if each.slots is None else each.slots for each in (earlier, host)
+            )
+            merged[key] = replace(earlier, slots=sum(counts))
+    if not any(host.slots != 0 for host in merged.values()):
+        raise ValueError(f"{source} names no host with a slot")
+    return list(merged.values())

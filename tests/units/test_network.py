@@ -1,0 +1,132 @@
+"""The control channel's guards, and the logic of moving data between nodes."""
+
+import asyncio
+import struct
+
+import numpy as np
+import pytest
+import zmq
+import zmq.asyncio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.runtime import _core
+from shoal.runtime.control import sockets, wire
+from shoal.runtime.control.channel import CoordinatorChannel, DaemonChannel
+from shoal.runtime.control.messages import Contact, Joined, Post
+from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.network import messages
+from shoal.runtime.network.exchange import rounds
+from shoal.runtime.network.sequencer import Sequencer
+from shoal.runtime.network.star import Star
+
+GOOD = wire.encode(Joined(1))
+REFUSED = {
+    "malformed": (GOOD[:8] + b"\xc1" * (len(GOOD) - 8), "malformed"),
+    "not a report": (wire.encode(Post("a", b"")), "malformed"),
+    "cut short": (GOOD[:-2], "cut short"),
+    "newer": (GOOD[:2] + struct.pack("!H", 99) + GOOD[4:], "protocol version 99"),
+}
+
+
+async def send_and_be_dropped(server, keys, frame):
+    """Returns once the server has ended the connection."""
+    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as stranger:
+        with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            if keys:
+                sockets.connect(stranger, 7, keys, server, "127.0.0.1")
+            else:
+                stranger.linger = 0
+                stranger.connect(f"tcp://127.0.0.1:{server.port}")
+            stranger.send(frame)
+            await asyncio.wait_for(monitor.recv_multipart(), 30)
+            stranger.disable_monitor()
+
+
+def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
+    async def scenario():
+        channel = CoordinatorChannel()
+        credentials = await channel.open(loopback=True)
+        first = asyncio.ensure_future(channel.receive())
+        keys = (credentials.public_key, credentials.secret_key)
+        await send_and_be_dropped(credentials.coordinator, None, GOOD)
+        await send_and_be_dropped(credentials.coordinator, zmq.curve_keypair(), GOOD)
+        await send_and_be_dropped(credentials.coordinator, keys, bytes(2 * wire.MAX_MESSAGE_BYTES))
+        daemon = DaemonChannel()
+        await daemon.connect(0, credentials)
+        for frame, _ in REFUSED.values():
+            await daemon._socket.send(frame)
+        daemon.send(Joined(5))
+        assert await asyncio.wait_for(first, 30) == (0, Joined(5))
+        daemon._socket.context.destroy()
+        channel.close()
+
+    asyncio.run(scenario())
+    for record, (_, reason) in zip(caplog.records, REFUSED.values(), strict=True):
+        assert reason in record.getMessage()
+
+
+def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
+    async def scenario():
+        hub, node = Star(0, loopback=True), Star(1, loopback=True)
+        contacts = [Contact([], 0, b"", star.port, star.public_key, "") for star in (hub, node)]
+        hub.admit(contacts)
+        forged = wire.encode(messages.Envelope(2, Post("forged", b"")))
+        await send_and_be_dropped(contacts[0], zmq.curve_keypair(), forged)
+        node.connect(contacts[0], "127.0.0.1")
+        node.socket.send(b"nonsense")
+        for generation in (1, 3, 2):
+            node.send([0], generation, Post(str(generation), b""))
+        async with asyncio.timeout(30):
+            while not (letters := list(hub.receive(2))):
+                await asyncio.sleep(0.01)
+        assert letters == [(1, Post("2", b""))]
+        assert list(hub.receive(3)) == [(1, Post("3", b""))]
+        node.close()
+        hub.close()
+
+    asyncio.run(scenario())
+
+
+@given(
+    st.integers(2, 4).flatmap(
+        lambda nodes: st.lists(
+            st.lists(st.integers(0, 700), min_size=nodes, max_size=nodes), min_size=1, max_size=5
+        )
+    )
+)
+def test_rounds_bring_every_byte_to_its_place(sizes):
+    nodes, random = range(len(sizes[0])), np.random.default_rng(0)
+    data = [[random.bytes(size) for size in item] for item in sizes]
+    transfer = messages.Transfer([messages.Item(b"", item, 0) for item in sizes], "uint8", None)
+    results = [bytearray(sum(item)) for item in sizes]
+    for views in zip(*(rounds(transfer, node, slot_bytes=512) for node in nodes), strict=True):
+        slot = bytearray(512)
+        for node, view in enumerate(views):
+            assert (view.width, view.deliveries) == (views[0].width, views[0].deliveries)
+            for item, offset, size, in_slot in view.contributions:
+                assert in_slot // view.width == view.senders.index(node)
+                slot[in_slot : in_slot + size] = data[item][node][offset : offset + size]
+        assert len(slot) == 512 >= views[0].width * len(views[0].senders)
+        for item, offset, size, in_slot in views[0].deliveries:
+            results[item][offset : offset + size] = slot[in_slot : in_slot + size]
+    assert results == [b"".join(item) for item in data]
+
+
+@pytest.mark.parametrize(
+    ("threshold", "plans"), [(250, ["ab", "x", "c"]), (0, ["a", "x", "b", "c"])]
+)
+def test_large_requests_fuse_by_dtype_once_every_node_has_them(threshold, plans):
+    def large(name):
+        dtype, route = "int32" if name == "x" else "float32", int(_core.Route.STREAMED)
+        return messages.Announcement(name.encode(), name, [""] * 7, route, 0, dtype, 1, 100, 0, b"")
+
+    sequencer = Sequencer(RankTable.filling([1, 2]), threshold)
+    assert sequencer.announce(1, [*map(large, "cbxaz")]) == []
+    assert sequencer.next_transfer() is None
+    sequencer.announce(0, [*map(large, "axbc")])
+    made = [
+        b"".join(item.key for item in plan.items) for plan in iter(sequencer.next_transfer, None)
+    ]
+    assert made == [plan.encode() for plan in plans]
+    assert [(holdup.what, holdup.missing) for holdup in sequencer.holdups()] == [("z", [0])]
