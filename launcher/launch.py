@@ -147,7 +147,8 @@ def _become_mpirun(
     if reason := mpirun.why_unavailable():
         raise ValueError(f"cannot use MPI: {reason}")
     environment = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | environment
-    words = mpirun.command_for(placed, environment, ssh, arguments.mpi_args or [])
+    interfaces = read_settings(environment).interfaces
+    words = mpirun.command_for(placed, environment, ssh, interfaces, arguments.mpi_args or [])
     words += ["--prefix", arguments.prefix] if arguments.prefix else []
     os.execve(words[0], [*words, *command], environment)
 

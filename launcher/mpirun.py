@@ -29,7 +29,11 @@ def local_command(ranks: int) -> list[str]:
 
 
 def command_for(
-    placed: list[tuple[Host, int]], environment: dict[str, str], ssh: SshOptions, extra: list[str]
+    placed: list[tuple[Host, int]],
+    environment: dict[str, str],
+    ssh: SshOptions,
+    interfaces: tuple[str, ...],
+    extra: list[str],
 ) -> list[str]:
     command = local_command(sum(count for _, count in placed))
     names = [f"{host.user}@{host.name}" if host.user else host.name for host, _ in placed]
@@ -37,6 +41,8 @@ def command_for(
     ssh_arguments = ssh.arguments() + (["-p", str(ssh.port)] if ssh.port else [])
     command += ["--host", slots, "--output", "tag", "--prtemca", "plm_ssh_args"]
     command += [" ".join(ssh_arguments)]
+    if interfaces:
+        command += ["--mca", "btl_tcp_if_include", ",".join(interfaces)]
     words = [word for text in extra for word in shlex.split(text)]
     if not any(word.lstrip("-") == "bind-to" for word in words):
         command += ["--bind-to", "none"]

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "gateway/gateway.h"
 #include "queue/queue.h"
 
 namespace shoal::testing {
@@ -64,19 +65,20 @@ inline Tensor sum_of(std::optional<std::string> name, size_t count, int32_t valu
 // All ranks in one process. They share one mapping, since ThreadSanitizer knows memory by address.
 class Node {
  public:
-  explicit Node(const Geometry& geometry) {
+  explicit Node(const Geometry& geometry, int doorbell = -1) {
     std::vector<int> ranks(geometry.ranks);
     std::iota(ranks.begin(), ranks.end(), 0);
     const int descriptor = Segment::create(geometry, ranks);
     segment_ = std::make_shared<Segment>(descriptor);
     close(descriptor);
     for (const int rank : ranks) {
-      queues_.push_back(std::make_unique<Queue>(segment_, rank));
+      queues_.push_back(std::make_unique<Queue>(segment_, rank, doorbell));
     }
   }
 
   Queue& operator[](int rank) { return *queues_[rank]; }
   [[nodiscard]] const Segment& segment() const { return *segment_; }
+  [[nodiscard]] Gateway gateway() const { return Gateway(segment_); }
 
   std::vector<int32_t> finish(int rank, Tensor& tensor) {
     REQUIRE((*this)[rank].wait(tensor.request, at_the_latest()));

@@ -63,7 +63,7 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
         type=values.comma_list,
         action="extend",
         metavar="NAMES",
-        help="what the nodes may use to reach each other (default: any that works)",
+        help="interfaces or subnets by which nodes reach each other (default: any that works)",
     )
 
 

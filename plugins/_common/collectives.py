@@ -185,7 +185,7 @@ class Collectives(Generic[T]):
         write = None if kind == Kind.ALLGATHER else framework.writer(tensor, in_place)
 
         def finish(result: Any) -> T:
-            converted = framework.from_engine(result)
+            converted = framework.from_engine(result, tensor)
             return write(converted) if write else converted
 
         return functools.partial(engines.submit, operation, finish=finish)

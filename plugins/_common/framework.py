@@ -30,7 +30,7 @@ class Framework(Protocol[T]):
     def for_engine(self, tensor: T, devices: frozenset[str]) -> Any:
         """A torch tensor on the same memory if it lies on such a device, and otherwise None."""
 
-    def from_engine(self, result: Any) -> T: ...
+    def from_engine(self, result: Any, like: T) -> T: ...
 
     def empty_like(self, tensor: T) -> T:
         """Uninitialised memory for the result of a direct tensor."""

@@ -48,8 +48,8 @@ class Arrays:
         # By its size and kind, since torch does not know every C name for an integer.
         return torch.from_numpy(np.require(array, native, "CAW").view(native.str))
 
-    def from_engine(self, result: Any) -> Array:
-        return np.asarray(result.numpy())
+    def from_engine(self, result: Any, like: Array) -> Array:
+        return np.asarray(result.numpy(), np.asarray(like).dtype)
 
     def empty_like(self, tensor: Array) -> Array:
         return np.empty(tensor.shape, tensor.dtype)

@@ -60,7 +60,7 @@ class Tensors:
             return None
         return tensor.detach().as_subclass(Tensor)
 
-    def from_engine(self, result: Tensor) -> Tensor:
+    def from_engine(self, result: Tensor, like: Tensor) -> Tensor:
         return result
 
     def empty_like(self, tensor: Tensor) -> Tensor:

@@ -25,22 +25,21 @@ _VIRTUAL_PREFIXES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "tun", 
 
 
 def local_addresses(interfaces: Sequence[str] = ()) -> dict[str, str]:
-    """Each address of the given interfaces, or of all, with its interface's name. Best first."""
+    """Each address of the given interfaces or subnets, or of all, with its interface. Best first."""
     states = psutil.net_if_stats()
     found = []
     for name, entries in psutil.net_if_addrs().items():
         state = states.get(name)
-        if (interfaces and name not in interfaces) or (
-            state and "up" not in state.flags.split(",")
-        ):
+        if state and "up" not in state.flags.split(","):
             continue
         for entry in entries:
             if entry.family not in (socket.AF_INET, socket.AF_INET6):
                 continue
             address = ipaddress.ip_address(entry.address)
-            if address.version == 4 or not address.is_link_local:
+            chosen = [each == name or _is_in(address, each) for each in interfaces or [name]]
+            if any(chosen) and (address.version == 4 or not address.is_link_local):
                 rank = (
-                    interfaces.index(name) if interfaces else 0,
+                    chosen.index(True),
                     address.is_loopback,
                     name.startswith(_VIRTUAL_PREFIXES),
                     -state.speed if state else 0,
@@ -48,6 +47,13 @@ def local_addresses(interfaces: Sequence[str] = ()) -> dict[str, str]:
                 )
                 found.append((rank, entry.address, name))
     return {address: name for _, address, name in sorted(found)}
+
+
+def _is_in(address: ipaddress.IPv4Address | ipaddress.IPv6Address, subnet: str) -> bool:
+    try:
+        return address in ipaddress.ip_network(subnet, strict=False)
+    except ValueError:
+        return False
 
 
 async def open_beacon(

@@ -70,16 +70,23 @@ def test_mpirun_on_one_machine(jobs, exercise, has_mpi4py):
 @pytest.mark.parametrize("engine", ["", "gloo"])
 def test_mpirun_on_two_hosts_with_ranks_dealt_in_turn(head, exercise, engine):
     flags = ["--host", "a:2,b:1", "--map-by", "node", "-x", f"SHOAL_ENGINE={engine}"]
+    flags += ["--mca", "btl_tcp_if_include", f"{ADDRESSES['a']}/24"]  # MPI falls for the decoys.
     assert places(head(*mpirun.local_command(3), *flags, *exercise)) == "a/0/0 b/1/0 a/0/1"
 
 
 def test_launch_with_mpi(head, exercise):
-    job = head("launch", "--mpi", "-H", "a:1,b:2", *exercise)
+    subnet = f"--network-interface={ADDRESSES['a']}/24"
+    job = head("launch", "--mpi", "-H", "a:1,b:2", subnet, *exercise)
     assert places(job) == "a/0/0 b/1/0 b/1/1"
 
 
-def test_a_failure_under_mpi_ends_the_job(jobs):
-    job = jobs.launch(3, FAILING, "--mpi")
+@pytest.mark.parametrize(
+    "source",
+    [FAILING, "sh.init()\nassert sh.rank(), 'on purpose'\nsignal.pause()"],
+    ids=["waiting", "busy"],
+)
+def test_a_failure_under_mpi_ends_the_job(jobs, source):
+    job = jobs.launch(3, source, "--mpi")
     assert job.wait() != 0
     assert "on purpose" in job.stderr
     job.wait_until_gone()
@@ -123,6 +130,8 @@ def slurm(lab):
         PartitionName=all Nodes=ALL Default=YES
     """
     (folder / "slurm.conf").write_text("\n".join([*nodes, *map(str.strip, settings.splitlines())]))
+    # The hosts have no control groups to detect, and this plugin asks for none until it is used.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     variable = f"SLURM_CONF={folder}/slurm.conf"
     servers = [lab.serve("head", "env", variable, "slurmctld", "-D")]
     servers += [lab.serve(host, "env", variable, "slurmd", "-D") for host in "ab"]

@@ -42,7 +42,10 @@ def test_mismatches_raise_on_every_rank_and_leave_the_job_usable():
             hvd.allgather(ones) if odd else hvd.allreduce(ones)
         ),
     }
+    # A disagreement within a node is found there, and names that node's first rank.
+    first = 1 if hvd.allgather_object(hvd.machine_rank()) == [0, 1, 1] else 0
     for message, collective in cases.items():
+        message = message.replace("rank 0", f"rank {first}")
         with pytest.raises(hvd.MismatchError, match=message) as raised:
             collective()
         assert isinstance(raised.value, hvd.HorovodInternalError)

@@ -1,0 +1,110 @@
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "base/errors.h"
+#include "tests/node.h"
+
+namespace shoal::testing {
+namespace {
+
+using Values = std::vector<int32_t>;
+constexpr size_t kExchangeBytes = 512;
+
+// Two of a job's three ranks. The test plays their daemon.
+struct Spanning {
+  static Geometry geometry() {
+    Geometry shape = tiny(2);
+    shape.job_ranks = 3;
+    shape.exchange_bytes = kExchangeBytes;
+    return shape;
+  }
+
+  Spanning() = default;
+  ~Spanning() {
+    node[0].leave();
+    node[1].leave();
+    close(doorbell);
+  }
+  Spanning(const Spanning&) = delete;
+  Spanning& operator=(const Spanning&) = delete;
+  Spanning(Spanning&&) = delete;
+  Spanning& operator=(Spanning&&) = delete;
+
+  Matched match(Tensor& first, Tensor& second) {
+    REQUIRE(gateway.take_matched().empty());
+    node[0].submit(first.request);
+    node[1].submit(second.request);
+    pollfd ring{.fd = doorbell, .events = POLLIN, .revents = 0};
+    REQUIRE(poll(&ring, 1, 0) == 1);
+    return gateway.take_matched().at(0);
+  }
+
+  uint64_t append(Route route, const Matched& matched, const Window& window) const {
+    const Gateway::Instruction instruction{&matched, window};
+    return gateway.append(route, {&instruction, 1});
+  }
+
+  [[nodiscard]] std::span<int32_t> exchange(size_t bytes) const {
+    return {reinterpret_cast<int32_t*>(node.segment().exchange()), bytes / sizeof(int32_t)};
+  }
+
+  int doorbell = eventfd(0, EFD_NONBLOCK);
+  Node node{geometry(), doorbell};
+  Gateway gateway = node.gateway();
+};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Spanning, "a small request arrives reduced, and waits for the daemon's result") {
+  Tensor first = sum_of("small", 2, 1);
+  Tensor second = sum_of("small", 2, 2);
+  const Matched matched = match(first, second);
+  Values sent(2);
+  REQUIRE(matched.payload.size() == 8);
+  std::memcpy(sent.data(), matched.payload.data(), 8);
+  CHECK(sent == Values{3, 3});
+  CHECK_FALSE(node[0].wait(first.request, soon()));
+  std::ranges::fill(exchange(8), 7);
+  append(Route::kDeliver, matched, {.bytes = 8, .total_bytes = 8, .finishes = true});
+  CHECK(node.finish(0, first) == Values{7, 7});
+  CHECK(node.finish(1, second) == Values{7, 7});
+}
+
+TEST_CASE_FIXTURE(Spanning, "a large request passes through the exchange in rounds") {
+  constexpr size_t kCount = 1000;
+  Tensor first = sum_of("large", kCount, 1);
+  Tensor second = sum_of("large", kCount, 2);
+  const Matched matched = match(first, second);
+  for (size_t offset = 0; offset < matched.bytes; offset += kExchangeBytes) {
+    const Window window{.offset = offset,
+                        .bytes = std::min(kExchangeBytes, matched.bytes - offset)};
+    gateway.wait_until_run(append(Route::kContribute, matched, window));
+    for (int32_t& value : exchange(window.bytes)) {
+      value += 10;
+    }
+    gateway.wait_until_run(append(Route::kDeliver, matched, window));
+  }
+  append(Route::kDeliver, matched, {.finishes = true});
+  CHECK(node.finish(0, first) == Values(kCount, 13));
+  CHECK(node.finish(1, second) == Values(kCount, 13));
+}
+
+TEST_CASE_FIXTURE(Spanning, "a window out of bounds is refused, and an abort ends the waits") {
+  Tensor first = sum_of("large", 1000, 1);
+  Tensor second = sum_of("large", 1000, 2);
+  const Matched matched = match(first, second);
+  for (const Window& window :
+       {Window{.offset = 3999, .bytes = 4}, Window{.bytes = 4, .in_exchange = kExchangeBytes},
+        Window{.offset = ~uint64_t{0}, .bytes = 4}}) {
+    CHECK_THROWS_AS(append(Route::kDeliver, matched, window), std::invalid_argument);
+  }
+  const std::jthread aborter([&] { node.segment().abort(AbortCause::kRankDied, 2); });
+  CHECK_THROWS_AS(gateway.wait_until_run(1), PeerLost);
+  CHECK_THROWS_AS(node.finish(0, first), PeerLost);
+  CHECK_THROWS_AS(node.finish(1, second), PeerLost);
+}
+
+}  // namespace shoal::testing
