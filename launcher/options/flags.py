@@ -105,7 +105,7 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
         (
             "--stall-check-warning-time-seconds",
             "STALL_CHECK_TIME_SECONDS",
-            f"until a collective names the ranks it waits for (default: {defaults.stall_warning:g})",
+            f"until a collective names the missing ranks (default: {defaults.stall_warning:g})",
         ),
         (
             "--stall-check-shutdown-time-seconds",

@@ -19,7 +19,7 @@ def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
     elapsed = torch.zeros(1, dtype=torch.float64)
     gather_elapsed = backend.allgather(elapsed)
 
-    finish_queued_work = torch.cuda.synchronize if elapsed.is_cuda else lambda: None
+    finish_queued_work: Call = torch.cuda.synchronize if elapsed.is_cuda else lambda: None
 
     def time_batch(calls: int) -> float:
         barrier()

@@ -170,7 +170,7 @@ class Collectives(Generic[T]):
         return staged.data, staged.alias, lambda result: write(staged.restore(result))
 
     def _by_engine(
-        self, kind: Kind, tensor: T, in_place: bool, *how: Any, root: int = 0
+        self, kind: Kind, tensor: T, in_place: bool, *how: Any, **named: Any
     ) -> Callable[..., Any] | None:
         """A function that submits the request to this worker's engine, if that is its way."""
         framework = self._framework
@@ -179,7 +179,7 @@ class Collectives(Generic[T]):
             return None
         from shoal.runtime.engines.fusion import Operation  # It imports torch.
 
-        engines, operation = session.engines(), Operation(kind, data, *how, root=root)
+        engines, operation = session.engines(), Operation(kind, data, *how, **named)
         if not engines.can_run(operation):
             return None
         write = None if kind == Kind.ALLGATHER else framework.writer(tensor, in_place)

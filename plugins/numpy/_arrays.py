@@ -46,7 +46,7 @@ class Arrays:
         if native not in _NATIVE:
             return None
         # By its size and kind, since torch does not know every C name for an integer.
-        return torch.from_numpy(np.require(array, native, "CAW").view(native.str))
+        return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native.str))
 
     def from_engine(self, result: Any, like: Array) -> Array:
         return np.asarray(result.numpy(), np.asarray(like).dtype)

@@ -25,7 +25,7 @@ _VIRTUAL_PREFIXES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "tun", 
 
 
 def local_addresses(interfaces: Sequence[str] = ()) -> dict[str, str]:
-    """Each address of the given interfaces or subnets, or of all, with its interface. Best first."""
+    """The addresses of these interfaces or subnets, or of all, best first, with their names."""
     states = psutil.net_if_stats()
     found = []
     for name, entries in psutil.net_if_addrs().items():
@@ -80,7 +80,7 @@ async def open_beacon(
 
 async def probe(contact: Contact) -> list[str]:
     """The contact's addresses that lead to it from here, in its order."""
-    reached = set()
+    reached: set[str] = set()
     loop = asyncio.get_running_loop()
 
     async def attempt(address: str, limit: asyncio.Timeout) -> None:

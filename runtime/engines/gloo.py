@@ -55,8 +55,8 @@ class GlooEngine(Engine):
         self._store.close()
 
     def _exchange(self, send: list[Tensor], receive: list[Tensor]) -> None:
-        # Receives come first. Gloo sends only after the peer's "ready", and a "ready" that is queued
-        # behind data leaves the link carrying one direction at a time.
+        # Receives come first. Gloo sends only after the peer's "ready", which must not be queued
+        # behind this side's data if both directions are to flow at once.
         group = self._group
         works = [group.recv([receive[peer]], peer, 0) for peer in self._peers if len(receive[peer])]  # type: ignore[attr-defined]
         works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]

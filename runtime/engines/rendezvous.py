@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import msgspec
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from shoal.runtime.client.foreign import ForeignJob, StoreAddress
 from shoal.runtime.control.ranks import describe_ranks
@@ -30,7 +30,7 @@ class StoreRendezvous:
         assert job.store
         self._job = job
         self._settings = settings
-        self._store = dist.PrefixStore("shoal", _open(job.store, job.rank))
+        self._store = PrefixStore("shoal", _open(job.store, job.rank))
 
     def allgather(self, payload: bytes) -> list[bytes]:
         entry = secrets.token_bytes(_TOKEN_BYTES) + payload
@@ -88,12 +88,12 @@ class StoreRendezvous:
 
 
 @functools.cache
-def _open(address: StoreAddress, rank: int) -> dist.TCPStore:
+def _open(address: StoreAddress, rank: int) -> TCPStore:
     serves = rank == 0 and not address.is_running
     listener = None
     if serves and address.host == "127.0.0.1":
         listener = socket.create_server((address.host, address.port)).detach()
-    return dist.TCPStore(
+    return TCPStore(
         address.host,
         address.port,
         is_master=serves,

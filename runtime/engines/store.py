@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.control.messages import Lookup, Post
 from shoal.runtime.errors import PeerLost
 
 
-class BoardStore(dist.Store):
+class BoardStore(Store):
     """Uses the daemons' board, which opens no port, and fails a wait when the generation ends."""
 
     def __init__(self, daemon_address: str, prefix: str) -> None:

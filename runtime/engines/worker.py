@@ -39,7 +39,7 @@ class _Job:
 
 
 class WorkerEngines:
-    """One thread runs the plans, on a side stream for CUDA. A watchdog ends waits after an abort."""
+    """One thread runs the plans, on a side stream for CUDA. A watchdog ends aborted waits."""
 
     def __init__(
         self, queue: _core.Queue, rank: int, open_engine: Callable[[torch.device], Engine]

@@ -126,7 +126,7 @@ class Bridge:
             except Exception as error:
                 self._fail(error)
             deadline = self._coming_abort[1] if self._coming_abort else None
-            timeout = deadline and max(0, math.ceil(1000 * (deadline - time.monotonic())))
+            timeout = max(0, math.ceil(1000 * (deadline - time.monotonic()))) if deadline else None
             if self.doorbell in dict(poller.poll(timeout)):
                 os.eventfd_read(self.doorbell)
 

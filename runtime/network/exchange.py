@@ -8,8 +8,8 @@ from shoal.runtime import _core
 from shoal.runtime.network.messages import Outcome, Transfer
 
 # A transfer moves in rounds, each through one slot. While one slot is on the network, the ranks
-# fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait for
-# the first and the last round.
+# fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait
+# for the first and the last round.
 SLOT_BYTES = 4 << 20
 SLOTS = 3
 _TRAY_BYTES = 1 << 20
@@ -86,7 +86,7 @@ def _aligned(size: int) -> int:
 
 
 class Inbox:
-    """Hands small results to the ranks, through two trays. They empty one while this fills the other."""
+    """Hands small results to the ranks, who empty one tray while this fills the other."""
 
     def __init__(self, gateway: _core.Gateway) -> None:
         self._gateway = gateway

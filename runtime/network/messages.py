@@ -25,7 +25,7 @@ class Announcement(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Holdup(NamedTuple):
-    """A wait. Its identity lasts as long as it does; its key is all zeros unless it is a request."""
+    """A wait. Its identity lasts as long as it does, and only a request's key is not zeros."""
 
     identity: int
     key: bytes

@@ -95,23 +95,13 @@ class Lab:
 
     def shape(self, host, rate):
         """Limits what the host sends."""
-        limits = ["rate", rate, "burst", "256kb", "latency", "20ms"]
-        run(
-            "tc",
-            "-n",
-            self._namespace(host),
-            "qdisc",
-            "add",
-            "dev",
-            LINKS[host],
-            "root",
-            "tbf",
-            *limits,
-        )
+        queue = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
+        run("tc", "-n", self._namespace(host), "qdisc", "replace", "dev", LINKS[host], *queue)
 
     def firewall(self, host, rule):
         """Replaces the host's rule for incoming packets."""
-        rules = f"flush ruleset\ntable inet lab {{ chain incoming {{\ntype filter hook input priority 0\n{rule}\n}}\n}}"
+        chain = f"chain incoming {{\ntype filter hook input priority 0\n{rule}\n}}"
+        rules = f"flush ruleset\ntable inet lab {{ {chain}\n}}"
         run("ip", "netns", "exec", self._namespace(host), "nft", "-f", "-", input=rules)
 
     def _namespace(self, host):

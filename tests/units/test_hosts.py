@@ -78,7 +78,6 @@ def test_any_text_gives_safe_hosts_or_a_value_error(text, ranks):
 
 
 def test_slurm_lists():
-    assert (
-        expand_hosts("g[08-10,3],x,r[1-2]n[1-2]") == "g08 g09 g10 g3 x r1n1 r1n2 r2n1 r2n2".split()
-    )
+    hosts = ["g08", "g09", "g10", "g3", "x", "r1n1", "r1n2", "r2n1", "r2n2"]
+    assert expand_hosts("g[08-10,3],x,r[1-2]n[1-2]") == hosts
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]

@@ -31,16 +31,19 @@ REFUSED = {
 
 async def send_and_be_dropped(server, keys, frame):
     """Returns once the server has ended the connection."""
-    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as stranger:
-        with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            if keys:
-                sockets.connect(stranger, 7, keys, server, "127.0.0.1")
-            else:
-                stranger.linger = 0
-                stranger.connect(f"tcp://127.0.0.1:{server.port}")
-            stranger.send(frame)
-            await asyncio.wait_for(monitor.recv_multipart(), 30)
-            stranger.disable_monitor()
+    with (
+        zmq.asyncio.Context() as context,
+        context.socket(zmq.DEALER) as stranger,
+        stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
+    ):
+        if keys:
+            sockets.connect(stranger, 7, keys, server, "127.0.0.1")
+        else:
+            stranger.linger = 0
+            stranger.connect(f"tcp://127.0.0.1:{server.port}")
+        stranger.send(frame)
+        await asyncio.wait_for(monitor.recv_multipart(), 30)
+        stranger.disable_monitor()
 
 
 def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
