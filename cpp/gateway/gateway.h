@@ -43,7 +43,7 @@ class Gateway {
 
   // Waits for room in the log, and returns the position after the new records. Throws PeerLost
   // after an abort, and std::invalid_argument for a window that is out of bounds.
-  uint64_t append(Route route, std::span<const Instruction> instructions) const;
+  [[nodiscard]] uint64_t append(Route route, std::span<const Instruction> instructions) const;
 
   // Returns once every rank has run the log up to `position`. Throws PeerLost after an abort.
   void wait_until_run(uint64_t position) const;

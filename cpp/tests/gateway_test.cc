@@ -42,9 +42,9 @@ struct Spanning {
     return gateway.take_matched().at(0);
   }
 
-  uint64_t append(Route route, const Matched& matched, const Window& window) const {
+  void run(Route route, const Matched& matched, const Window& window) const {
     const Gateway::Instruction instruction{&matched, window};
-    return gateway.append(route, {&instruction, 1});
+    gateway.wait_until_run(gateway.append(route, {&instruction, 1}));
   }
 
   [[nodiscard]] std::span<int32_t> exchange(size_t bytes) const {
@@ -68,7 +68,7 @@ TEST_CASE_FIXTURE(Spanning, "a small request arrives reduced, and waits for the 
   CHECK(sent == Values{3, 3});
   CHECK_FALSE(node[0].wait(first.request, soon()));
   std::ranges::fill(exchange(8), 7);
-  append(Route::kDeliver, matched, {.bytes = 8, .total_bytes = 8, .finishes = true});
+  run(Route::kDeliver, matched, {.bytes = 8, .total_bytes = 8, .finishes = true});
   CHECK(node.finish(0, first) == Values{7, 7});
   CHECK(node.finish(1, second) == Values{7, 7});
 }
@@ -81,13 +81,13 @@ TEST_CASE_FIXTURE(Spanning, "a large request passes through the exchange in roun
   for (size_t offset = 0; offset < matched.bytes; offset += kExchangeBytes) {
     const Window window{.offset = offset,
                         .bytes = std::min(kExchangeBytes, matched.bytes - offset)};
-    gateway.wait_until_run(append(Route::kContribute, matched, window));
+    run(Route::kContribute, matched, window);
     for (int32_t& value : exchange(window.bytes)) {
       value += 10;
     }
-    gateway.wait_until_run(append(Route::kDeliver, matched, window));
+    run(Route::kDeliver, matched, window);
   }
-  append(Route::kDeliver, matched, {.finishes = true});
+  run(Route::kDeliver, matched, {.finishes = true});
   CHECK(node.finish(0, first) == Values(kCount, 13));
   CHECK(node.finish(1, second) == Values(kCount, 13));
 }
@@ -99,7 +99,7 @@ TEST_CASE_FIXTURE(Spanning, "a window out of bounds is refused, and an abort end
   for (const Window& window :
        {Window{.offset = 3999, .bytes = 4}, Window{.bytes = 4, .in_exchange = kExchangeBytes},
         Window{.offset = ~uint64_t{0}, .bytes = 4}}) {
-    CHECK_THROWS_AS(append(Route::kDeliver, matched, window), std::invalid_argument);
+    CHECK_THROWS_AS(run(Route::kDeliver, matched, window), std::invalid_argument);
   }
   const std::jthread aborter([&] { node.segment().abort(AbortCause::kRankDied, 2); });
   CHECK_THROWS_AS(gateway.wait_until_run(1), PeerLost);

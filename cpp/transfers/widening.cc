@@ -23,10 +23,10 @@ Widening::Widening(Request& request)
       output_(request.output),
       values_(request.bytes / info(dtype_).size) {
   const size_t size = info(dtype_).size;
-  const int64_t sign = is_signed(dtype_) ? int64_t{1} << ((8 * size) - 1) : 0;
+  const uint64_t sign = is_signed(dtype_) ? uint64_t{1} << ((8 * size) - 1) : 0;
   for (size_t i = 0; i < values_.size(); ++i) {
     std::memcpy(&values_[i], request.input + (i * size), size);
-    values_[i] = (values_[i] ^ sign) - sign;
+    values_[i] = static_cast<int64_t>((static_cast<uint64_t>(values_[i]) ^ sign) - sign);
   }
   if (request.signature.alias.view().empty()) {
     request.signature.alias.assign(info(dtype_).name);
