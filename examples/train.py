@@ -2,20 +2,22 @@
 
     python examples/train.py
     launch -np 16 python examples/train.py
+    launch -np 16 --min-np 4 --state-dir state python examples/train.py
 
 The global batch is the same at any number of ranks, so each run learns the same model, up to
-rounding.
+rounding. With --min-np, that holds even if workers are killed on the way.
 """
 
 import argparse
-import math
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
 import shoal.torch as hvd
+from shoal.torch import elastic
 
 TEST_IMAGES = 360
 
@@ -44,39 +46,39 @@ def build_model() -> nn.Module:
     )
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, options: argparse.Namespace) -> None:
+def build_state(data: TensorDataset, options: argparse.Namespace) -> elastic.TorchState:
+    torch.manual_seed(options.seed)
+    model = build_model()
     adam = torch.optim.Adam(model.parameters())
-    # Each rank divides its loss by the global batch size, so the gradients add up to the mean even
-    # when the shares are uneven.
-    optimizer = hvd.DistributedOptimizer(adam, model.named_parameters(), op=hvd.Sum)
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-    steps = options.epochs * math.ceil(len(labels) / options.batch_size)
+    optimizer = hvd.DistributedOptimizer(adam, model.named_parameters())
+    sampler = elastic.GlobalBatchSampler(data, options.batch_size, seed=options.seed)
+    steps = options.epochs * sampler.steps_per_epoch
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, options.lr, total_steps=steps)
-    shuffler = torch.Generator().manual_seed(options.seed)
+    return elastic.TorchState(model, optimizer, sampler=sampler, schedule=schedule)
 
-    with tqdm(total=steps, unit="step", disable=hvd.rank() != 0) as progress:
-        for epoch in range(1, options.epochs + 1):
-            epoch_loss = torch.zeros(())
-            for batch in torch.randperm(len(labels), generator=shuffler).split(options.batch_size):
-                share = batch[hvd.rank() :: hvd.size()]
-                optimizer.zero_grad()
-                scores = model(images[share])
-                loss = nn.functional.cross_entropy(scores, labels[share], reduction="sum")
-                (loss / len(batch)).backward()
-                optimizer.step()
-                schedule.step()
-                epoch_loss += loss.detach()
+
+@elastic.run
+def train(state: elastic.TorchState, data: TensorDataset, epochs: int) -> None:
+    """After a fault or a resize this starts again, and the state says where training stands."""
+    loader = DataLoader(data, batch_sampler=state.sampler)
+    done, steps = state.schedule.last_epoch, state.schedule.total_steps
+    with tqdm(initial=done, total=steps, unit="step", disable=hvd.rank() != 0) as progress:
+        while state.sampler.epoch < epochs:
+            progress.set_postfix(epoch=state.sampler.epoch + 1, ranks=hvd.size())
+            for step in state.sampler.steps(loader, state.optimizer):
+                state.optimizer.zero_grad()
+                for (images, labels), weight in step:
+                    loss = nn.functional.cross_entropy(state.model(images), labels)
+                    (loss * weight).backward()
+                state.optimizer.step()
+                state.schedule.step()
                 progress.update()
-            mean_loss = hvd.allreduce(epoch_loss, op=hvd.Sum).item() / len(labels)
-            progress.set_postfix(epoch=epoch, loss=f"{mean_loss:.4f}")
+                state.step_done()
 
 
 @torch.no_grad()
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    share = slice(hvd.rank(), None, hvd.size())
-    correct = (model(images[share]).argmax(1) == labels[share]).sum()
-    return hvd.allreduce(correct, op=hvd.Sum).item() / len(labels)
+    return float((model(images).argmax(1) == labels).float().mean())
 
 
 def main() -> None:
@@ -90,12 +92,12 @@ def main() -> None:
         parser.error("--epochs and --batch-size must be at least 1")
 
     hvd.init()
-    torch.manual_seed(options.seed)
     train_images, train_labels, test_images, test_labels = load_data()
-    model = build_model()
-    train(model, train_images, train_labels, options)
-    result = accuracy(model, test_images, test_labels)
+    data = TensorDataset(train_images, train_labels)
+    state = build_state(data, options)
+    train(state, data, options.epochs)
     if hvd.rank() == 0:
+        result = accuracy(state.model, test_images, test_labels)
         print(f"test accuracy: {result:.2%} on {hvd.size()} rank(s)")
 
 

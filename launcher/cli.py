@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from shoal.launcher import launch
 from shoal.launcher.bench import command as bench
+from shoal.launcher.elastic import remote, standalone
 
 
 class _PrintVersion(argparse.Action):
@@ -28,11 +29,19 @@ def shoal_main() -> NoReturn:
     )
     _add_version(parser)
     commands = parser.add_subparsers(title="commands", required=True)
-    for name, module in {"launch": launch, "bench": bench}.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    drain = "Move a running elastic job off a host, with nothing rolled back."
+    resize = "Change the number of ranks in a running elastic job."
+    for name, summary, add_arguments, main in [
+        ("launch", launch.__doc__, launch.add_arguments, launch.main),
+        ("coordinator", standalone.__doc__, standalone.add_arguments, standalone.main),
+        ("drain", drain, remote.add_drain_arguments, remote.main),
+        ("resize", resize, remote.add_resize_arguments, remote.main),
+        ("bench", bench.__doc__, bench.add_arguments, bench.main),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
         _add_version(command)
-        module.add_arguments(command)
-        command.set_defaults(main=module.main, parser=command)
+        add_arguments(command)
+        command.set_defaults(main=main, parser=command)
     arguments = parser.parse_args()
     sys.exit(arguments.main(arguments.parser, arguments))
 

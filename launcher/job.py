@@ -1,135 +1,136 @@
-"""Runs one job: feeds the coordinator its events and carries out its actions."""
+"""What the launcher does for any job: it starts daemons, shows their output, and sees them out."""
 
 import asyncio
 import logging
 import os
-import secrets
 import shlex
 import signal
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
 from typing import Any
+
+import msgspec
 
 from shoal.launcher import run_folder
 from shoal.launcher.node import Node
 from shoal.launcher.output.screen import Screen
 from shoal.launcher.spec import JobSpec
-from shoal.runtime.control import coordinator as control
+from shoal.launcher.starters import Starter
 from shoal.runtime.control import messages
-from shoal.runtime.control.channel import CoordinatorChannel
-from shoal.runtime.control.messages import Notice
+from shoal.runtime.control.coordinator import FORWARDED_SIGNALS, STOP_SIGNALS
+from shoal.runtime.control.messages import Bootstrap, Notice, Outcome
 from shoal.runtime.control.wire import ProtocolError
 
 
-def run_job(spec: JobSpec) -> int:
+def run_job(make: "Callable[[], Job]") -> int:
     """Returns the job's exit status once nothing of it is left. Call it on the main thread."""
 
     async def run() -> int:
-        return await _Job(spec).run()
+        return await make().run()
 
     return asyncio.run(run())
 
 
-class _Job:
+class Job(ABC):
+    """Make it inside a running event loop."""
+
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[control.Event] = asyncio.Queue()
-        self._coordinator = control.Coordinator(
-            spec.table,
-            [starter.host for starter in spec.starters],
-            spec.settings,
-            secrets.token_hex(8),
-            self._loop.time(),
-        )
-        self._channel = CoordinatorChannel()
-        self._screen = Screen(spec, self._send_answer, self._on_reader_gone)
+        self._screen = Screen(spec, self._answer, lambda: self._on_signal(signal.SIGPIPE))
         self._stop_requested = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._nodes: dict[int, tuple[Node, asyncio.Task[None]]] = {}
+        # The node of each worker that has asked something.
+        self._askers: dict[int, int] = {}
 
     async def run(self) -> int:
-        for number in (*control.STOP_SIGNALS, *control.FORWARDED_SIGNALS):
+        for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS):
             # Under nohup, a hang-up must stay ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                self._loop.add_signal_handler(number, self._on_signal, number)
-        nodes = await self._start_nodes()
-        async with asyncio.TaskGroup() as tasks:
-            relays = [tasks.create_task(self._relay(*each)) for each in enumerate(nodes)]
-            listeners = [tasks.create_task(self._watch(*each)) for each in enumerate(nodes)]
-            listeners.append(tasks.create_task(self._receive_reports()))
-            outcome = await self._coordinate()
-            await self._wind_up(nodes, relays)
-            for listener in listeners:
-                listener.cancel()
-        self._channel.close()
+                self._loop.add_signal_handler(number, self._note_signal, number)
+        async with self._tasks:
+            outcome = await self._supervise()
+            await self._wind_up()
+            for chore in self._chores:
+                chore.cancel()
+        self._close()
         await self._screen.close(outcome)
         if self._spec.run_folder and outcome.status:
             report = os.fsencode(outcome.reason) + b"\n" + outcome.last_words
             (self._spec.run_folder / run_folder.FAILURE).write_bytes(report)
         return outcome.status
 
-    async def _start_nodes(self) -> list[Node]:
-        spec = self._spec
-        loopback = not any(starter.is_remote for starter in spec.starters)
-        credentials = await self._channel.open(loopback)
-        environment = self._screen.size_variables() | spec.environment
+    @abstractmethod
+    async def _supervise(self) -> Outcome: ...
+
+    @abstractmethod
+    def _on_signal(self, number: int) -> None: ...
+
+    @abstractmethod
+    def _on_node_ended(self, id: int, reason: str) -> None: ...
+
+    def _is_in_touch(self, id: int) -> bool:
+        """Whether the node will end by itself."""
+        return True
+
+    def _close(self) -> None:  # noqa: B027
+        pass
+
+    def _in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._tasks.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def _start_node(self, starter: Starter, bootstrap: Bootstrap) -> None:
+        environment = self._screen.size_variables() | self._spec.environment
         program = messages.Program(
-            command=[os.fsencode(word) for word in spec.command],
-            environment={
-                os.fsencode(key): os.fsencode(value) for key, value in environment.items()
-            },
+            command=[os.fsencode(word) for word in self._spec.command],
+            environment={os.fsencode(key): os.fsencode(text) for key, text in environment.items()},
             directory=os.getcwdb(),
             python=os.fsencode(sys.executable),
         )
-        nodes = []
-        for index, starter in enumerate(spec.starters):
-            self._screen.announce(Notice(f"running {shlex.join(starter.command)}", logging.DEBUG))
-            bootstrap = messages.Bootstrap(
-                node=index,
-                nodes=len(spec.starters),
-                settings=spec.settings,
-                loopback=loopback,
-                host=starter.host,
-                is_remote=starter.is_remote,
-                credentials=credentials,
-                program=program,
-            )
-            nodes.append(await Node.start(starter, bootstrap))
-        return nodes
+        self._screen.announce(Notice(f"running {shlex.join(starter.command)}", logging.DEBUG))
+        bootstrap = msgspec.structs.replace(
+            bootstrap, host=starter.host, is_remote=starter.is_remote, program=program
+        )
+        node, id = await Node.start(starter, bootstrap), bootstrap.node
+        self._nodes[id] = node, self._tasks.create_task(self._relay(id, node))
+        self._in_background(self._watch(id, node))
 
-    async def _relay(self, index: int, node: Node) -> None:
+    async def _relay(self, id: int, node: Node) -> None:
+        async def show(received: list[messages.Display]) -> None:
+            await self._show(id, received)
+
         try:
-            await node.relay_display(self._show)
+            await node.relay_display(show)
         except ProtocolError as error:
-            self._events.put_nowait(control.NodeLost(index, str(error)))
+            self._on_node_ended(id, str(error))
             node.cut_off()
 
-    async def _show(self, received: list[messages.Display]) -> None:
+    async def _watch(self, id: int, node: Node) -> None:
+        self._on_node_ended(id, await node.wait())
+        await asyncio.shield(self._nodes[id][1])
+        del self._nodes[id]
+        node.close()
+
+    async def _show(self, id: int, received: list[messages.Display]) -> None:
+        self._askers |= {each.rank: id for each in received if isinstance(each, messages.Request)}
         await self._screen.show(received)
         for message in received:
             if isinstance(message, messages.Fetch | messages.Return) and self._spec.run_folder:
-                self._send_answer(run_folder.answer(self._spec.run_folder, message))
+                self._answer(run_folder.answer(self._spec.run_folder, message))
 
-    async def _coordinate(self) -> control.Outcome:
-        while True:
-            try:
-                async with asyncio.timeout_at(self._coordinator.deadline):
-                    event = await self._events.get()
-            except TimeoutError:
-                event = control.Tick()
-            for action in self._coordinator.handle(event, self._loop.time()):
-                match action:
-                    case control.Send(node, order):
-                        self._channel.send(node, order)
-                    case Notice():
-                        self._screen.announce(action)
-                    case control.Outcome():
-                        return action
-
-    async def _wind_up(self, nodes: list[Node], relays: list[asyncio.Task[None]]) -> None:
-        for index, node in enumerate(nodes):
-            if not self._coordinator.is_in_touch(index):
+    async def _wind_up(self) -> None:
+        nodes = [node for node, _ in self._nodes.values()]
+        for id, (node, _) in self._nodes.items():
+            if not self._is_in_touch(id):
                 node.cut_off()
         # Like any program, wait for a slow reader of the output, unless the user wants out.
-        shown = asyncio.gather(*relays)
+        shown = asyncio.gather(*(relay for _, relay in self._nodes.values()))
         impatience = asyncio.create_task(self._wait_for_impatience())
         either: list[asyncio.Future[Any]] = [shown, impatience]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -144,20 +145,15 @@ class _Job:
         await self._stop_requested.wait()
         await self._screen.wait_until_stuck()
 
-    async def _watch(self, index: int, node: Node) -> None:
-        self._events.put_nowait(control.NodeLost(index, await node.wait()))
-
-    async def _receive_reports(self) -> None:
-        while True:
-            self._events.put_nowait(control.Reported(*await self._channel.receive()))
-
-    def _on_signal(self, number: int) -> None:
-        if number in control.STOP_SIGNALS:
+    def _note_signal(self, number: int) -> None:
+        if number in FORWARDED_SIGNALS:
+            for node, _ in self._nodes.values():
+                node.tell(messages.Signal(number))
+            return
+        if number in STOP_SIGNALS:
             self._stop_requested.set()
-        self._events.put_nowait(control.Signalled(number))
+        self._on_signal(number)
 
-    def _on_reader_gone(self) -> None:
-        self._events.put_nowait(control.Signalled(signal.SIGPIPE))
-
-    def _send_answer(self, answer: messages.Answer) -> None:
-        self._channel.send(self._spec.table.node_of(answer.rank), answer)
+    def _answer(self, answer: messages.Answer) -> None:
+        if (id := self._askers[answer.rank]) in self._nodes:
+            self._nodes[id][0].tell(answer)

@@ -1,29 +1,31 @@
 """Run a command as a distributed job, one copy for each rank."""
 
 import argparse
-import dataclasses
+import functools
 import logging
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from shoal.launcher import mpirun, slurm
-from shoal.launcher.job import run_job
-from shoal.launcher.options import compatibility, flags, hosts
+from shoal.launcher.job import Job, run_job
+from shoal.launcher.options import compatibility, flags
 from shoal.launcher.options.config_file import config_flags
 from shoal.launcher.options.hosts import Host
-from shoal.launcher.options.values import PerHost
+from shoal.launcher.placement import Placement
 from shoal.launcher.spec import JobSpec, OutputSpec
-from shoal.launcher.starters import SshOptions, starters_for, through_slurm
+from shoal.launcher.starters import SshOptions
 from shoal.runtime import _core
-from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings, read_settings
+from shoal.runtime.daemon.forks import split_python_command
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_MOST_RANKS = 1 << 20
 
 add_arguments = flags.add_flags
 
@@ -31,13 +33,14 @@ add_arguments = flags.add_flags
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.check_build:
         return _print_engines()
-    if slurm.is_spare_task(os.environ) and not (arguments.hosts or arguments.hostfile):
+    has_hosts = arguments.hosts or arguments.hostfile or arguments.join
+    if slurm.is_spare_task(os.environ) and not has_hosts:
         return 0
     try:
-        spec = _job_spec(_with_config_file(parser, arguments))
+        make_job = _prepare(_with_config_file(parser, arguments))
     except ValueError as error:
         parser.error(str(error))
-    return run_job(spec)
+    return run_job(make_job)
 
 
 def _with_config_file(
@@ -51,87 +54,103 @@ def _with_config_file(
     return arguments
 
 
-def _job_spec(arguments: argparse.Namespace) -> JobSpec:
-    if arguments.host_discovery_script:
-        raise ValueError("--host-discovery-script is not supported; list the hosts with -H")
+def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     command, environment = _split_command(arguments.command)
-    environment |= _flag_variables(arguments)
-    settings = read_settings(environment)
-    listed = _listed_hosts(arguments)
-    allocated = [] if listed else slurm.allocated_hosts(os.environ, arguments.num_proc is None)
-    placed = _place(listed or allocated, arguments)
-    table = RankTable.filling([count for _, count in placed])
-    ssh = SshOptions(arguments.ssh_port, arguments.ssh_identity_file, settings.start_timeout)
-    output = _output_spec(arguments, table.size)
-    _print_notices(arguments, settings)
-    if settings.engine == "mpi":
-        _become_mpirun(arguments, command, environment, placed, ssh)
-    if allocated and slurm.needs_srun(os.environ, allocated):
-        starters = [through_slurm(host.name) for host, _ in placed]
-    else:
-        starters = starters_for([host for host, _ in placed], ssh)
-    for starter in starters:
-        if not shutil.which(starter.command[0]):
-            raise ValueError(f"{starter.host} needs {starter.command[0]}, which is not installed")
-    return JobSpec(command, environment, starters, table, settings, output, arguments.run_folder)
-
-
-def _flag_variables(arguments: argparse.Namespace) -> dict[str, str]:
-    tuned = dict(arguments.variables)
     if arguments.network_interface:
-        tuned["GLOO_IFACE"] = ",".join(arguments.network_interface)
-    variables = {f"SHOAL_{name}": value for name, value in tuned.items()}
-    return variables | ({"NCCL_IB_DISABLE": "1"} if arguments.tcp else {})
+        arguments.variables = arguments.variables | {
+            "GLOO_IFACE": ",".join(arguments.network_interface)
+        }
+    environment |= flags.variables_of(arguments) | (
+        {"NCCL_IB_DISABLE": "1"} if arguments.tcp else {}
+    )
+    if state_dir := read_settings(environment).state_dir:
+        environment["SHOAL_STATE_DIR"] = _checked_state_dir(state_dir, arguments)
+    settings = read_settings(environment)
+    placement = Placement(arguments, settings)
+    if settings.engine == "mpi":
+        if (
+            arguments.min_np
+            or arguments.max_np
+            or arguments.join
+            or arguments.host_discovery_script
+        ):
+            raise ValueError("MPI cannot resize a job; leave out --mpi")
+        _print_notices(arguments, settings, is_elastic=False)
+        _become_mpirun(arguments, command, environment, placement.fixed_hosts(), placement.ssh)
+    if settings.preload:
+        split_python_command(command)
+    make, size = placement.job()
+    output = _output_spec(arguments, size, placement.is_elastic)
+    _print_notices(arguments, settings, placement.is_elastic)
+    return functools.partial(
+        make, JobSpec(command, environment, settings, output, arguments.run_folder)
+    )
 
 
-def _listed_hosts(arguments: argparse.Namespace) -> list[Host]:
-    if arguments.hostfile is not None:
-        return hosts.read_hostfile(arguments.hostfile)
-    return [] if arguments.hosts is None else hosts.parse_host_list(arguments.hosts)
+def _checked_state_dir(location: str, arguments: argparse.Namespace) -> str:
+    from shoal.runtime.commits.snapshots import Snapshots
+
+    is_path = "://" not in location
+    location = os.path.abspath(os.path.expanduser(location)) if is_path else location
+    try:
+        snapshots = Snapshots(location)
+        # A path may exist only on the hosts.
+        if not (
+            is_path and (arguments.hosts or arguments.hostfile or arguments.host_discovery_script)
+        ):
+            snapshots.check()
+    except Exception as error:  # Storage libraries raise whatever they like.
+        reason = getattr(error, "strerror", None) or error
+        raise ValueError(f"cannot use --state-dir {location}: {reason}") from None
+    return location
 
 
-def _place(available: list[Host], arguments: argparse.Namespace) -> list[tuple[Host, int]]:
-    ranks, per_host = arguments.num_proc, arguments.slots_per_host
-    if ranks is None and not available:
-        raise ValueError("give the number of ranks with -np, or the hosts with -H")
-    if isinstance(ranks, PerHost):
-        ranks, per_host = None, ranks
-    available = [
-        dataclasses.replace(host, slots=per_host) if host.slots is None else host
-        for host in available or [Host("localhost")]
-    ]
-    placed = hosts.place_ranks(available, ranks)
-    for host, count in placed:
-        if count > _core.MAX_LOCAL_RANKS:
-            raise ValueError(
-                f"{host.name} would get {count}, but holds at most {_core.MAX_LOCAL_RANKS} ranks"
-            )
-    return placed
-
-
-def _output_spec(arguments: argparse.Namespace, size: int) -> OutputSpec:
-    shown = arguments.show_ranks or [range(size)]
-    if (highest := max(ranks[-1] for ranks in shown)) >= size:
-        raise ValueError(f"--show-ranks names rank {highest}, but the last rank is {size - 1}")
+def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> OutputSpec:
+    shown = arguments.show_ranks
+    limit = _MOST_RANKS if may_grow else size
+    if shown and (highest := max(ranks[-1] for ranks in shown)) >= limit:
+        raise ValueError(f"--show-ranks names rank {highest}, but the last rank is {limit - 1}")
     folder = Path(arguments.output_filename) if arguments.output_filename else None
     if folder:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"cannot make {folder}: {error.strerror}") from None
-    return OutputSpec(frozenset().union(*shown), arguments.prefix_output_with_timestamp, folder)
+    return OutputSpec(
+        shown and frozenset().union(*shown), size, arguments.prefix_output_with_timestamp, folder
+    )
 
 
-def _print_notices(arguments: argparse.Namespace, settings: Settings) -> None:
+def _print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic: bool) -> None:
     if settings.engine == "mpi":
         unused = {"--show-ranks": arguments.show_ranks, "--max-restarts": settings.max_restarts}
         unused["--output-filename"] = arguments.output_filename
         unused["--prefix-output-with-timestamp"] = arguments.prefix_output_with_timestamp
-        reason = "mpirun runs this job; see --mpi-args"
+        unused["--preload"] = settings.preload
+        groups = {"mpirun runs this job; see --mpi-args": unused}
     else:
-        unused = {"--mpi-args": arguments.mpi_args, "--prefix": arguments.prefix}
-        reason = "it is for --mpi"
-    arguments.ignored = arguments.ignored | {flag: reason for flag in unused if unused[flag]}
+        groups = {
+            "it is for --mpi": {"--mpi-args": arguments.mpi_args, "--prefix": arguments.prefix}
+        }
+    coordinators = {
+        "--reset-limit": arguments.reset_limit is not None,
+        "--blacklist-cooldown-range": arguments.blacklist_cooldown_range,
+        "--heartbeat-timeout": "HEARTBEAT_TIMEOUT" in arguments.variables,
+    }
+    if not is_elastic:
+        groups["it is for elastic jobs; see --min-np"] = coordinators | {
+            "--elastic-timeout": "ELASTIC_TIMEOUT" in arguments.variables,
+            "--preemption-notice": settings.preemption_notice,
+        }
+    else:
+        groups["an elastic job replaces workers one by one"] = {
+            "--max-restarts": settings.max_restarts
+        }
+    if arguments.join:
+        sizes = {"--min-np": arguments.min_np, "--max-np": arguments.max_np}
+        groups["the coordinator decides that"] = coordinators | sizes
+    for reason, given in groups.items():
+        arguments.ignored = arguments.ignored | {flag: reason for flag in given if given[flag]}
     if settings.log_level <= logging.WARNING:
         for notice in compatibility.notices(arguments):
             print(f"shoal: {notice}", file=sys.stderr)

@@ -12,7 +12,7 @@ from typing import IO
 from shoal.launcher.slurm import srun_environment
 from shoal.launcher.starters import Starter
 from shoal.runtime.control.messages import Bootstrap, Display
-from shoal.runtime.control.wire import GREETING, Decoder, encode
+from shoal.runtime.control.wire import GREETING, Decoder, Message, encode
 
 _READ_BYTES = 1 << 18
 _ERROR_BYTES = 4096
@@ -43,7 +43,7 @@ class Node:
             start_new_session=True,
         )
         node = cls(starter.name, process, errors)
-        node._lifeline.write(encode(bootstrap))
+        node.tell(bootstrap)
         return node
 
     async def relay_display(self, show: Callable[[list[Display]], Awaitable[None]]) -> None:
@@ -61,12 +61,26 @@ class Node:
     async def wait(self) -> str:
         """Waits until the daemon and all its descendants are gone, and says how it ended."""
         status = await self._process.wait()
+        if self._errors.closed:
+            return ""
         size = os.fstat(self._errors.fileno()).st_size
         tail = os.pread(self._errors.fileno(), _ERROR_BYTES, max(0, size - _ERROR_BYTES))
         lines = tail.decode(errors="replace").strip().splitlines()
         return f"{self._name} exited with status {status}" + "".join(
             f"\n  {line}" for line in lines
         )
+
+    def tell(self, message: Message) -> None:
+        if not self._lifeline.is_closing():
+            self._lifeline.write(encode(message))
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+    def close(self) -> None:
+        self._lifeline.close()
+        self._errors.close()
 
     def abandon(self) -> None:
         """Makes the daemon stop its workers and exit, whatever state the job is in."""
@@ -78,3 +92,4 @@ class Node:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGTERM)
+                os.killpg(self._process.pid, signal.SIGCONT)

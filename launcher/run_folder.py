@@ -44,11 +44,11 @@ def result_file(folder: Path, rank: int) -> Path:
 
 def answer(folder: Path, request: Fetch | Return) -> Answer:
     if isinstance(request, Return):
-        with result_file(folder, request.rank).open("ab") as result:
+        with result_file(folder, request.final_rank).open(
+            "ab" if request.offset else "wb"
+        ) as result:
             result.write(request.data)
         return Answer(request.rank, b"")
-    if request.offset == 0:
-        result_file(folder, request.rank).unlink(missing_ok=True)  # Of an attempt that failed.
     with (folder / FUNCTION).open("rb") as function:
         function.seek(request.offset)
         return Answer(request.rank, function.read(PIECE_BYTES))

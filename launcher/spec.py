@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.launcher.starters import Starter
-from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    shown_ranks: frozenset[int]
+    # None is all.
+    shown_ranks: frozenset[int] | None
+    # The number of ranks to leave room for in prefixes and file names.
+    size: int
     timestamps: bool
     folder: Path | None
 
@@ -19,9 +20,6 @@ class OutputSpec:
 class JobSpec:
     command: list[str]
     environment: dict[str, str]
-    # One for each node of the table.
-    starters: list[Starter]
-    table: RankTable
     settings: Settings
     output: OutputSpec
     run_folder: Path | None

@@ -48,13 +48,17 @@ class SshOptions:
 
 def starters_for(hosts: list[Host], ssh: SshOptions) -> list[Starter]:
     """Each name for this machine is a node of its own, and needs no ssh."""
-    here = _names_of_this_machine([host.name for host in hosts if not (host.user or host.port)])
+    local = _names_of_this_machine([host.name for host in hosts if not (host.user or host.port)])
     return [
         _over_ssh(host, ssh)
-        if host.name not in here or host.user or host.port
-        else Starter(host.name, [sys.executable, *_DAEMON])
+        if host.name not in local or host.user or host.port
+        else here(host.name)
         for host in hosts
     ]
+
+
+def here(name: str) -> Starter:
+    return Starter(name, [sys.executable, *_DAEMON])
 
 
 def through_slurm(host: str) -> Starter:

@@ -45,16 +45,17 @@ def run(
 
     The function calls `init()` itself. The other arguments are `horovod.run`'s, and mean what the
     flags of `launch` do. Bad ones raise ValueError, and a job that fails raises RuntimeError with
-    the first failure's traceback.
+    the first failure's traceback. An elastic job returns its first `min_num_proc` ranks' results.
     """
     import cloudpickle
 
     from shoal.launcher import run_folder
 
     interfaces = network_interfaces or network_interface
+    ranks, least = num_proc if np is None else np, min_num_proc or min_np
     options = {
-        "num-proc": num_proc if np is None else np,
-        "min-np": min_num_proc or min_np,
+        "num-proc": ranks,
+        "min-np": least,
         "max-np": max_num_proc or max_np,
         "slots-per-host": slots,
         "reset-limit": reset_limit,
@@ -95,7 +96,7 @@ def run(
                 raise ValueError((folder / run_folder.REFUSAL).read_text(errors="replace"))
             raise RuntimeError(f"the job failed with status {status}: {reason}")
         results = []
-        for rank in range(num_proc if np is None else np):
+        for rank in range(least or ranks):
             if not (path := run_folder.result_file(folder, rank)).exists():
                 raise RuntimeError(f"rank {rank} exited before its function returned")
             results.append(pickle.loads(path.read_bytes()))

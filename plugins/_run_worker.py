@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from shoal._common import session
 from shoal.launcher import run_folder
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.control.messages import Fetch, Return
@@ -28,8 +29,9 @@ def run_under_launch(link: DaemonLink) -> None:
     while piece := link.request(Fetch(link.rank, len(pickled))):
         pickled += piece
     result = call(bytes(pickled))
+    rank = session.rank() if session.is_elastic() and session.is_initialized() else link.rank
     for start in range(0, len(result), run_folder.PIECE_BYTES):
-        link.request(Return(link.rank, result[start : start + run_folder.PIECE_BYTES]))
+        link.request(Return(link.rank, rank, start, result[start : start + run_folder.PIECE_BYTES]))
 
 
 def run_under_mpirun(folder: Path) -> None:

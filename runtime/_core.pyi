@@ -12,6 +12,7 @@ class AbortCause:
     DAEMON_LOST: ClassVar[AbortCause]
     NETWORK_FAILED: ClassVar[AbortCause]
     STALLED: ClassVar[AbortCause]
+    MEMBER_LOST: ClassVar[AbortCause]
     def __init__(self, value: int, /) -> None: ...
     def __int__(self) -> int: ...
 

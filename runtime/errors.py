@@ -1,4 +1,4 @@
-"""The errors that collectives raise. The plugins export them."""
+"""The errors that users meet. The plugins export them."""
 
 
 class HorovodInternalError(RuntimeError):
@@ -15,3 +15,15 @@ class MismatchError(HorovodInternalError, ValueError):
 
 class NotInitializedError(HorovodInternalError, ValueError):
     """This process is not in a job: it has not called `init()`, or is a forked child."""
+
+
+class StateError(RuntimeError):
+    """The training state cannot be kept or loaded. Trying again would not help."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Raised on all ranks together, after a commit, so that `elastic.run` can resize the job."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__("the job's workers are about to change")
+        self.skip_sync = skip_sync

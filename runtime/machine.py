@@ -6,26 +6,46 @@ import os
 import socket
 from pathlib import Path
 
+import psutil
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 
 def usable_cores() -> int:
     """The cores that this process may run on, capped by its container's CPU quota."""
     return min([len(os.sched_getaffinity(0)), *cgroup_quotas()])
 
 
-def cgroup_quotas(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> list[int]:
+def cgroup_quotas(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list[int]:
     """The CPU quotas, in whole cores, of this process's control group and those above it."""
     limits = [_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")]
-    for entry in _words(membership):
-        if entry.startswith("0::/"):
-            group = Path(entry.removeprefix("0::/"))
-            limits += [_words(root / level / "cpu.max") for level in (group, *group.parents)]
+    limits += [_words(group / "cpu.max") for group in _control_groups(root, membership)]
     return [
         math.ceil(int(limit[0]) / int(limit[1]))
         for limit in limits
         if len(limit) == 2 and limit[0].isdigit()
     ]
+
+
+def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that can still be used, within the machine's and every container's limit."""
+    # The file with the limit, and the statistics that count what cannot be reclaimed.
+    groups = [(root / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))]
+    groups += [
+        (each, "memory.max", ("anon", "shmem")) for each in _control_groups(root, membership)
+    ]
+    room = [psutil.virtual_memory().available]
+    for group, file, used in groups:
+        if (limit := "".join(_words(group / file))).isdigit():
+            words = _words(group / "memory.stat")
+            statistics = dict(zip(words[::2], words[1::2], strict=False))
+            room.append(int(limit) - sum(int(statistics.get(name, 0)) for name in used))
+    return max(0, min(room))
+
+
+def _control_groups(root: Path, membership: Path) -> list[Path]:
+    own = [Path(line.removeprefix("0::/")) for line in _words(membership) if line[:4] == "0::/"]
+    return [root / level for group in own for level in (group, *group.parents)]
 
 
 def machine_id() -> str:

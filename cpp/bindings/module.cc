@@ -43,7 +43,8 @@ void bind_segment(py::module_& module) {
       .value("RANK_DIED", AbortCause::kRankDied)
       .value("DAEMON_LOST", AbortCause::kDaemonLost)
       .value("NETWORK_FAILED", AbortCause::kNetworkFailed)
-      .value("STALLED", AbortCause::kStalled);
+      .value("STALLED", AbortCause::kStalled)
+      .value("MEMBER_LOST", AbortCause::kMemberLost);
 
   module.def(
       "create_segment",

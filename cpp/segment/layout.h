@@ -140,7 +140,8 @@ enum class AbortCause : uint8_t {
   kRankDied,
   kDaemonLost,
   kNetworkFailed,
-  kStalled
+  kStalled,
+  kMemberLost
 };
 
 // One word, so that a process which dies while aborting cannot leave half a record.

@@ -173,6 +173,8 @@ std::string Segment::abort_reason() const {
       return "the connection between nodes failed on the node of " + rank;
     case AbortCause::kStalled:
       return "the job stalled for longer than its limit";
+    case AbortCause::kMemberLost:
+      return "a worker or a node has been lost";
     case AbortCause::kNone:
       break;
   }

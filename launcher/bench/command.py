@@ -1,6 +1,7 @@
-"""Measure Shoal's collectives beside Gloo, Open MPI or NCCL, and check their results."""
+"""Measure Shoal's collectives beside Gloo, Open MPI or NCCL, or its recovery beside torchrun."""
 
 import argparse
+import importlib.util
 import json
 import re
 import signal
@@ -8,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from shoal.launcher.bench import report, runner
+from shoal.launcher.bench import recovery, report, runner
 from shoal.launcher.bench.cases import OPERATIONS, Case, plan_cases
 from shoal.launcher.options import values
 from shoal.runtime import _core
@@ -19,12 +20,18 @@ _PEERS = ("gloo", "mpi", "nccl")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "suite",
+        nargs="?",
+        choices=["collectives", "chaos", "elastic"],
+        default="collectives",
+        help="chaos trains through faults; elastic times steps, commits and the start",
+    )
+    parser.add_argument(
         "-np",
         "--num-proc",
         type=values.process_count,
-        default=2,
         metavar="N",
-        help="the number of ranks (default: %(default)s)",
+        help="the number of ranks (default: 2, and 16 for the start in elastic)",
     )
     parser.add_argument("-H", "--hosts", help="as for launch (default: this machine)")
     parser.add_argument(
@@ -64,10 +71,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the time to spend on each case in each round (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    for flag, default, meaning in [
+        ("--faults", 100, "faults to train through"),
+        ("--kills", 5, "workers to kill under each launcher, for timing"),
+        ("--seed", 0, "the seed for the faults"),
+    ]:
+        text = f"in chaos, {meaning} (default: %(default)s)"
+        parser.add_argument(flag, type=values.whole_number, default=default, metavar="N", help=text)
 
 
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    ranks = arguments.num_proc
+    # Unwinding stops the job that is being measured.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        if arguments.suite == "collectives":
+            return _measure_collectives(parser, arguments)
+        if not importlib.util.find_spec("sklearn"):
+            parser.error("the digits come with scikit-learn: pip install scikit-learn")
+        return (recovery.chaos if arguments.suite == "chaos" else recovery.costs)(arguments)
+    except runner.BenchmarkError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    ranks = arguments.num_proc or 2
     setup = runner.Setup(ranks, arguments.hosts, arguments.device, arguments.seconds)
     if setup.device == "cuda" and not setup.hosts and (gpus := visible_gpus()) < ranks:
         parser.error(f"--device cuda needs a GPU for each of {ranks} ranks, but {gpus} are visible")
@@ -81,15 +111,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         else:
             print(f"shoal: leaving out {runner.NAMES[peer]}: {reason}", file=sys.stderr)
     cases = plan_cases(arguments.ops, arguments.sizes, ranks)
-    # Unwinding stops the job that is being measured.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        samples = _take_turns(systems, cases, setup, arguments.rounds)
-    except runner.BenchmarkError as error:
-        print(f"shoal: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    samples = _take_turns(systems, cases, setup, arguments.rounds)
     figures = {
         "ranks": ranks,
         "hosts": setup.hosts,

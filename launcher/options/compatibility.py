@@ -6,7 +6,6 @@ from collections.abc import Iterator
 _NO_CYCLE = "requests run as soon as they match"
 _HIERARCHICAL = "collectives between nodes are always hierarchical"
 _UNTUNED = "there is nothing to autotune"
-_FIXED_SIZE = "jobs have a fixed size"
 _NO_TIMELINE = "no timeline is written"
 _OWN_CHOICE = "Shoal makes that choice itself"
 
@@ -34,11 +33,6 @@ _IGNORED: list[tuple[str, int, str]] = [
     ("--log-hide-timestamp --no-log-hide-timestamp", 0, "see --prefix-output-with-timestamp"),
     ("--disable-cache", 0, "no checks are cached"),
     ("--jsrun", 0, "hosts are reached with ssh or srun"),
-    ("--min-np --min-num-proc", 1, _FIXED_SIZE),
-    ("--max-np --max-num-proc", 1, _FIXED_SIZE),
-    ("--elastic-timeout", 1, _FIXED_SIZE),
-    ("--reset-limit", 1, _FIXED_SIZE),
-    ("--blacklist-cooldown-range", 2, _FIXED_SIZE),
 ]
 
 

@@ -1,10 +1,9 @@
-"""The flags of `launch`. Those that tune the job work by setting its environment variables."""
+"""The flags of `launch`."""
 
 import argparse
-from collections.abc import Callable
-from typing import Any
 
-from shoal.launcher.options import compatibility, values
+from shoal.launcher.options import compatibility, elastic_flags, values
+from shoal.launcher.options.actions import sets_variable
 from shoal.launcher.run_folder import AdoptFolder
 from shoal.runtime.control.settings import Settings
 
@@ -14,6 +13,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The other flags of horovodrun and bfrun are accepted, with a notice."
     parser.set_defaults(variables={})
     _add_placement(parser.add_argument_group("where to run"))
+    elastic_flags.add_flags(parser.add_argument_group("elastic training"))
     _add_output(parser.add_argument_group("output"))
     _add_limits(parser.add_argument_group("limits"))
     _add_engines(parser.add_argument_group("moving tensors"))
@@ -22,20 +22,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--config-file", metavar="FILE", help="horovodrun's YAML; flags override it"
     )
     parser.add_argument("-cb", "--check-build", action="store_true", help="list the engines")
-    parser.add_argument("--host-discovery-script", help=argparse.SUPPRESS)
     parser.add_argument("--run-folder", action=AdoptFolder, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
 
 
-def _sets(variable: str, convert: Callable[[Any], object] = str) -> type[argparse.Action]:
-    class SetVariable(argparse.Action):
-        def __call__(
-            self, _: object, namespace: argparse.Namespace, value: Any, __: str | None = None
-        ) -> None:
-            text = str(self.const if self.nargs == 0 else convert(value))
-            namespace.variables = namespace.variables | {variable: text}
-
-    return SetVariable
+def variables_of(arguments: argparse.Namespace) -> dict[str, str]:
+    return {f"SHOAL_{name}": value for name, value in arguments.variables.items()}
 
 
 def _add_placement(group: argparse._ArgumentGroup) -> None:
@@ -49,6 +41,19 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
     hosts = group.add_mutually_exclusive_group()
     hosts.add_argument("-H", "--hosts", help="such as a:8,b:8 (default: this machine)")
     hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines like 'a slots=8'")
+    hosts.add_argument(
+        "--host-discovery-script", metavar="SCRIPT", help="prints the hosts, again and again"
+    )
+    hosts.add_argument(
+        "--join", metavar="HOST[:PORT]", help="add -np ranks here to a 'shoal coordinator'"
+    )
+    group.add_argument(
+        "--preload",
+        type=values.comma_list,
+        action=sets_variable("PRELOAD", ",".join),
+        metavar="MODULES",
+        help="import these once on each node, and fork the workers from there; such as: torch",
+    )
     group.add_argument(
         "--slots-per-host",
         type=values.positive_integer,
@@ -80,12 +85,16 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     group.add_argument("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     group.add_argument(
         "--log-level",
-        action=_sets("LOG_LEVEL"),
+        action=sets_variable("LOG_LEVEL"),
         metavar="LEVEL",
         help="for Shoal's own notices: debug, info, warning (default) or error",
     )
     group.add_argument(
-        "--verbose", action=_sets("LOG_LEVEL"), nargs=0, const="debug", help="--log-level debug"
+        "--verbose",
+        action=sets_variable("LOG_LEVEL"),
+        nargs=0,
+        const="debug",
+        help="--log-level debug",
     )
 
 
@@ -113,18 +122,18 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
             "until such a wait ends the job (default: never)",
         ),
     ]:
-        action = _sets(variable)
+        action = sets_variable(variable)
         group.add_argument(
             flag, type=values.non_negative, action=action, metavar="SECONDS", help=meaning
         )
-    switch = _sets("STALL_CHECK_DISABLE")
+    switch = sets_variable("STALL_CHECK_DISABLE")
     group.add_argument("--stall-check", action=switch, nargs=0, const=0, help=argparse.SUPPRESS)
     group.add_argument("--no-stall-check", action=switch, nargs=0, const=1, help="turn both off")
     group.add_argument(
         "--max-restarts",
         "--max_restarts",
         type=values.non_negative,
-        action=_sets("MAX_RESTARTS", int),
+        action=sets_variable("MAX_RESTARTS", int),
         metavar="N",
         help="after a worker fails, start them all again up to N times, as torchrun does",
     )
@@ -134,11 +143,11 @@ def _add_engines(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--fusion-threshold-mb",
         type=values.non_negative,
-        action=_sets("FUSION_THRESHOLD", lambda mebibytes: int(mebibytes * 2**20)),
+        action=sets_variable("FUSION_THRESHOLD", lambda mebibytes: int(mebibytes * 2**20)),
         metavar="MIB",
         help=f"fuse waiting tensors up to this size (default: {Settings().fusion_bytes >> 20})",
     )
-    engine, choice = _sets("ENGINE"), group.add_mutually_exclusive_group()
+    engine, choice = sets_variable("ENGINE"), group.add_mutually_exclusive_group()
     choice.add_argument("--gloo", action=engine, nargs=0, const="gloo", help="use Gloo (default)")
     choice.add_argument("--mpi", action=engine, nargs=0, const="mpi", help="use mpirun and MPI")
     group.add_argument(

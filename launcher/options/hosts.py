@@ -33,18 +33,35 @@ def parse_host_list(text: str) -> list[Host]:
             hosts.append(_parse_line(entry))
         except ValueError as error:
             raise ValueError(f"-H: {error}") from None
-    return _merged(hosts, "-H")
+    return _with_a_slot(_merged(hosts), "-H")
 
 
 def read_hostfile(path: str) -> list[Host]:
+    return _with_a_slot(parse_lines(read_text(path), path), path)
+
+
+def parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
+    """Reads the value of --join, such as "head:29400"."""
+    try:
+        host = _parse_address(text.strip().removeprefix("tcp://"))
+    except ValueError:
+        host = None
+    if host is None or host.user or not 0 < (host.slots or default_port) <= 65535:
+        raise ValueError(
+            f"--join needs a host and perhaps a port, such as head:29400, not {text!r}"
+        )
+    return host.name, host.slots or default_port
+
+
+def parse_lines(text: str, source: str) -> list[Host]:
     hosts = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if content := line.partition("#")[0].strip():
             try:
                 hosts.append(_parse_line(content))
             except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
-    return _merged(hosts, path)
+                raise ValueError(f"{source}, line {number}: {error}") from None
+    return _merged(hosts)
 
 
 def place_ranks(hosts: list[Host], ranks: int | None) -> list[tuple[Host, int]]:
@@ -124,7 +141,7 @@ def _user(text: str) -> str:
     return text
 
 
-def _merged(hosts: list[Host], source: str) -> list[Host]:
+def _merged(hosts: list[Host]) -> list[Host]:
     """A host that is listed again adds its slots, as in the files that schedulers write."""
     merged: dict[object, Host] = {}
     for host in hosts:
@@ -138,6 +155,10 @@ def _merged(hosts: list[Host], source: str) -> list[Host]:
                 each.listings if each.slots is None else each.slots for each in (earlier, host)
             )
             merged[key] = replace(earlier, slots=sum(counts))
-    if not any(host.slots != 0 for host in merged.values()):
-        raise ValueError(f"{source} names no host with a slot")
     return list(merged.values())
+
+
+def _with_a_slot(hosts: list[Host], source: str) -> list[Host]:
+    if not any(host.slots != 0 for host in hosts):
+        raise ValueError(f"{source} names no host with a slot")
+    return hosts

@@ -13,8 +13,12 @@ def read_text(path: str) -> str:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return decode(data, path)
+
+
+def decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of 1 MiB")
+        raise ValueError(f"{source} is larger than the limit of 1 MiB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A comment in another encoding does no harm, and anywhere else it is refused with its line.
     text = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")

@@ -17,6 +17,16 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    return 0 if text.strip() == "0" else positive_integer(text)
+
+
+def port(text: str) -> int:
+    if (number := positive_integer(text)) > 65535:
+        raise ArgumentTypeError(f"{number} is not a port")
+    return number
+
+
 def non_negative(text: str) -> float:
     try:
         return settings.non_negative(text)

@@ -9,8 +9,7 @@ from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
 from shoal.launcher.output.files import OutputFiles
 from shoal.launcher.spec import JobSpec
-from shoal.runtime.control.coordinator import Outcome
-from shoal.runtime.control.messages import Answer, Display, Notice, Output, Prompt
+from shoal.runtime.control.messages import Answer, Display, Notice, Outcome, Output, Prompt
 
 # A write that takes this many seconds has a reader that is not reading.
 _STUCK_AFTER = 1.0
@@ -26,8 +25,9 @@ class Screen:
         on_reader_gone: Callable[[], None],
     ) -> None:
         self._shown_ranks = spec.output.shown_ranks
+        self._last_rank = max(self._shown_ranks or [spec.output.size - 1])
         self._log_level = spec.settings.log_level
-        self._files = spec.output.folder and OutputFiles(spec.output.folder, spec.table.size)
+        self._files = spec.output.folder and OutputFiles(spec.output.folder, spec.output.size)
         self._on_reader_gone = on_reader_gone
         self._loop = asyncio.get_running_loop()
         self._console = Console(spec.output.timestamps)
@@ -43,7 +43,7 @@ class Screen:
         size = self._console.size()
         if size is None:
             return {}
-        room = size.columns - len(prefix(max(self._shown_ranks), "stdout")) - 1
+        room = size.columns - len(prefix(self._last_rank, "stdout")) - 1
         return {"COLUMNS": str(max(room, 20)), "LINES": str(size.lines)}
 
     async def show(self, messages: list[Display]) -> None:
@@ -84,7 +84,8 @@ class Screen:
         await asyncio.wait(writes)
 
     def _show_outputs(self, outputs: list[Output]) -> None:
-        self._console.show([output for output in outputs if output.rank in self._shown_ranks])
+        shown = self._shown_ranks
+        self._console.show([output for output in outputs if shown is None or output.rank in shown])
         if self._files:
             try:
                 self._files.write(outputs)

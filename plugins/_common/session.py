@@ -6,8 +6,17 @@ import threading
 from typing import TYPE_CHECKING, NoReturn, cast
 
 from shoal.runtime import _core
-from shoal.runtime.client.runtime import Runtime
+from shoal.runtime.client.commits import CommitClient
+from shoal.runtime.client.runtime import Runtime, expected_position
+from shoal.runtime.control.messages import (
+    DAEMON_VARIABLE,
+    ELASTIC_VARIABLE,
+    RANK_VARIABLE,
+    Stage,
+    StageName,
+)
 from shoal.runtime.control.ranks import Position
+from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.errors import NotInitializedError
 
 if TYPE_CHECKING:
@@ -15,6 +24,10 @@ if TYPE_CHECKING:
 
 _NOT_INITIALIZED = "Shoal is not initialized; call init() first"
 _FORKED = "a forked child, such as a DataLoader worker, cannot take part in collectives"
+_LATE = (
+    "this worker started while the others were training, and joins them only in elastic.run; "
+    "move this collective into that function"
+)
 
 
 class _NoQueue:
@@ -34,31 +47,50 @@ engine_devices: frozenset[str] = frozenset()
 host_uses_queue = True
 # Outlives the runtime in a forked child, where datasets still ask for the rank.
 _position: Position | None = None
+_has_joined = False
+_commits: CommitClient | None = None
 _lock = threading.RLock()
 
 
 def init() -> None:
     """Joins the job, and waits until every rank has. Calling it again does nothing.
 
-    In a process that no launcher started, the job is that process alone.
+    In a process that no launcher started, the job is that process alone. A worker that starts when
+    elastic training is under way joins only in `elastic.run`, and is the last rank until then.
     """
-    global _runtime, _position, queue, engine_devices, host_uses_queue
+    global _position, queue
     with _lock:
-        if _position is None:
-            _runtime = Runtime()
-            _position, queue = _runtime.position, _runtime.queue
-            engine_devices = _runtime.engine_devices
-            host_uses_queue = "cpu" not in engine_devices
+        if _position is None and is_late():
+            _position, queue = expected_position(), cast(_core.Queue, _NoQueue(_LATE))
+        elif _position is None:
+            rejoin()
 
 
 def shutdown() -> None:
     """Leaves the job and discards all handles. It runs at exit. All ranks may `init()` again."""
-    global _runtime, _position, queue
+    global _position
     with _lock:
-        if _runtime is not None:
-            runtime, _runtime, _position = _runtime, None, None
-            queue = cast(_core.Queue, _NoQueue(_NOT_INITIALIZED))
-            runtime.leave()
+        if _runtime is not None or is_late():
+            _position = None
+            _leave()
+
+
+def rejoin() -> None:
+    """Joins the next generation. Until that succeeds, the rank functions stay as they are."""
+    global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue
+    with _lock:
+        _leave()
+        _runtime, _has_joined = Runtime(), True
+        _position, queue = _runtime.position, _runtime.queue
+        engine_devices = _runtime.engine_devices
+        host_uses_queue = "cpu" not in engine_devices
+
+
+def _leave() -> None:
+    global _runtime, queue
+    runtime, _runtime, queue = _runtime, None, cast(_core.Queue, _NoQueue(_NOT_INITIALIZED))
+    if runtime:
+        runtime.leave()
 
 
 def is_initialized() -> bool:
@@ -107,9 +139,63 @@ def cross_size() -> int:
 
 
 def engines() -> "WorkerEngines":
+    return _require_runtime().engines()
+
+
+def has_joined() -> bool:
+    return _runtime is not None
+
+
+def is_elastic() -> bool:
+    return ELASTIC_VARIABLE in os.environ
+
+
+def is_late() -> bool:
+    return not _has_joined and os.environ.get(ELASTIC_VARIABLE) == "late"
+
+
+def is_asked_to_regroup() -> bool:
+    return _require_runtime().is_asked_to_regroup
+
+
+def has_aborted() -> bool:
+    return _runtime is not None and _runtime.queue.segment.ending() is not None
+
+
+def generation() -> int:
+    return _require_runtime().generation.number
+
+
+def place_in_node() -> tuple[int, int]:
+    """This rank's number among those that share its daemon, and how many they are."""
+    return _require_runtime().place_in_node
+
+
+def settings() -> Settings:
+    return _runtime.settings if _runtime else read_settings(os.environ)
+
+
+def commits() -> CommitClient:
+    global _commits
+    _require_position()
+    address = _runtime.daemon_address if _runtime else os.environ.get(DAEMON_VARIABLE)
+    if _commits is None or _commits.daemon_address != address:
+        _commits = CommitClient(address, settings())
+    return _commits
+
+
+def report(stage: StageName, mark: int = 0) -> None:
+    """Tells the daemon where this worker is in `elastic.run`."""
+    _require_position()
+    if is_elastic():
+        commits().tell(Stage(int(os.environ[RANK_VARIABLE]), stage, mark))
+
+
+def _require_runtime() -> Runtime:
     if _runtime is None:
-        raise NotInitializedError(_NOT_INITIALIZED if _position is None else _FORKED)
-    return _runtime.engines()
+        reason = _NOT_INITIALIZED if _position is None else _LATE if is_late() else _FORKED
+        raise NotInitializedError(reason)
+    return _runtime
 
 
 def _require_position() -> Position:
@@ -121,6 +207,8 @@ def _require_position() -> Position:
 def _after_fork_in_child() -> None:
     global _runtime, _lock, queue
     _lock = threading.RLock()
+    if _commits:
+        _commits.close()
     if _runtime is not None:
         _runtime.disown()
         _runtime, queue = None, cast(_core.Queue, _NoQueue(_FORKED))

@@ -1,6 +1,7 @@
 """Shoal for PyTorch. A Horovod script uses it as `import shoal.torch as hvd`."""
 
 from shoal._common.api import *  # noqa: F403
+from shoal.torch import elastic as elastic
 from shoal.torch._autograd import allgather as allgather
 from shoal.torch._autograd import allreduce as allreduce
 from shoal.torch._autograd import broadcast as broadcast

@@ -121,6 +121,9 @@ class GradientHook:
             flight.gradient.detach().copy_(result)
         self._parameter.grad = flight.gradient
 
+    def forget(self) -> None:
+        self._passes, self._in_flight = 0, None
+
     def _on_gradient(self) -> None:
         if self._in_flight:
             raise AssertionError(
@@ -130,8 +133,15 @@ class GradientHook:
                 "with use_reentrant=False"
             )
         self._passes += 1
-        if self._passes >= self.recipe.passes_per_step and session.is_initialized():
+        if self._passes >= self.recipe.passes_per_step and session.has_joined():
             self.start()
+
+
+def forget_reductions() -> None:
+    """Call this in a new generation, where the old handles mean nothing."""
+    for _, reference in list(_known.values()):
+        if hook := reference():
+            hook.forget()
 
 
 # Each parameter's name, and a weak reference to its hook.

@@ -127,7 +127,7 @@ class _Distributed(Optimizer):
 
     def _hook_new_parameters(self) -> None:
         """Parameters may be unfrozen or added at any time."""
-        if session.size() == 1:
+        if session.size() == 1 and not session.is_elastic():
             return
         for parameter, default_name in _parameters(self):
             if parameter.requires_grad and parameter not in self._gradient_hooks:
@@ -167,9 +167,15 @@ def DistributedOptimizer(
     subclass = type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
     distributed: _Distributed = object.__new__(subclass)
     distributed._adopt(optimizer, _names(optimizer, named_parameters), recipe)
-    if session.size() > 1:
+    if session.size() > 1 or session.is_elastic():
         split_compiled_backward()
     return distributed
+
+
+def recipe_of(optimizer: Optimizer) -> Recipe:
+    if not isinstance(optimizer, _Distributed):
+        raise ValueError("the optimizer must be one that DistributedOptimizer returned")
+    return optimizer._recipe
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:

@@ -36,7 +36,7 @@ def broadcast_parameters(
             )
         if named.setdefault(str(name), tensor) is not tensor:
             raise ValueError(f"params has two tensors named {name!r}")
-    _broadcast_all(named, root_rank)
+    broadcast_all(named, root_rank)
 
 
 def broadcast_optimizer_state(
@@ -69,7 +69,7 @@ def broadcast_optimizer_state(
         for parameter, state in zip(parameters, states, strict=True):
             if state is not None:
                 optimizer.state[parameter] = state
-    _broadcast_all({f"optimizer state {i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
+    broadcast_all({f"optimizer state {i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
 
 
 def _require_same_groups(sizes: list[int]) -> None:
@@ -109,7 +109,7 @@ def _unpickle_without_data(data: memoryview, tensors: list[Tensor], device: torc
     return Unpickler(io.BytesIO(data)).load()
 
 
-def _broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
+def broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
     names = sorted(tensors)
     for start in range(0, len(names), _BATCH):
         handles = []

@@ -16,14 +16,14 @@ from shoal.runtime.control import messages
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.routes import NoRouteError, choose_addresses
 from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.wire import Decoder, encode
+from shoal.runtime.control.wire import Decoder, Message, encode
 from shoal.runtime.errors import PeerLost
 from shoal.runtime.machine import machine_id
 
 M = TypeVar("M", messages.Register, messages.Ready)
 
-# A little more than the daemon may spend on its farewell.
-_EXIT_WAIT = 20.0
+# A little more than the daemon may spend on its farewell and its last snapshot.
+_EXIT_WAIT = 35.0
 
 
 class Attachment:
@@ -80,7 +80,7 @@ class Attachment:
         self._tell(messages.Start(self._table, addresses))
         return registered[bootstrap.node].workers_address
 
-    def _ask_all(self, order: messages.Message, kind: type[M], hosts: tuple[str, ...]) -> list[M]:
+    def _ask_all(self, order: Message, kind: type[M], hosts: tuple[str, ...]) -> list[M]:
         """Gives each daemon an order, and returns all their replies."""
         self._tell(order)
         decoder, reply = Decoder[M](kind), b""
@@ -95,7 +95,7 @@ class Attachment:
             raise PeerLost(f"the daemon on {hosts[replies.index(b'')]} failed to start")
         return [decoder.decode(each) for each in replies]
 
-    def _tell(self, order: messages.Message) -> None:
+    def _tell(self, order: Message) -> None:
         if self._daemon and self._daemon.stdin:
             with contextlib.suppress(BrokenPipeError):  # The missing reply tells.
                 self._daemon.stdin.write(encode(order))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from typing import Self
 
 from shoal.runtime.control import messages
@@ -16,6 +17,7 @@ class DaemonLink:
         self.address = address
         self.rank = rank
         self._decoder = Decoder[Reply](Reply)
+        self._unasked: list[Reply] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.settimeout(None)  # Whatever default the script has set.
         try:
@@ -43,8 +45,9 @@ class DaemonLink:
                 descriptors += received
                 if not data:
                     break
-                for reply in self._decoder.feed(data):
-                    return reply, descriptors
+                if replies := self._decoder.feed(data):
+                    self._unasked = replies[1:]
+                    return replies[0], descriptors
         raise PeerLost("this node's daemon has died, or belongs to another user")
 
     def request(self, request: messages.Request) -> bytes:
@@ -53,11 +56,12 @@ class DaemonLink:
         assert isinstance(reply, messages.Answer)
         return reply.data
 
-    def wait_until_closed(self) -> None:
-        """Returns when the daemon dies or `hang_up` is called."""
+    def listen(self) -> Iterator[Reply]:
+        """What the daemon sends unasked, until it dies or `hang_up` is called."""
+        yield from self._unasked
         with contextlib.suppress(OSError):
-            while self._socket.recv(1):
-                pass
+            while data := self._socket.recv(1 << 10):
+                yield from self._decoder.feed(data)
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):

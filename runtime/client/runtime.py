@@ -6,13 +6,17 @@ import threading
 import warnings
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from shoal.runtime import _core
 from shoal.runtime.client import foreign
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.control import messages
-from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.beacon import local_addresses
+from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.control.settings import read_settings
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.errors import PeerLost
 
 if TYPE_CHECKING:
@@ -26,30 +30,36 @@ class Runtime:
     """Joining waits for every rank. With no launcher, the job is this process alone."""
 
     def __init__(self) -> None:
-        self._settings = read_settings(os.environ)
+        self.settings = read_settings(os.environ)
         self._link = DaemonLink.from_environment()
         self._attachment = None
         self._engines: WorkerEngines | None = None
         self._engines_lock = threading.Lock()
         job = None if self._link else foreign.detect(os.environ)
         if job and job.size > 1:
-            self._attachment = Attachment(job, self._settings)
-            self._settings = self._attachment.settings
+            self._attachment = Attachment(job, self.settings)
+            self.settings = self._attachment.settings
             self._link = DaemonLink(self._attachment.daemon_address, job.rank)
         if self._link:
-            rank = self._link.rank
-            self._generation, (descriptor, *self._doorbells) = _join(self._link)
+            self.generation, (descriptor, *self._doorbells) = _join(self._link)
         else:
-            rank, self._generation = 0, messages.Generation(1, RankTable.filling([1]))
-            descriptor = _core.create_segment([0], 1, 1, self._settings.fusion_bytes, 0)
+            self.generation = messages.Generation(1, RankTable.filling([1]))
+            descriptor = _core.create_segment([0], 1, 1, self.settings.fusion_bytes, 0)
             self._doorbells = []
-        table = self._generation.table
+        rank = self.generation.rank
+        place = self.generation.table.position(rank)
+        self.place_in_node = place.local_rank, place.local_size
+        self.daemon_address = self._link.address if self._link else None
+        self.is_asked_to_regroup = False
         try:
             doorbell = self._doorbells[0] if self._doorbells else -1
-            self.queue = _core.Queue(descriptor, table.position(rank).local_rank, doorbell)
+            self.queue = _core.Queue(descriptor, place.local_rank, doorbell)
         finally:
             os.close(descriptor)
         self.position = self._machines().position(rank)
+        if messages.ELASTIC_VARIABLE in os.environ:
+            slot = expected_position().local_rank  # It picks the GPU, so it never changes.
+            self.position = msgspec.structs.replace(self.position, local_rank=slot)
         if self._link:
             self._watcher = threading.Thread(target=self._watch_daemon, daemon=True)
             self._watcher.start()
@@ -89,8 +99,8 @@ class Runtime:
             os.close(self._doorbells.pop())
 
     def _machines(self) -> RankTable:
-        table = self._attachment.machines if self._attachment else self._generation.table
-        per_machine = self._settings.ranks_per_machine
+        table = self._attachment.machines if self._attachment else self.generation.table
+        per_machine = self.settings.ranks_per_machine
         if per_machine and table.size % per_machine == 0:
             return RankTable.filling([per_machine] * (table.size // per_machine))
         if per_machine:
@@ -101,38 +111,49 @@ class Runtime:
     def _choose_engines(self, is_mpi: bool) -> frozenset[str]:
         if self.position.size == 1:
             return frozenset()
-        if self._settings.engine == "mpi":
+        if self.settings.engine == "mpi":
             if not is_mpi:
                 self.leave()
                 raise ValueError("the MPI engine needs a job that mpirun started: use launch --mpi")
             from shoal.runtime.engines import mpi_world
 
             self._communicator = mpi_world.duplicate()
-        on_host = {"cpu"} if self._settings.engine in ("mpi", "gloo-workers") else set()
-        return frozenset(on_host if self._settings.gpu_through_host else on_host | {"cuda"})
+        on_host = {"cpu"} if self.settings.engine in ("mpi", "gloo-workers") else set()
+        return frozenset(on_host if self.settings.gpu_through_host else on_host | {"cuda"})
 
     def _open_engine(self, device: "torch.device") -> "Engine":
         from shoal.runtime.engines.store import BoardStore
 
         assert self._link
         rank, size = self.position.rank, self.position.size
+        board, address = (self._link.address, self.generation.number), self.generation.address
         if device.type == "cuda":
             from shoal.runtime.engines.nccl import NcclEngine
 
-            return NcclEngine(BoardStore(self._link.address, "nccl/"), rank, size)
-        if self._settings.engine == "mpi":
+            if interface := local_addresses().get(address):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+            return NcclEngine(BoardStore(*board, "nccl/"), rank, size)
+        if self.settings.engine == "mpi":
             from shoal.runtime.engines.mpi import MpiEngine
 
             return MpiEngine(self._communicator)
         from shoal.runtime.engines.gloo import GlooEngine
 
-        store = BoardStore(self._link.address, "workers/")
-        return GlooEngine(store, rank, size, self._generation.address)
+        return GlooEngine(BoardStore(*board, "workers/"), rank, size, address, GlooSockets())
 
     def _watch_daemon(self) -> None:
         assert self._link
-        self._link.wait_until_closed()
+        for _ in self._link.listen():
+            self.is_asked_to_regroup = True
         self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
+
+
+def expected_position() -> Position:
+    """Of an elastic job's worker before it has joined."""
+    size, slot, slots = (
+        int(os.environ[f"HOROVOD_{n}"]) for n in ("SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    )
+    return Position(size - 1, size, slot, slots, 0, 1, 0, 1)
 
 
 def _join(link: DaemonLink) -> tuple[messages.Generation, list[int]]:
@@ -140,6 +161,8 @@ def _join(link: DaemonLink) -> tuple[messages.Generation, list[int]]:
         reply, descriptors = link.ask(messages.Joined(link.rank))
         if isinstance(reply, messages.Refusal):
             raise PeerLost(reply.reason)
+        if isinstance(reply, messages.Dismissal):
+            raise SystemExit(reply.status)
     except BaseException:
         link.close()
         raise

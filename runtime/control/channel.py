@@ -2,36 +2,47 @@
 
 import asyncio
 import logging
+from typing import Any, Generic, TypeVar
 
 import zmq
 import zmq.asyncio
 
 from shoal.runtime.control import beacon, sockets
-from shoal.runtime.control.messages import Credentials, Order, Report
-from shoal.runtime.control.wire import Decoder, ProtocolError, encode
+from shoal.runtime.control.messages import Contact, Credentials
+from shoal.runtime.control.wire import Decoder, Message, ProtocolError, encode
 
 logger = logging.getLogger(__name__)
 
+M = TypeVar("M")
 
-class CoordinatorChannel:
-    """Make it inside a running event loop."""
+# A connection to a machine that vanished is replaced after this many milliseconds of silence.
+_SILENCE_MS = 3000
 
-    def __init__(self) -> None:
+
+class CoordinatorChannel(Generic[M]):
+    """Receives messages of the `expected` type or union. Make it inside a running event loop."""
+
+    def __init__(self, expected: Any) -> None:
         self._context = zmq.asyncio.Context()
         self._doorkeeper = sockets.Doorkeeper(self._context)
         self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.router_handover = True
         self._beacon: asyncio.Server | None = None
-        self._decoder = Decoder[Report](Report)
+        self._decoder = Decoder[M](expected)
 
     async def open(self, loopback: bool) -> Credentials:
+        """With new keys, on any port."""
         server_key, server_secret = zmq.curve_keypair()
         client_key, client_secret = zmq.curve_keypair()
-        self._doorkeeper.keys.add(client_key)
-        port = sockets.listen(self._socket, server_secret, loopback)
+        port = self.listen(server_secret, client_key, loopback)
         contact, self._beacon = await beacon.open_beacon(port, server_key, loopback)
         return Credentials(contact, client_key, client_secret)
 
-    async def receive(self) -> tuple[int, Report]:
+    def listen(self, secret_key: bytes, client_key: bytes, loopback: bool, port: int = 0) -> int:
+        self._doorkeeper.keys.add(client_key)
+        return sockets.listen(self._socket, secret_key, loopback, port)
+
+    async def receive(self) -> tuple[int, M]:
         """The next well-formed report, and the node that sent it."""
         while True:
             frames = await self._socket.recv_multipart()
@@ -41,34 +52,47 @@ class CoordinatorChannel:
             except (ProtocolError, ValueError) as error:
                 logger.warning("shoal: ignored a control message: %s", error)
 
-    def send(self, node: int, order: Order) -> None:
+    def send(self, node: int, order: Message) -> None:
         self._socket.send_multipart([b"%d" % node, encode(order)])
 
-    def close(self) -> None:
+    def close(self, linger_ms: int = 0) -> None:
         if self._beacon:
             self._beacon.close()
         self._doorkeeper.stop()
-        self._context.destroy()
+        self._context.destroy(linger_ms)
 
 
-class DaemonChannel:
-    def __init__(self) -> None:
+class DaemonChannel(Generic[M]):
+    def __init__(self, expected: Any) -> None:
         self._socket = zmq.asyncio.Context().socket(zmq.DEALER)
-        self._decoder = Decoder[Order](Order)
+        self._decoder = Decoder[M](expected)
 
     async def connect(self, node: int, credentials: Credentials) -> None:
         coordinator = credentials.coordinator
-        reached = await beacon.probe(coordinator)
-        if not reached:
-            raise OSError(
-                f"cannot reach the launcher at {' or '.join(coordinator.addresses)}; run it on a "
-                "machine that the hosts can connect to"
-            )
+        if coordinator.beacon_port:
+            address = await _find(coordinator)
+        else:  # The user named it, and it may come back on another machine.
+            address = coordinator.addresses[0]
+            self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = 500, _SILENCE_MS
+            self._socket.connect_timeout = _SILENCE_MS
+        self._socket.routing_id = b"%d" % node
         keys = (credentials.public_key, credentials.secret_key)
-        sockets.connect(self._socket, node, keys, coordinator, reached[0])
+        sockets.connect(self._socket, keys, coordinator.public_key, address, coordinator.port)
 
-    async def receive(self) -> Order:
+    async def receive(self) -> M:
         return self._decoder.decode(await self._socket.recv())
 
-    def send(self, report: Report) -> None:
+    def send(self, report: Message) -> None:
         self._socket.send(encode(report))
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._socket.context.destroy(linger_ms)
+
+
+async def _find(coordinator: Contact) -> str:
+    if reached := await beacon.probe(coordinator):
+        return reached[0]
+    raise OSError(
+        f"cannot reach the launcher at {' or '.join(coordinator.addresses)}; run it on a "
+        "machine that the hosts can connect to"
+    )

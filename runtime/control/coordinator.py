@@ -1,4 +1,4 @@
-"""Decides who is in the job and how it ends.
+"""Decides when a job of fixed size starts, and how it ends.
 
 This is a pure state machine: events and the time go in, and actions come out. It touches no socket,
 process or clock, so any schedule of events can be replayed in a test.
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.runtime.control import messages
-from shoal.runtime.control.messages import Exited, Joined, Notice, Ready, Register, Stalled
+from shoal.runtime.control.messages import Exited, Joined, Notice, Outcome, Ready, Register, Stalled
 from shoal.runtime.control.ranks import RankTable, describe_ranks
 from shoal.runtime.control.routes import NoRouteError, choose_addresses
 from shoal.runtime.control.settings import Settings
@@ -56,15 +56,7 @@ class Send:
     order: messages.Order
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The last action. `reason` is empty on success."""
-
-    status: int
-    reason: str = ""
-    last_words: bytes = b""
-
-
+# An Outcome is the last.
 Action = Send | Notice | Outcome
 
 
@@ -229,13 +221,11 @@ class Coordinator:
         return self._fail(self._outcome_of(exited))
 
     def _signal(self, number: int) -> list[Action]:
-        if number in FORWARDED_SIGNALS:
-            return self._to_all(messages.Signal(number))
         self._may_restart = False
         if self._failure:
             # Only the user's own impatience cuts the grace period short.
             return self._to_all(messages.Stop(signal.SIGKILL)) if number == signal.SIGINT else []
-        outcome = Outcome(128 + number, f"stopped by {_signal_name(number)}")
+        outcome = Outcome(128 + number, f"stopped by {messages.signal_name(number)}")
         return self._fail(outcome, number if number in STOP_SIGNALS else signal.SIGTERM)
 
     def _tick(self, now: float) -> list[Action]:
@@ -286,18 +276,8 @@ class Coordinator:
         return [Send(node, order) for node in self._registered]
 
     def _outcome_of(self, exited: Exited) -> Outcome:
-        if exited.status < 0:
-            status, how = 128 - exited.status, f"was killed by {_signal_name(-exited.status)}"
-        else:
-            status, how = exited.status, f"exited with status {exited.status}"
+        status, how = messages.describe_exit(exited.status)
         host = self._hosts[self._table.node_of(exited.rank)]
         where = f" on {host}" if len(self._hosts) > 1 else ""
         reason = f"rank {exited.rank} failed first{where}: it {how}"
         return Outcome(status, reason, exited.last_words)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

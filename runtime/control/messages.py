@@ -1,20 +1,21 @@
-"""Every message that the launcher, the daemons and the workers exchange."""
+"""The messages that the launcher, the daemons and the workers of every job exchange."""
 
 import logging
+import signal
 from typing import Literal
 
 import msgspec
 
+from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.wire import Message
 
 # Where a worker finds its daemon, and who it is there.
 DAEMON_VARIABLE = "SHOAL_DAEMON"
 RANK_VARIABLE = "SHOAL_RANK"
-
-
-class Message(msgspec.Struct, frozen=True, tag=True):
-    """Subclasses are tagged with their names, so that a union of them can be decoded."""
+# Set in an elastic job: to "late" for a worker that starts once training has, and else to "1".
+ELASTIC_VARIABLE = "SHOAL_ELASTIC"
 
 
 class Contact(msgspec.Struct, frozen=True):
@@ -62,6 +63,32 @@ class Bootstrap(Message, frozen=True):
     is_remote: bool = False
     credentials: Credentials | None = None
     program: Program | None = None
+    # The slots of a node in an elastic job, and None in any other.
+    capacity: int | None = None
+
+
+class Outcome(Message, frozen=True):
+    """How a job ends. `reason` is empty on success."""
+
+    status: int
+    reason: str = ""
+    last_words: bytes = b""
+    # If so, it ends only one node, which may join again as a new one.
+    is_eviction: bool = False
+
+
+def describe_exit(status: int) -> tuple[int, str]:
+    """A shell's status for a process's, in which a signal is negative, and the same in words."""
+    if status < 0:
+        return 128 - status, f"was killed by {signal_name(-status)}"
+    return status, f"exited with status {status}"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 # From a daemon to the coordinator.
@@ -135,8 +162,9 @@ class Generation(Message, frozen=True):
 
     number: int
     table: RankTable
-    # The daemon fills in its node's.
+    # The daemon fills in its node's, and the worker's.
     address: str = ""
+    rank: int = 0
 
 
 class Refusal(Message, frozen=True):
@@ -146,10 +174,14 @@ class Refusal(Message, frozen=True):
     reason: str
 
 
-class Signal(Message, frozen=True):
-    """Signal the workers, and go on."""
+class Dismissal(Message, frozen=True):
+    """From a daemon to a worker that wants to join: exit with this status instead."""
 
-    number: int
+    status: int
+
+
+class Regroup(Message, frozen=True):
+    """From a daemon to a member: commit and leave this generation at the next step."""
 
 
 class Stop(Message, frozen=True):
@@ -162,14 +194,23 @@ class Finish(Message, frozen=True):
     """Clean up and exit."""
 
 
+Order = Prepare | Start | Generation | Refusal | Stop | Finish
+
+
+# From the launcher to a daemon, on its standard input after the Bootstrap.
+
+
+class Signal(Message, frozen=True):
+    """Signal the workers, and go on."""
+
+    number: int
+
+
 class Answer(Message, frozen=True):
-    """The launcher's reply to a Request, which the daemon passes on."""
+    """The reply to a Request, which the daemon passes on."""
 
     rank: int
     data: bytes
-
-
-Order = Prepare | Start | Generation | Refusal | Signal | Stop | Finish | Answer
 
 
 # Between an engine and its daemon. Engines find each other through a board that all nodes share.
@@ -178,12 +219,25 @@ Order = Prepare | Start | Generation | Refusal | Signal | Stop | Finish | Answer
 class Post(Message, frozen=True):
     key: str
     value: bytes
+    generation: int
 
 
 class Lookup(Message, frozen=True):
     """Answered with the Post, once there is one."""
 
     key: str
+    generation: int
+
+
+StageName = Literal["entered", "synced", "committed", "finished", "erred"]
+
+
+class Stage(Message, frozen=True):
+    """Where a worker is in `elastic.run`. A commit whose `mark` is new shows progress."""
+
+    rank: int
+    name: StageName
+    mark: int = 0
 
 
 # From a daemon to the user's terminal, on its standard output. That path is apart from the control
@@ -220,15 +274,18 @@ class Fetch(Message, frozen=True):
 
 
 class Return(Message, frozen=True):
-    """The next piece of that function's result."""
+    """The next piece of that function's result. `final_rank` differs from `rank` after a resize."""
 
     rank: int
+    final_rank: int
+    offset: int
     data: bytes
 
 
 # What a worker asks of the launcher. Each gets one Answer.
 Request = Prompt | Fetch | Return
 # All that passes on a worker's socket, in each direction.
-Question = Joined | Post | Lookup | Request
-Reply = Generation | Refusal | Post | Answer
-Display = Output | Notice | Request
+Question = Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion
+Reply = Generation | Refusal | Dismissal | Regroup | Post | Answer | Held | Denied
+# A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
+Display = Output | Notice | Request | Outcome

@@ -46,6 +46,21 @@ class Settings(msgspec.Struct, frozen=True):
     gpu_through_host: bool = False
     # If set, this many consecutive ranks count as a machine, wherever they run.
     ranks_per_machine: int = 0
+    heartbeat_timeout: float = 5.0
+    elastic_timeout: float = 600.0
+    commit_interval: float = 10.0
+    # Bytes for all of a node's commits. Zero is whatever memory is available.
+    commit_memory: int = 0
+    state_dir: str = ""
+    # The cloud to ask about preemption, and an address to use in place of its own.
+    preemption_notice: str = ""
+    preemption_endpoint: str = ""
+    # The modules that workers are forked with.
+    preload: tuple[str, ...] = ()
+
+    @property
+    def is_on_loopback(self) -> bool:
+        return self.interfaces == ("lo",)
 
 
 def non_negative(text: str) -> float:
@@ -73,6 +88,10 @@ def _one_of(choices: Mapping[str, object]) -> Callable[[str], object]:
     return parse
 
 
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
 _engine = _one_of({name: name for name in get_args(EngineName)})
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "GRACE_PERIOD": ("grace_period", non_negative),
@@ -83,11 +102,19 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "FUSION_THRESHOLD": ("fusion_bytes", lambda text: int(non_negative(text))),
     "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
     "LOG_LEVEL": ("log_level", _one_of(_LEVELS)),
-    "GLOO_IFACE": ("interfaces", lambda text: tuple(text.replace(",", " ").split())),
+    "GLOO_IFACE": ("interfaces", _words),
     "CPU_OPERATIONS": ("engine", _engine),
     "ENGINE": ("engine", _engine),
     "OPS_ON_CPU": ("gpu_through_host", _one_of(_SWITCHES)),
     "NODES_PER_MACHINE": ("ranks_per_machine", lambda text: math.ceil(_positive(text))),
+    "HEARTBEAT_TIMEOUT": ("heartbeat_timeout", _positive),
+    "ELASTIC_TIMEOUT": ("elastic_timeout", _positive),
+    "COMMIT_INTERVAL": ("commit_interval", non_negative),
+    "COMMIT_MEMORY_MB": ("commit_memory", lambda text: int(_positive(text) * 2**20)),
+    "STATE_DIR": ("state_dir", str),
+    "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
+    "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
+    "PRELOAD": ("preload", _words),
 }
 
 

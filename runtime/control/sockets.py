@@ -7,8 +7,10 @@ import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from shoal.runtime.control.beacon import LOOPBACK
-from shoal.runtime.control.messages import Contact
 from shoal.runtime.control.wire import MAX_MESSAGE_BYTES
+
+# Public and secret.
+Keys = tuple[bytes, bytes]
 
 
 class Doorkeeper:
@@ -27,22 +29,20 @@ class Doorkeeper:
         self._authenticator.stop()
 
 
-def listen(socket: zmq.Socket[Any], secret_key: bytes, loopback: bool) -> int:
-    """Returns the port."""
+def listen(socket: zmq.Socket[Any], secret_key: bytes, loopback: bool, port: int = 0) -> int:
+    """Returns the port, which is chosen if it is 0."""
     _configure(socket, ipv6=not loopback)
     socket.curve_secretkey = secret_key
     socket.curve_server = True
-    return socket.bind_to_random_port(f"tcp://{LOOPBACK if loopback else '*'}")
+    socket.bind(f"tcp://{LOOPBACK if loopback else '*'}:{port or '*'}")
+    return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def connect(
-    socket: zmq.Socket[Any], node: int, keys: tuple[bytes, bytes], server: Contact, address: str
-) -> None:
-    _configure(socket, ipv6=":" in address)
-    socket.routing_id = b"%d" % node
-    socket.curve_serverkey = server.public_key
+def connect(socket: zmq.Socket[Any], keys: Keys, server_key: bytes, host: str, port: int) -> None:
+    _configure(socket, ipv6=":" in host)
+    socket.curve_serverkey = server_key
     socket.curve_publickey, socket.curve_secretkey = keys
-    socket.connect(f"tcp://{f'[{address}]' if ':' in address else address}:{server.port}")
+    socket.connect(f"tcp://{f'[{host}]' if ':' in host else host}:{port}")
 
 
 def _configure(socket: zmq.Socket[Any], ipv6: bool) -> None:

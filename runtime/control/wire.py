@@ -5,8 +5,6 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from shoal.runtime.control.messages import Message
-
 PROTOCOL_VERSION = 1
 # Room for the largest environment that Linux lets a process have.
 MAX_MESSAGE_BYTES = 16 << 20
@@ -19,6 +17,10 @@ GREETING = b"\0shoal daemon\n"
 _HEADER = struct.Struct("!2sHI")
 
 M = TypeVar("M")
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """Subclasses are tagged with their names, so that a union of them can be decoded."""
 
 
 class ProtocolError(Exception):

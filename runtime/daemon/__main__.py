@@ -25,13 +25,27 @@ def main() -> int:
         from shoal.runtime.daemon.attached import serve_attached
 
         return serve_attached()
+    # Slurm may send these to every process. Unlike ignoring, a handler is not inherited.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
     descendants.adopt_orphans()
     if daemon := os.fork():
         return keep(daemon)
-    # Imported after the fork, so that the keeper stays small.
-    from shoal.runtime.daemon.daemon import serve
-
     return serve()
+
+
+def serve() -> int:
+    # Imported after the fork, so that the keeper stays small.
+    from shoal.runtime.control.messages import Bootstrap
+    from shoal.runtime.daemon.elastic import ElasticDaemon
+    from shoal.runtime.daemon.fixed import FixedDaemon
+    from shoal.runtime.daemon.standard_input import run_daemon
+
+    async def run(bootstrap: Bootstrap) -> None:
+        await (FixedDaemon if bootstrap.capacity is None else ElasticDaemon)(bootstrap).run()
+
+    descendants.adopt_orphans()
+    return run_daemon(run)
 
 
 if __name__ == "__main__":

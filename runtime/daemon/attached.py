@@ -12,7 +12,7 @@ import sys
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import messages
 from shoal.runtime.control.messages import Bootstrap
-from shoal.runtime.control.wire import encode
+from shoal.runtime.control.wire import Message, encode
 from shoal.runtime.daemon.node import Event, Node
 from shoal.runtime.daemon.standard_input import read_message, run_daemon
 
@@ -38,12 +38,13 @@ class AttachedDaemon:
                     await self._joined.acquire()
         except TimeoutError:
             raise OSError("not all of this node's ranks reached their daemon") from None
-        self._node.form(messages.Generation(1, start.table))
+        self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
         watching = asyncio.create_task(self._node.watch_for_stalls())
         await self._node.wait_for_abort()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._node.dismissed.wait(), FAREWELL_LIMIT)
         watching.cancel()
+        await asyncio.to_thread(self._node.commits.store.flush, FAREWELL_LIMIT)
         self._node.close()
 
     def _on_event(self, event: Event) -> None:
@@ -64,6 +65,6 @@ def serve_attached() -> int:
     return run_daemon(main)
 
 
-def _write(message: messages.Message) -> None:
+def _write(message: Message) -> None:
     with os.fdopen(1, "wb", closefd=False) as output:
         output.write(encode(message))

@@ -18,6 +18,11 @@ _SEND_TIMEOUT = 1.0
 OnMessage = Callable[["Client", Question], None]
 
 
+def is_own_user(connection: socket.socket) -> bool:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
+
+
 class Client:
     """One connection. `on_close` runs when its process closes it or dies."""
 
@@ -76,9 +81,7 @@ class Listener:
 
     def _accept(self) -> None:
         connection, _ = self._socket.accept()
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        _, user, _ = _CREDENTIALS.unpack(peer)
-        if user == os.geteuid():
+        if is_own_user(connection):
             Client(connection, self._on_message)
         else:
             connection.close()

@@ -2,15 +2,19 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from shoal.runtime.control.beacon import local_addresses
-from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Bootstrap, Program, Start
+from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Program, Start
+from shoal.runtime.control.ranks import Position
 
 if TYPE_CHECKING:
     from shoal.runtime.daemon.node import Node
+
+Variables = Mapping[str, object]
 
 # These describe the machine or the login, so each host keeps its own.
 _PER_HOST = (
@@ -41,26 +45,45 @@ def localize(program: Program) -> Program:
     return msgspec.structs.replace(program, command=command, environment=environment)
 
 
+def fixed_job_variables(
+    start: Start, address: str, max_restarts: int
+) -> tuple[Variables, Variables]:
+    """What torch.distributed needs: those that the user may override, and the others."""
+    unless_set = {}
+    if interface := local_addresses().get(address):
+        # Without "=", NCCL takes it as a prefix.
+        unless_set = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return unless_set, {
+        "MASTER_ADDR": start.addresses[0],
+        "MASTER_PORT": start.master_port,
+        "TORCHELASTIC_RUN_ID": start.run_id,
+        "TORCHELASTIC_RESTART_COUNT": start.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+
+
 def worker_environment(
-    inherited: dict[bytes, bytes], bootstrap: Bootstrap, start: Start, node: "Node", rank: int
+    program: Program,
+    host: str,
+    node: "Node",
+    position: Position,
+    unless_set: Variables,
+    always: Variables,
 ) -> dict[bytes, bytes]:
-    position = start.table.position(rank)
+    rank = position.rank
     unless_set = {
-        "OMP_NUM_THREADS": max(1, node.cores // position.local_size),
+        "OMP_NUM_THREADS": max(1, node.cores // max(1, position.local_size)),
         "PYTHONUNBUFFERED": 1,
         "PYTHONFAULTHANDLER": 1,
         "PYTHONBREAKPOINT": "shoal.runtime.client.debugger.set_trace",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        **unless_set,
     }
-    if interface := local_addresses().get(node.address):
-        unless_set["GLOO_SOCKET_IFNAME"] = interface
-        unless_set["NCCL_SOCKET_IFNAME"] = (
-            f"={interface}"  # Without "=", NCCL takes it as a prefix.
-        )
     always = {
         DAEMON_VARIABLE: node.workers_address,
         RANK_VARIABLE: rank,
-        "HOROVOD_HOSTNAME": bootstrap.host,
+        "HOROVOD_HOSTNAME": host,
         "HOROVOD_RANK": rank,
         "HOROVOD_SIZE": position.size,
         "HOROVOD_LOCAL_RANK": position.local_rank,
@@ -76,15 +99,10 @@ def worker_environment(
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": position.size,
-        "MASTER_ADDR": start.addresses[0],
-        "MASTER_PORT": start.master_port,
-        "TORCHELASTIC_RUN_ID": start.run_id,
-        "TORCHELASTIC_RESTART_COUNT": start.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": bootstrap.settings.max_restarts,
-        "TORCHELASTIC_USE_AGENT_STORE": False,
+        **always,
     }
-    return _encoded(unless_set) | inherited | _encoded(always)
+    return _encoded(unless_set) | program.environment | _encoded(always)
 
 
-def _encoded(variables: dict[str, object]) -> dict[bytes, bytes]:
+def _encoded(variables: Variables) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(str(value)) for name, value in variables.items()}

@@ -4,30 +4,45 @@ import asyncio
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import AbortCause
+from shoal.runtime.commits.messages import (
+    Denied,
+    Held,
+    Newest,
+    Obtain,
+    Reserve,
+    VaultQuestion,
+    Written,
+)
 from shoal.runtime.control import messages
 from shoal.runtime.control.beacon import LOOPBACK
 from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Notice, Refusal
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.daemon.board import Board
 from shoal.runtime.daemon.clients import Client, Listener
-from shoal.runtime.daemon.peers import Peers
+from shoal.runtime.daemon.commits import CommitService
+from shoal.runtime.daemon.peers import Peers, open_engine
 from shoal.runtime.daemon.stalls import StallWatch
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.machine import usable_cores
 from shoal.runtime.network.bridge import Bridge, BridgeHooks
 from shoal.runtime.network.exchange import EXCHANGE_BYTES
 from shoal.runtime.network.messages import Holdup
+from shoal.runtime.network.star import HUB
 
-Event = Joined | messages.Stalled | Notice | messages.Request
+Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request
 
 
 class Node:
-    """Owns each generation's shared memory and bridge. `on_event` gets what it cannot decide."""
+    """Owns the commits, and each generation's shared memory and bridge.
+
+    `on_event` gets what it cannot decide. Workers are known by the rank that they started with.
+    """
 
     def __init__(self, bootstrap: Bootstrap, on_event: Callable[[Event], None]) -> None:
         self._bootstrap = bootstrap
@@ -35,71 +50,97 @@ class Node:
         self._on_event = on_event
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._on_question)
-        self._peers = Peers(bootstrap) if bootstrap.nodes > 1 else None
+        self.commits = CommitService(self._settings, on_event, self._on_courier_failure)
+        may_have_peers = bootstrap.nodes > 1 or bootstrap.capacity is not None
+        self.peers = Peers(bootstrap, self.commits.store.vault) if may_have_peers else None
         self._members: dict[int, Client] = {}
         self._joining: set[int] = set()
+        self._unasked: list[Client] = []
         self._requesters: dict[int, Client] = {}
         self._segment: _core.Segment | None = None
         self._bridge: Bridge | None = None
-        self._board = Board()
+        self._board = Board(0)
         self.workers_address = self._listener.address
         self.address = LOOPBACK
         # This node's share of the machine.
-        self.cores = usable_cores()
+        self.cores = self._machine_cores = usable_cores()
         # Set once the generation has ended and no other node needs this one for it.
         self.dismissed = asyncio.Event()
+        self.on_network_failure: Callable[[str], None]
+        self.on_network_failure = lambda reason: on_event(Notice(reason, logging.ERROR))
 
     async def register(self) -> messages.Register:
-        contact = await self._peers.open() if self._peers else None
+        contact = await self.peers.open() if self.peers else None
         return messages.Register(contact, self.workers_address)
 
     async def prepare(self, prepare: messages.Prepare) -> list[list[str]]:
-        self._end_generation()
+        self.end_generation()
         self._members.clear()
         self._joining.clear()
-        return await self._peers.probe(prepare.contacts) if self._peers else []
+        return await self.peers.probe(prepare.contacts) if self.peers else []
 
     def start(self, table: RankTable, addresses: list[str]) -> None:
-        self.address = addresses[self._bootstrap.node]
-        if self._peers:
-            self._peers.connect(addresses)
-            nearby = sum(len(table.nodes[node]) for node in self._peers.neighbours())
-            self.cores = usable_cores() * len(table.nodes[self._bootstrap.node]) // nearby
+        """For a job of fixed size."""
+        node = self._bootstrap.node
+        self.address = addresses[node]
+        self.commits.store.take_charge(saves=node == HUB)
+        if self.peers:
+            self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
+            self.peers.load_engine()
+            nearby = sum(len(table.nodes[other]) for other in self.peers.neighbours())
+            self.share_cores(len(table.nodes[node]), nearby)
 
-    def form(self, generation: Generation) -> None:
-        self._end_generation()
-        ranks = generation.table.nodes[self._bootstrap.node]
+    def share_cores(self, own_ranks: int, ranks_on_machine: int) -> None:
+        self.cores = self._machine_cores * own_ranks // max(1, own_ranks, ranks_on_machine)
+
+    def form(self, generation: Generation, node: int, workers: Sequence[int] = ()) -> None:
+        """`workers` are in the order of their new ranks. Leave them out if those are the same."""
+        self.end_generation()
+        ranks, spans_nodes = generation.table.nodes[node], len(generation.table.nodes) > 1
         fusion_bytes = self._settings.fusion_bytes
         descriptor = _core.create_segment(
-            ranks,
-            generation.table.size,
-            self.cores,
-            fusion_bytes,
-            EXCHANGE_BYTES if self._peers else 0,
+            ranks, generation.table.size, self.cores, fusion_bytes, EXCHANGE_BYTES * spans_nodes
         )
-        self._segment, self._board = _core.Segment(descriptor), Board()
-        self._joining.clear()
+        self._segment, self._board = _core.Segment(descriptor), Board(generation.number)
         descriptors = [descriptor]
-        if self._peers:
-            node, hooks = self._bootstrap.node, self._hooks(self._peers, self._board)
+        if spans_nodes:
+            assert self.peers
+            assert self.peers.hub
+            self.peers.star.connect(node, *self.peers.hub)
+            hooks = self._hooks(generation, node)
             self._bridge = Bridge(
-                self._peers.star, node, generation, descriptor, fusion_bytes, hooks
+                self.peers.star, node, generation, descriptor, fusion_bytes, hooks
             )
             descriptors.append(self._bridge.doorbell)
-        for rank in ranks:
-            client = self._members[rank]
+        for worker, rank in zip(workers or ranks, ranks, strict=True):
+            self._joining.discard(worker)
+            self._unasked.append(client := self._members[worker])
             client.on_close = functools.partial(self._on_close, self._board, rank)
             if client.closed:
                 client.on_close()
-            client.send(msgspec.structs.replace(generation, address=self.address), descriptors)
+            addressed = msgspec.structs.replace(generation, address=self.address, rank=rank)
+            client.send(addressed, descriptors)
         os.close(descriptor)
 
-    def reply(self, reply: Refusal | messages.Answer) -> None:
-        if isinstance(reply, Refusal):
-            self._joining.discard(reply.rank)
-        clients = self._members if isinstance(reply, Refusal) else self._requesters
-        if client := clients.pop(reply.rank, None):
+    def ask_to_regroup(self) -> None:
+        while self._unasked:
+            self._unasked.pop().send(messages.Regroup())
+
+    def reply(self, worker: int, reply: Refusal | messages.Dismissal | messages.Answer) -> None:
+        if isinstance(reply, messages.Answer):
+            client = self._requesters.pop(worker, None)
+        else:
+            client = self.forget(worker)
+        if client:
             client.send(reply)
+
+    def forget(self, worker: int) -> Client | None:
+        self._joining.discard(worker)
+        return self._members.pop(worker, None)
+
+    def wait_signature(self) -> tuple[int, bytes] | None:
+        is_live = self._segment and not self._segment.ending()
+        return self._bridge.wait_signature() if self._bridge and is_live else None
 
     def abort(self, cause: AbortCause, rank: int = -1) -> int | None:
         """Returns the rank whose leaving ended the generation first, if one did."""
@@ -107,6 +148,7 @@ class Node:
             return None
         self._segment.abort(cause, rank)
         self._board.close()
+        self.commits.cancel_fetch()
         if self._bridge:
             self._bridge.wake()
         else:
@@ -120,12 +162,14 @@ class Node:
         self.abort(AbortCause.DAEMON_LOST)  # The first cause stands. This passes it on.
 
     def close(self) -> None:
-        self._end_generation()
-        if self._peers:
-            self._peers.star.close()
+        self.end_generation()
+        if self.peers:
+            self.peers.close()
 
     async def watch_for_stalls(self) -> None:
         watch, board = StallWatch(self._settings), self._board
+        if not watch.interval:
+            await asyncio.Event().wait()
         while watch.interval:
             await asyncio.sleep(watch.interval)
             if self._board is not board:
@@ -135,27 +179,41 @@ class Node:
             if finding := watch.observe(holdups, self._loop.time()):
                 self._on_event(finding)
 
-    def _hooks(self, peers: Peers, board: Board) -> BridgeHooks:
-        def on_loop(function: Callable[..., None], *arguments: object) -> None:
-            self._loop.call_soon_threadsafe(function, *arguments)
-
-        def on_failure(reason: str) -> None:
-            text = f"{self._bootstrap.host} lost its connection to the other nodes: {reason}"
-            on_loop(self._on_event, Notice(text, logging.ERROR))
-
-        return BridgeHooks(
-            open_engine=functools.partial(peers.open_engine, self.workers_address, self.address),
-            on_post=functools.partial(on_loop, board.put),
-            on_failure=on_failure,
-            on_dismissed=functools.partial(on_loop, self.dismissed.set),
-        )
-
-    def _end_generation(self) -> None:
+    def end_generation(self) -> None:
         self.abort(AbortCause.DAEMON_LOST)
         if self._bridge:
             self._bridge.stop()
         self._segment = self._bridge = None
+        self._unasked.clear()
         self.dismissed.clear()
+
+    def _hooks(self, generation: Generation, node: int) -> BridgeHooks:
+        def on_loop(function: Callable[..., None], *arguments: object) -> None:
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+        board, connections = self._board, GlooSockets()
+        where = (self.workers_address, generation.number), node, len(generation.table.nodes)
+        return BridgeHooks(
+            open_engine=functools.partial(open_engine, *where, self.address, connections),
+            abort_engine=connections.cut,
+            on_post=functools.partial(on_loop, board.put),
+            on_abort=functools.partial(on_loop, self._on_bridge_abort, board),
+            on_failure=functools.partial(on_loop, self._on_bridge_failure, board),
+            on_dismissed=functools.partial(on_loop, self.dismissed.set),
+        )
+
+    def _on_bridge_abort(self, board: Board) -> None:
+        if board is self._board:
+            self.abort(AbortCause.MEMBER_LOST)  # The first cause stands.
+
+    def _on_bridge_failure(self, board: Board, reason: str) -> None:
+        if board is self._board:
+            host = self._bootstrap.host
+            self.on_network_failure(f"{host} lost its connection to the other nodes: {reason}")
+
+    def _on_courier_failure(self, reason: str) -> None:
+        self.abort(AbortCause.MEMBER_LOST)
+        self._on_bridge_failure(self._board, reason)
 
     def _on_close(self, board: Board, rank: int) -> None:
         # The board tells this generation from a later one. A rank that left in good order has given
@@ -173,11 +231,25 @@ class Node:
                 if rank not in self._joining:
                     self._joining.add(rank)
                     self._on_event(question)
+            case messages.Post() | messages.Lookup() if question.generation != self._board.number:
+                client.send(Refusal(-1, "the generation has ended"))
             case messages.Post():
                 (self._bridge.post if self._bridge else self._board.put)(question)
                 client.send(question)
             case messages.Lookup(key):
                 self._board.look_up(key, client)
+            case Reserve() | Written() | Newest() | Obtain():
+                self._ask_vault(client, question)
+            case messages.Stage() | Notice():
+                self._on_event(question)
+                client.send(Held())
             case _:
                 self._requesters[question.rank] = client
                 self._on_event(question)
+
+    def _ask_vault(self, client: Client, question: VaultQuestion) -> None:
+        if isinstance(question, Obtain) and (not self._segment or self._segment.ending()):
+            client.send(Denied("PeerLost", "the generation has ended"))
+        else:
+            courier = self.peers.courier if self.peers else None
+            self.commits.ask(client, question, courier, self.address)

@@ -3,11 +3,17 @@
 import asyncio
 import importlib
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shoal.runtime.control import beacon
+import zmq
+
+from shoal.runtime.commits.courier import Courier
+from shoal.runtime.commits.vault import Vault
+from shoal.runtime.control import beacon, sockets
 from shoal.runtime.control.messages import Bootstrap, Contact
-from shoal.runtime.network.star import HUB, Star
+from shoal.runtime.engines.gloo_sockets import GlooSockets
+from shoal.runtime.network.star import Star
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
@@ -16,23 +22,32 @@ _PROBES_AT_ONCE = 64
 
 
 class Peers:
-    def __init__(self, bootstrap: Bootstrap) -> None:
+    def __init__(self, bootstrap: Bootstrap, vault: Vault) -> None:
         self._bootstrap = bootstrap
-        self.star = Star(bootstrap.node, bootstrap.loopback)
-        self._contacts: list[Contact] = []
+        # With the job's own keys, a node that comes later needs no introduction.
+        job = bootstrap.credentials
+        self._keys = (job.public_key, job.secret_key) if job else zmq.curve_keypair()
+        self._context = zmq.Context()
+        self._doorkeeper = sockets.Doorkeeper(self._context)
+        self._doorkeeper.keys.add(self._keys[0])
+        self.star = Star(self._context, self._keys, bootstrap.loopback)
+        self.courier = Courier(self._context, self._keys, bootstrap.loopback, vault)
+        self.contacts: list[Contact] = []
+        # Node 0 of the next generation, and its address.
+        self.hub: tuple[Contact, str] | None = None
+        self._loading: threading.Thread | None = None
+        self.has_engine = False
 
     async def open(self) -> Contact:
+        bootstrap = self._bootstrap
         contact, self._beacon = await beacon.open_beacon(
-            self.star.port,
-            self.star.public_key,
-            self._bootstrap.loopback,
-            self._bootstrap.settings.interfaces,
+            self.star.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
         )
         return contact
 
     async def probe(self, contacts: list[Contact]) -> list[list[str]]:
-        self._contacts = contacts
-        self.star.admit(contacts)
+        self.contacts = contacts
+        self._doorkeeper.keys.update(contact.public_key for contact in contacts)
         turns = asyncio.Semaphore(_PROBES_AT_ONCE)
 
         async def reach(node: int) -> list[str]:
@@ -41,21 +56,36 @@ class Peers:
 
         return await asyncio.gather(*map(reach, range(len(contacts))))
 
-    def connect(self, addresses: list[str]) -> None:
-        self.star.connect(self._contacts[HUB], addresses[HUB])
-        if self._bootstrap.settings.engine in (None, "gloo"):
-            # It takes seconds, as the workers' own imports do, so it starts with theirs.
-            engine = "shoal.runtime.engines.gloo"
-            threading.Thread(target=importlib.import_module, args=[engine], daemon=True).start()
+    def load_engine(self, then: Callable[[], object] = lambda: None) -> None:
+        """It takes seconds, as the workers' own imports do, so it starts with theirs."""
+
+        def load() -> None:
+            if self._bootstrap.settings.engine in (None, "gloo"):
+                importlib.import_module("shoal.runtime.engines.gloo")
+            self.has_engine = True
+            then()
+
+        if self._loading is None:
+            self._loading = threading.Thread(target=load, daemon=True)
+            self._loading.start()
 
     def neighbours(self) -> list[int]:
         """The nodes on this machine, this one included."""
-        machine = self._contacts[self._bootstrap.node].machine
-        return [node for node, contact in enumerate(self._contacts) if contact.machine == machine]
+        machine = self.contacts[self._bootstrap.node].machine
+        return [node for node, contact in enumerate(self.contacts) if contact.machine == machine]
 
-    def open_engine(self, workers_address: str, address: str) -> "Engine":
-        from shoal.runtime.engines.gloo import GlooEngine
-        from shoal.runtime.engines.store import BoardStore
+    def close(self) -> None:
+        """Waits briefly for what is still to be sent."""
+        self._doorkeeper.stop()
+        self.courier.close()
+        self.star.close()
+        self._context.term()
 
-        store = BoardStore(workers_address, "daemons/")
-        return GlooEngine(store, self._bootstrap.node, self._bootstrap.nodes, address)
+
+def open_engine(
+    board: tuple[str, int], node: int, nodes: int, address: str, connections: GlooSockets
+) -> "Engine":
+    from shoal.runtime.engines.gloo import GlooEngine
+    from shoal.runtime.engines.store import BoardStore
+
+    return GlooEngine(BoardStore(*board, "daemons/"), node, nodes, address, connections)

@@ -6,18 +6,23 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.control.messages import Answer, Bootstrap, Prepare, Signal, Start
 from shoal.runtime.control.wire import Decoder, ProtocolError
 
 M = TypeVar("M")
 
 
+_Incoming = Bootstrap | Prepare | Start | Signal | Answer
+# One for the whole stream, since a read may end in the middle of a message.
+decoder = Decoder[_Incoming](_Incoming)
+
+
 def read_message(expected: type[M]) -> M:
-    """Waits for one message. The sender must wait for a reply before it sends another."""
-    decoder = Decoder[M](expected)
+    """Waits for one message. Signals that come with it are dropped, as there are no workers yet."""
     while data := os.read(0, 1 << 16):
         for message in decoder.feed(data):
-            return message
+            if isinstance(message, expected):
+                return message
     raise ProtocolError("whoever started the daemon has gone")
 
 

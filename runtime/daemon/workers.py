@@ -5,9 +5,12 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import psutil
 
 from shoal.runtime.daemon import descendants
+from shoal.runtime.daemon.forks import ForkServer
 from shoal.runtime.daemon.relay import OutputPipe, Relay
 
 _TRACEBACK_STARTS = (b"Traceback (most recent call last)", b"Fatal Python error")
@@ -18,54 +21,86 @@ _TAIL_LINES = 10
 class Workers:
     """Calls `on_exit(rank, status, last_words)` once per worker, even one that cannot start."""
 
-    def __init__(self, relay: Relay, on_exit: Callable[[int, int, bytes], None]) -> None:
+    def __init__(
+        self, relay: Relay, preload: Sequence[str], on_exit: Callable[[int, int, bytes], None]
+    ) -> None:
         self._relay = relay
+        self._preload = preload
         self._on_exit = on_exit
-        self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+        # Each worker's rank by its process id. A Popen must be told that it has been reaped.
+        self._running: dict[int, int] = {}
+        self._started: dict[int, subprocess.Popen[bytes]] = {}
+        self._groups: dict[int, int] = {}
         self._pipes: dict[int, tuple[OutputPipe, OutputPipe]] = {}
+        self._forks: ForkServer | None = None
+        self._doomed: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        self._kill_timers: list[asyncio.TimerHandle] = []
+        self._kill_timers: dict[int | None, asyncio.TimerHandle] = {}
         self.all_exited = asyncio.Event()
         self.all_exited.set()
 
     def start(self, rank: int, command: list[bytes], environment: dict[bytes, bytes]) -> None:
+        for pipe in self._pipes.get(rank, ()):
+            pipe.close()
+        (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
+        self._pipes[rank] = (
+            OutputPipe(rank, "stdout", os.fdopen(stdout, "rb"), self._relay),
+            OutputPipe(rank, "stderr", os.fdopen(stderr, "rb"), self._relay),
+        )
         try:
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                process_group=0,
-            )
+            self._spawn(rank, command, environment, [to_stdout, to_stderr])
+            self.all_exited.clear()
         except OSError as error:
             # The statuses that a shell gives.
             status = 127 if isinstance(error, FileNotFoundError) else 126
             self._on_exit(rank, status, b"cannot run %s: %s" % (command[0], _reason(error)))
-            return
-        assert process.stdout
-        assert process.stderr
-        self._running[process.pid] = (rank, process)
-        self._pipes[rank] = (
-            OutputPipe(rank, "stdout", process.stdout, self._relay),
-            OutputPipe(rank, "stderr", process.stderr, self._relay),
-        )
-        self.all_exited.clear()
+        finally:
+            os.close(to_stdout)
+            os.close(to_stderr)
 
     def signal(self, number: int) -> None:
         """Signals the workers alone, since their children may have no handler."""
         for pid in self._running:
             os.kill(pid, number)
 
-    def stop(self, number: int, grace_period: float) -> None:
-        """Signals each worker's process group, as a terminal would, and later kills the worker."""
+    def stop(self, number: int, grace_period: float, with_children: bool) -> None:
+        """Signals each worker, or its process group as a terminal would, and later kills it."""
+        if self._forks:
+            self._doomed.update(self._forks.unborn)
+            os.kill(self._forks.process.pid, signal.SIGKILL)
         for pid in self._running:
             # Without its group, the worker has moved to another and is killed below.
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, number)
-                os.killpg(pid, signal.SIGCONT)
-        self._kill_timers.append(self._loop.call_later(grace_period, self.signal, signal.SIGKILL))
+                for each in (number, signal.SIGCONT):
+                    (os.killpg if with_children else os.kill)(pid, each)
+        if None not in self._kill_timers:
+            self._kill_timers[None] = self._loop.call_later(
+                grace_period, self.signal, signal.SIGKILL
+            )
+
+    def end(self, rank: int, grace_period: float) -> None:
+        """Kills one worker, unless it has exited by then."""
+        pid = next((pid for pid, each in self._running.items() if each == rank), None)
+        if pid is None:
+            self._doomed.add(rank)
+            return
+        if earlier := self._kill_timers.get(pid):
+            earlier.cancel()
+        self._kill_timers[pid] = self._loop.call_later(grace_period, os.kill, pid, signal.SIGKILL)
+
+    def end_children(self, rank: int) -> None:
+        """Call this from `on_exit`, for what the worker left in its process group."""
+        with contextlib.suppress(KeyError, ProcessLookupError, PermissionError):
+            os.killpg(self._groups.pop(rank), signal.SIGTERM)
+
+    def frozen(self) -> list[int]:
+        """The workers that a signal has stopped."""
+        return [
+            rank
+            for pid, rank in self._running.items()
+            if psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        ]
 
     def drain_output(self, rank: int) -> None:
         for pipe in self._pipes.get(rank, ()):
@@ -73,23 +108,64 @@ class Workers:
 
     def clear_away(self) -> None:
         """Ends what the workers left running, once they have all exited."""
+        if self._forks:
+            os.kill(self._forks.process.pid, signal.SIGKILL)
+            self._close_forks(self._forks, -signal.SIGKILL)
         descendants.end_all()
         while self._kill_timers:
-            self._kill_timers.pop().cancel()
+            self._kill_timers.popitem()[1].cancel()
         while self._pipes:
             for pipe in self._pipes.popitem()[1]:
                 pipe.close()
 
+    def _spawn(
+        self, rank: int, command: list[bytes], environment: dict[bytes, bytes], outputs: list[int]
+    ) -> None:
+        self._doomed.discard(rank)
+        if self._preload:
+            if self._forks is None:
+                self._forks = ForkServer(command, environment, self._preload, self._on_birth)
+            self._forks.fork(rank, environment, outputs)
+            return
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=outputs[0],
+            stderr=outputs[1],
+            process_group=0,
+        )
+        self._started[process.pid] = process
+        self._on_birth(rank, process.pid)
+
+    def _on_birth(self, rank: int, pid: int) -> None:
+        self._running[pid], self._groups[rank] = rank, pid
+        if rank in self._doomed:
+            os.kill(pid, signal.SIGKILL)
+
+    def _close_forks(self, forks: ForkServer, status: int) -> None:
+        unborn, self._forks, forks.process.returncode = forks.unborn, None, status
+        words = last_words(forks.close())
+        for rank in unborn:
+            self._groups.pop(rank, None)
+            self._on_exit(rank, status or 1, words)
+
     def _reap(self) -> None:
         for pid, status in descendants.reap():
-            if pid in self._running:
-                rank, process = self._running.pop(pid)
-                process.returncode = status
+            if self._forks:
+                self._forks.collect()
+                if pid == self._forks.process.pid:
+                    self._close_forks(self._forks, status)
+            if pid in self._started:
+                self._started.pop(pid).returncode = status
+            if timer := self._kill_timers.pop(pid, None):
+                timer.cancel()
+            if (rank := self._running.pop(pid, None)) is not None:
                 self.drain_output(rank)
                 self._on_exit(
                     rank, status, last_words(self._pipes[rank][1].tail) if status else b""
                 )
-        if not self._running:
+        if not self._running and not (self._forks and self._forks.unborn):
             self.all_exited.set()
 
 

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from shoal.runtime import _core
 from shoal.runtime.engines.engine import Engine
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.store import BoardStore
 
 # Shoal has its own stall warning and limit, and a peer's death is noticed without this.
 _TIMEOUT = timedelta(days=7)
+# Waiting for a peer to connect cannot be cut short, so this is how long an abandoned thread lasts.
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class GlooEngine(Engine):
@@ -19,14 +22,26 @@ class GlooEngine(Engine):
     kernels do the arithmetic. So members combine in order, and 16-bit floats in float32.
     """
 
-    def __init__(self, store: BoardStore, rank: int, size: int, address: str) -> None:
+    def __init__(
+        self, store: BoardStore, rank: int, size: int, address: str, sockets: GlooSockets
+    ) -> None:
+        """Another thread may cut `sockets` meanwhile, which makes this raise."""
         super().__init__(rank, size)
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout = _TIMEOUT
-        options._threads = 1
         self._store = store
-        self._group = dist.ProcessGroupGloo(store, rank, size, options)
+        self._sockets = sockets
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout = _CONNECT_TIMEOUT
+        options._threads = 1
+        try:
+            with sockets.noting_listener():
+                options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            # This also waits for slow members, in a way that an abort can end.
+            store.set(f"listener/{rank}", sockets.listener)
+            sockets.note_peers(store.get(f"listener/{member}") for member in range(size))
+            self._group = dist.ProcessGroupGloo(store, rank, size, options)
+        except BaseException:
+            store.close()
+            raise
         self._peers = [(rank + distance) % size for distance in range(1, size)]
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -47,12 +62,15 @@ class GlooEngine(Engine):
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank = root
+        options.rootRank, options.timeout = root, _TIMEOUT
         self._group.broadcast([_bytes(tensor)], options).wait()  # type: ignore[attr-defined]
 
     def close(self) -> None:
         del self._group
         self._store.close()
+
+    def abort(self) -> None:
+        self._sockets.cut()
 
     def _exchange(self, send: list[Tensor], receive: list[Tensor]) -> None:
         # Receives come first. Gloo sends only after the peer's "ready", which must not be queued
@@ -61,7 +79,7 @@ class GlooEngine(Engine):
         works = [group.recv([receive[peer]], peer, 0) for peer in self._peers if len(receive[peer])]  # type: ignore[attr-defined]
         works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]
         for work in works:
-            work.wait()
+            work.wait(_TIMEOUT)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -13,16 +13,18 @@ from shoal.runtime.errors import PeerLost
 class BoardStore(Store):
     """Uses the daemons' board, which opens no port, and fails a wait when the generation ends."""
 
-    def __init__(self, daemon_address: str, prefix: str) -> None:
+    def __init__(self, daemon_address: str, generation: int, prefix: str) -> None:
         super().__init__()
         self._link = DaemonLink(daemon_address, rank=-1)
+        self._generation = generation
         self._prefix = prefix
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._ask(Post(self._prefix + key, value.encode() if isinstance(value, str) else value))
+        data = value.encode() if isinstance(value, str) else value
+        self._ask(Post(self._prefix + key, data, self._generation))
 
     def get(self, key: str) -> bytes:
-        return self._ask(Lookup(self._prefix + key))
+        return self._ask(Lookup(self._prefix + key, self._generation))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:

@@ -39,7 +39,10 @@ class BridgeHooks:
     """Called on the bridge's threads."""
 
     open_engine: "Callable[[], Engine]"
+    # Ends any wait in that engine, or for it.
+    abort_engine: Callable[[], None]
     on_post: Callable[[Post], None]
+    on_abort: Callable[[], None]
     on_failure: Callable[[str], None]
     on_dismissed: Callable[[], None]
 
@@ -89,6 +92,11 @@ class Bridge:
         self._outgoing.append(letter)
         self.wake()
 
+    def wait_signature(self) -> tuple[int, bytes] | None:
+        """Stays the same for as long as one wait for other nodes lasts. None if there is none."""
+        calls, requests = self._pipeline.network_calls, list(self._announced)
+        return (calls, b"".join(requests[:1])) if calls % 2 or requests else None
+
     def holdups(self, own: list[Holdup]) -> list[Holdup]:
         """On the hub, those of the whole job. The other nodes pass theirs on, and have none."""
         if self._segment.ending():
@@ -110,11 +118,13 @@ class Bridge:
         self._stopping = True
         self.wake()
         self._thread.join()
+        self._hooks.abort_engine()
         self._pipeline.stop()
         with self._doorbell_lock:
             os.close(self.doorbell)
             self.doorbell = -1
-        self._hub = None  # It refers back to this, which would keep the segment mapped.
+        # Both refer back to this, which would keep the segment mapped.
+        del self._hub, self._pipeline
 
     def _serve(self) -> None:
         poller = zmq.Poller()
@@ -183,6 +193,7 @@ class Bridge:
                 self._coming_abort = None
         if not self._abort_sent and (ending := self._segment.ending()):
             self._abort_sent = True
+            self._hooks.on_abort()
             self._tell_hub(messages.Aborted(int(ending[0]), ending[1], self._pipeline.exchanged))
 
     def _tell_hub(self, letter: Letter) -> None:

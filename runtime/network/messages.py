@@ -4,7 +4,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from shoal.runtime.control.messages import Message, Post
+from shoal.runtime.control.messages import Post
+from shoal.runtime.control.wire import Message
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -93,4 +94,5 @@ Letter = Announce | Waiting | Decision | Post | Aborted | Dismissed
 
 class Envelope(Message, frozen=True):
     generation: int
+    sender: int
     letter: Letter

@@ -16,60 +16,64 @@ HUB = 0
 
 
 class Star:
-    """Outlasts generations. After `connect`, only the current bridge's thread may use it."""
+    """Outlasts generations, in each of which any node may be the hub.
 
-    def __init__(self, node: int, loopback: bool) -> None:
-        self._node = node
-        self._keys = zmq.curve_keypair()
-        self.public_key = self._keys[0]
-        self._context = zmq.Context()
+    After `connect`, only the current bridge's thread may use it.
+    """
+
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], keys: sockets.Keys, loopback: bool
+    ) -> None:
+        self._context = context
+        self._keys = keys
         self._decoder = Decoder[Envelope](Envelope)
-        self._early: list[tuple[int, Envelope]] = []
-        self._connected = False
-        self.socket = self._context.socket(zmq.ROUTER if node == HUB else zmq.DEALER)
-        self.port = 0
-        if node == HUB:
-            self._doorkeeper = sockets.Doorkeeper(self._context)
-            self.port = sockets.listen(self.socket, self._keys[1], loopback)
+        self._early: list[tuple[bytes, Envelope]] = []
+        self._node = HUB
+        self._routes: dict[int, bytes] = {}
+        self.socket = self._server = context.socket(zmq.ROUTER)
+        self._client: tuple[tuple[str, int], zmq.Socket[bytes]] | None = None
+        self.port = sockets.listen(self._server, keys[1], loopback)
 
-    def admit(self, contacts: list[Contact]) -> None:
-        if self._node == HUB:
-            self._doorkeeper.keys = {contact.public_key for contact in contacts}
-
-    def connect(self, hub: Contact, address: str) -> None:
-        if self._node != HUB and not self._connected:
-            sockets.connect(self.socket, self._node, self._keys, hub, address)
-            self._connected = True
+    def connect(self, node: int, hub: Contact, address: str) -> None:
+        self._node, self.socket = node, self._server
+        if self._client and (node == HUB or self._client[0] != (address, hub.port)):
+            self._client[1].close()
+            self._client = None
+        if node != HUB:
+            if self._client is None:
+                self._client = (address, hub.port), self._context.socket(zmq.DEALER)
+                sockets.connect(self._client[1], self._keys, hub.public_key, address, hub.port)
+            self.socket = self._client[1]
 
     def send(self, nodes: list[int], generation: int, letter: Letter) -> None:
-        """The hub's letter is lost unless it has heard from that node."""
-        frame = encode(Envelope(generation, letter))
+        """The hub must have heard from those nodes in this generation."""
+        frame = encode(Envelope(generation, self._node, letter))
         for node in nodes:
             if self._node == HUB:
-                self.socket.send(b"%d" % node, zmq.SNDMORE)
+                self.socket.send(self._routes[node], zmq.SNDMORE)
             self.socket.send(frame)
 
     def receive(self, generation: int) -> Iterator[tuple[int, Letter]]:
         """What has arrived. Letters of an older generation are dropped, and of a newer one kept."""
         early, self._early = self._early, []
-        for node, envelope in [*early, *self._arrivals()]:
+        for route, envelope in [*early, *self._arrivals()]:
             if envelope.generation == generation:
-                yield node, envelope.letter
+                self._routes[envelope.sender] = route
+                yield envelope.sender, envelope.letter
             elif envelope.generation > generation:
-                self._early.append((node, envelope))
+                self._early.append((route, envelope))
 
     def close(self) -> None:
         """Waits briefly for what is still to be sent."""
-        if self._node == HUB:
-            self._doorkeeper.stop()
-        self.socket.close(linger=1000)
-        self._context.term()
+        self._server.close(linger=1000)
+        if self._client:
+            self._client[1].close(linger=1000)
 
-    def _arrivals(self) -> Iterator[tuple[int, Envelope]]:
+    def _arrivals(self) -> Iterator[tuple[bytes, Envelope]]:
         while self.socket.poll(0):
             frames = self.socket.recv_multipart()
             try:
-                sender, frame = frames if self._node == HUB else (b"%d" % HUB, *frames)
-                yield int(sender), self._decoder.decode(frame)
+                route, frame = frames if self._node == HUB else (b"", *frames)
+                yield route, self._decoder.decode(frame)
             except (ProtocolError, ValueError) as error:
                 logger.warning("shoal: ignored a message from another daemon: %s", error)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import shoal.torch as hvd
 from shoal.runtime.engines import engine as engines
 from shoal.runtime.engines.gloo import GlooEngine
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.nccl import NcclEngine
 from shoal.runtime.engines.store import BoardStore
 from support.jobs import wait_until
@@ -36,7 +37,7 @@ def open_engine(name):
         return mpi.MpiEngine(mpi_world.duplicate()), "cpu"
     store = BoardStore(os.environ["SHOAL_DAEMON"], f"{name} test/")
     if name == "gloo":
-        return GlooEngine(store, rank, size, "127.0.0.1"), "cpu"
+        return GlooEngine(store, rank, size, "127.0.0.1", GlooSockets()), "cpu"
     if name == "nccl":
         return NcclEngine(store, rank, size), f"cuda:{rank}"
     return NcclCallsOnGloo(store, rank, size), "cpu"

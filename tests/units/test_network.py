@@ -3,6 +3,7 @@
 import asyncio
 import struct
 
+import msgspec
 import numpy as np
 import pytest
 import zmq
@@ -11,14 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.runtime import _core
+from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import sockets, wire
 from shoal.runtime.control.channel import CoordinatorChannel, DaemonChannel
-from shoal.runtime.control.messages import Contact, Joined, Post
+from shoal.runtime.control.messages import Bootstrap, Joined, Order, Post, Report
 from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.settings import Settings
+from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.network import messages
 from shoal.runtime.network.exchange import rounds
 from shoal.runtime.network.sequencer import Sequencer
-from shoal.runtime.network.star import Star
 
 GOOD = wire.encode(Joined(1))
 REFUSED = {
@@ -37,7 +40,7 @@ async def send_and_be_dropped(server, keys, frame):
         stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
     ):
         if keys:
-            sockets.connect(stranger, 7, keys, server, "127.0.0.1")
+            sockets.connect(stranger, keys, server.public_key, "127.0.0.1", server.port)
         else:
             stranger.linger = 0
             stranger.connect(f"tcp://127.0.0.1:{server.port}")
@@ -48,20 +51,20 @@ async def send_and_be_dropped(server, keys, frame):
 
 def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
     async def scenario():
-        channel = CoordinatorChannel()
+        channel = CoordinatorChannel(Report)
         credentials = await channel.open(loopback=True)
         first = asyncio.ensure_future(channel.receive())
         keys = (credentials.public_key, credentials.secret_key)
         await send_and_be_dropped(credentials.coordinator, None, GOOD)
         await send_and_be_dropped(credentials.coordinator, zmq.curve_keypair(), GOOD)
         await send_and_be_dropped(credentials.coordinator, keys, bytes(2 * wire.MAX_MESSAGE_BYTES))
-        daemon = DaemonChannel()
+        daemon = DaemonChannel(Order)
         await daemon.connect(0, credentials)
         for frame, _ in REFUSED.values():
             await daemon._socket.send(frame)
         daemon.send(Joined(5))
         assert await asyncio.wait_for(first, 30) == (0, Joined(5))
-        daemon._socket.context.destroy()
+        daemon.close()
         channel.close()
 
     asyncio.run(scenario())
@@ -71,22 +74,25 @@ def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
 
 def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
     async def scenario():
-        hub, node = Star(0, loopback=True), Star(1, loopback=True)
-        contacts = [Contact([], 0, b"", star.port, star.public_key, "") for star in (hub, node)]
-        hub.admit(contacts)
-        forged = wire.encode(messages.Envelope(2, Post("forged", b"")))
-        await send_and_be_dropped(contacts[0], zmq.curve_keypair(), forged)
-        node.connect(contacts[0], "127.0.0.1")
+        hub, node = (Peers(Bootstrap(n, 2, Settings(), True), Vault(0, False)) for n in range(2))
+        contacts = [await each.open() for each in (hub, node)]
+        await hub.probe(contacts)
+        forged = wire.encode(messages.Envelope(2, 1, Post("forged", b"", 2)))
+        for port in (hub.star.port, hub.courier.port):
+            server = msgspec.structs.replace(contacts[0], port=port)
+            await send_and_be_dropped(server, zmq.curve_keypair(), forged)
+        peers, hub, node = (hub, node), hub.star, node.star
+        node.connect(1, contacts[0], "127.0.0.1")
         node.socket.send(b"nonsense")
         for generation in (1, 3, 2):
-            node.send([0], generation, Post(str(generation), b""))
+            node.send([0], generation, Post(str(generation), b"", 0))
         async with asyncio.timeout(30):
             while not (letters := list(hub.receive(2))):
                 await asyncio.sleep(0.01)
-        assert letters == [(1, Post("2", b""))]
-        assert list(hub.receive(3)) == [(1, Post("3", b""))]
-        node.close()
-        hub.close()
+        assert letters == [(1, Post("2", b"", 0))]
+        assert list(hub.receive(3)) == [(1, Post("3", b"", 0))]
+        for each in peers:
+            each.close()
 
     asyncio.run(scenario())
 

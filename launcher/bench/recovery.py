@@ -1,0 +1,138 @@
+"""`shoal bench chaos` and `shoal bench elastic`: the cost of faults, and of being ready."""
+
+import argparse
+import itertools
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from shoal.launcher.bench.soak import Soak
+from shoal.launcher.bench.training import LAUNCH, Training, torchrun, workspace
+
+_RANKS = 4
+_KILL_PERIOD = 12.0
+_CALM_SECONDS = 3.0
+
+
+def chaos(arguments: argparse.Namespace) -> int:
+    figures: dict[str, Any] = {"problems": []}
+    if arguments.faults:
+        with workspace("float64") as folder:
+            figures = Soak(folder, arguments.seed).run(arguments.faults)
+    shoal = [*LAUNCH, "--min-np=1", "--commit-interval=1"]
+    systems = {
+        "Shoal, one node": ([*shoal, f"-np={_RANKS}"], "train_elastic"),
+        "Shoal, two nodes": ([*shoal, "--hosts=127.0.0.1:2,127.0.0.2:2"], "train_elastic"),
+        "torchrun": (torchrun(_RANKS), "train_ddp"),
+    }
+    figures["kills"] = {}
+    if arguments.kills:
+        with workspace("float32") as folder:
+            for name, (launcher, mode) in systems.items():
+                print(f"killing workers under {name}", file=sys.stderr)
+                with Training(folder, launcher, mode) as job:
+                    figures["kills"][name] = _kill_workers(job, arguments.kills)
+    print(json.dumps(figures, indent=2) if arguments.json else "\n".join(_chaos_lines(figures)))
+    return 1 if figures["problems"] else 0
+
+
+def _kill_workers(job: Training, kills: int) -> dict[str, float]:
+    """Goodput is the rate of steps that were kept, as a share of the rate before the first kill."""
+    job.wait_for_size(_RANKS)
+    time.sleep(1)
+    warm = job.events("step")[-1]
+    time.sleep(_CALM_SECONDS)
+    start, recoveries = job.events("step")[-1], []
+    for number in range(kills):
+        victim, began = job.members()[number % _RANKS], time.monotonic()
+        os.kill(victim["pid"], signal.SIGKILL)
+        recoveries.append(job.first_step_after(victim["generation"])["time"] - began)
+        job.wait_for_size(_RANKS, after=victim["generation"])
+        time.sleep(max(0.5, began + _KILL_PERIOD - time.monotonic()))
+    calm, stormy = (
+        (later["step"] - earlier["step"]) / (later["time"] - earlier["time"])
+        for earlier, later in itertools.pairwise([warm, start, job.events("step")[-1]])
+    )
+    return {
+        "median_seconds": statistics.median(recoveries),
+        "longest_seconds": max(recoveries),
+        "steps_per_second": stormy,
+        "goodput": stormy / calm,
+    }
+
+
+def _chaos_lines(figures: dict[str, Any]) -> list[str]:
+    lines = []
+    if "faults" in figures:
+        growth = ", ".join(f"{count:+} {name}" for name, count in figures["growth"].items())
+        lines += [
+            "{faults} faults in {steps:,} steps on 3 nodes of 2 ranks".format(**figures),
+            "  weights differ from one process's by {weight_difference:.1e}".format(**figures),
+            "  {misused_samples} samples skipped or repeated in {epochs} epochs".format(**figures),
+            "  {steps_repeated_by_drains_and_joins} steps repeated by drains and joins".format(
+                **figures
+            ),
+            f"  growth over the second half: {growth}",
+            f"{'pause after':20}{'count':>7}{'median ms':>11}{'longest ms':>12}",
+        ]
+        for kind, times in sorted(figures["pauses"].items()):
+            median, longest = 1000 * statistics.median(times), 1000 * max(times)
+            lines.append(f"{kind:20}{len(times):7}{median:11,.0f}{longest:12,.0f}")
+    if kills := figures["kills"]:
+        lines.append(
+            f"SIGKILL of one of {_RANKS} workers every {_KILL_PERIOD:g} s, to the next step"
+        )
+        for name, each in kills.items():
+            speedup = kills["torchrun"]["median_seconds"] / each["median_seconds"]
+            lines.append(
+                f"  {name:17} median {1000 * each['median_seconds']:6,.0f} ms, longest "
+                f"{1000 * each['longest_seconds']:6,.0f} ms, {speedup:5.1f}x torchrun; "
+                f"{each['steps_per_second']:.0f} steps/s, goodput {each['goodput']:.0%}"
+            )
+    return lines + [f"FAILED: {problem}" for problem in figures["problems"]]
+
+
+def costs(arguments: argparse.Namespace) -> int:
+    ranks, rounds = arguments.num_proc or 16, arguments.rounds
+    elastic = [*LAUNCH, "--min-np=1"]
+    with workspace("float32") as folder:
+        step = _times(folder, [*elastic, "-np=2"], "time_steps", 40 * rounds)
+        commit = _times(
+            folder, [*elastic, "-np=1", f"--state-dir={folder}/state"], "time_commits", 400
+        )
+        launchers = {
+            "shoal": ([*LAUNCH, f"-np={ranks}", "--preload=torch"], "train_elastic"),
+            "torchrun": (torchrun(ranks), "train_ddp"),
+        }
+        samples = [[_first_step(folder, *how) for how in launchers.values()] for _ in range(rounds)]
+    start = dict(zip(launchers, map(statistics.median, zip(*samples, strict=True)), strict=True))
+    if arguments.json:
+        print(json.dumps({"step": step, "commit": commit, "start": start}, indent=2))
+        return 0
+    print(
+        f"a step on 2 ranks: {1000 * step['elastic']:.3f} ms elastic, {1000 * step['plain']:.3f} ms "
+        f"plain, {step['elastic'] / step['plain'] - 1:+.1%}\n"
+        f"a commit of 400 MB on 1 rank: {1000 * commit['elastic']:.0f} ms, a copy "
+        f"{1000 * commit['plain']:.0f} ms, {commit['elastic'] / commit['plain']:.2f}x; "
+        f"{commit['copies']} copies held\n"
+        f"to the first step on {ranks} ranks: {start['shoal']:.1f} s with --preload torch, torchrun "
+        f"{start['torchrun']:.1f} s, {start['torchrun'] / start['shoal']:.1f}x"
+    )
+    return 0
+
+
+def _times(folder: Path, launcher: list[str], mode: str, amount: int) -> dict[str, float]:
+    with Training(folder, launcher, mode, amount) as job:
+        job.finish()
+        event = job.events("times")[0]
+    return {name: event[name] for name in ("plain", "elastic", "copies") if name in event}
+
+
+def _first_step(folder: Path, launcher: list[str], mode: str) -> float:
+    with Training(folder, launcher, mode) as job:
+        return float(job.first_step_after(0)["time"] - job.started)

@@ -1,0 +1,156 @@
+"""Trains on three logical nodes through seeded faults, and checks that they changed nothing."""
+
+import itertools
+import os
+import random
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shoal.launcher.bench.training import LAUNCH, Event, Training
+
+_HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
+_SLOTS = 2
+_SIZE = _SLOTS * len(_HOSTS)
+_TOLERANCE = 1e-9
+# What may come and go without a leak: a thread that is ending, a connection, the allocator's slack.
+_SLACK = {"threads": 3, "descriptors": 8, "MiB": 64}
+
+# Each once, and then the quick ones again.
+_FAULTS = [
+    *("kill rank 0", "kill a daemon", "resize", "kill in recovery", "SIGTERM a daemon"),
+    *("freeze a node", "delist a host", "freeze a worker"),
+    *("kill a worker", "kill in recovery", "resize") * 3,
+    *("kill a worker", "kill rank 0", "kill a worker"),
+]
+_ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
+
+
+class Soak:
+    def __init__(self, folder: Path, seed: int) -> None:
+        self._folder = folder
+        self._random = random.Random(seed)
+        self._pauses: dict[str, list[float]] = defaultdict(list)
+        self._repeated_steps = 0
+        # In the second half one worker and its daemon are spared, so that a leak would show.
+        self._spared: Event = {"pid": None, "host": None}
+
+    def run(self, faults: int) -> dict[str, Any]:
+        self._list(_HOSTS)
+        flags = [f"-np={_SIZE}", "--min-np=1", "--preload=torch", "--network-interface=lo"]
+        flags += ["--host-discovery-script", f"cat {shlex.quote(str(self._folder / 'hosts'))}"]
+        flags += ["--blacklist-cooldown-range", "0.1", "0.1", "--commit-interval=1"]
+        kinds = list(itertools.islice(itertools.cycle(_FAULTS), faults))
+        self._random.shuffle(kinds)
+        with Training(self._folder, LAUNCH + flags, "train_elastic") as self._job:
+            self._job.wait_for_size(_SIZE)
+            for number, kind in enumerate(kinds):
+                if number == faults // 2:
+                    # A resize takes the last slot of a node, so the first is safe from it.
+                    self._spared = [m for m in self._job.members() if m["slot"] == 0][-1]
+                    before = self._usage()
+                print(f"fault {number + 1} of {faults}: {kind}", file=sys.stderr)
+                time.sleep(self._random.uniform(0, 0.5))
+                self._suffer(kind)
+            after = self._usage()
+            self._job.finish()
+            (end,), steps = self._job.events("end"), self._job.events("step")
+        with Training(self._folder, [], "compare", end["epochs"]) as reference:
+            reference.finish()
+            difference = reference.events("comparison")[0]["difference"]
+        growth = {name: after[name] - before[name] for name in _SLACK}
+        checks = {
+            "the weights differ": difference <= _TOLERANCE,
+            "samples were skipped or repeated": end["misused"] == 0,
+            "a drain or join repeated steps": self._repeated_steps == 0,
+            **{f"{name} grew": growth[name] <= _SLACK[name] for name in _SLACK},
+        }
+        return {
+            "faults": faults,
+            "epochs": end["epochs"],
+            "steps": steps[-1]["step"],
+            "weight_difference": difference,
+            "misused_samples": end["misused"],
+            "steps_repeated_by_drains_and_joins": self._repeated_steps,
+            "growth": growth,
+            "pauses": dict(self._pauses),
+            "problems": [problem for problem, is_fine in checks.items() if not is_fine],
+        }
+
+    def _suffer(self, kind: str) -> None:
+        job, members = self._job, self._job.members()
+        workers = [each for each in members if each["pid"] != self._spared["pid"]]
+        node = self._random.choice(
+            [each for each in members if each["host"] != self._spared["host"]]
+        )
+        victim = workers[0] if kind == "kill rank 0" else self._random.choice(workers)
+        generation, began = victim["generation"], time.monotonic()
+        match kind:
+            case "kill a worker" | "kill rank 0":
+                os.kill(victim["pid"], signal.SIGKILL)
+            case "kill in recovery":
+                second = self._random.choice([each for each in workers if each is not victim])
+                os.kill(victim["pid"], signal.SIGKILL)
+                time.sleep(self._random.uniform(0, 0.15))
+                os.kill(second["pid"], signal.SIGKILL)
+            case "freeze a worker":
+                os.kill(victim["pid"], signal.SIGSTOP)
+            case "kill a daemon" | "SIGTERM a daemon":
+                os.kill(node["daemon"], signal.SIGTERM if "TERM" in kind else signal.SIGKILL)
+            case "freeze a node":
+                for pid in [
+                    node["daemon"],
+                    *(m["pid"] for m in members if m["host"] == node["host"]),
+                ]:
+                    os.kill(pid, signal.SIGSTOP)
+            case "delist a host":
+                self._list([host for host in _HOSTS if host != node["host"]])
+            case "resize":
+                self._resize(_SIZE - 1)
+        self._note(kind, generation, began)
+        if kind == "kill in recovery":
+            job.wait_until(
+                lambda: second["pid"] not in [m["pid"] for m in job.members()], "its loss"
+            )
+        self._list(_HOSTS)
+        if kind == "resize":
+            self._resize(_SIZE)
+        while (last := job.events("step")[-1])["size"] < _SIZE:
+            self._note("join", last["generation"], began)
+
+    def _note(self, kind: str, generation: int, began: float) -> None:
+        first = self._job.first_step_after(generation)
+        if kind in _ORDERLY:
+            steps = reversed(self._job.events("step"))
+            last = next(step for step in steps if step["generation"] <= generation)
+            began = last["time"]
+            self._repeated_steps += last["step"] + 1 - first["step"]
+        self._pauses[kind].append(first["time"] - began)
+        self._job.wait_until(lambda: len(m := self._job.members()) == m[0]["size"], "every member")
+
+    def _list(self, hosts: list[str] | tuple[str, ...]) -> None:
+        draft = self._folder / "hosts.new"
+        draft.write_text("".join(f"{host}:{_SLOTS}\n" for host in hosts))
+        draft.replace(self._folder / "hosts")
+
+    def _resize(self, size: int) -> None:
+        command = [*LAUNCH[:-1], "resize", str(size), f"--job={self._job.process.pid}"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    def _usage(self) -> dict[str, int]:
+        """Of the launcher, and the spared worker and daemon. The least of a few looks."""
+        pids = (self._job.process.pid, self._spared["pid"], self._spared["daemon"])
+        processes, looks = [psutil.Process(pid) for pid in pids], []
+        for _ in range(10):
+            threads = sum(each.num_threads() for each in processes)
+            descriptors = sum(each.num_fds() for each in processes)
+            looks.append((threads, descriptors, sum(e.memory_info().rss for e in processes) >> 20))
+            time.sleep(0.05)
+        return dict(zip(_SLACK, map(min, zip(*looks, strict=True)), strict=True))

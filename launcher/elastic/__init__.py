@@ -1,0 +1,1 @@
+"""Jobs whose workers and hosts come and go."""

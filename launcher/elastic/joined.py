@@ -1,0 +1,75 @@
+"""`launch --join`: one node of a job whose coordinator runs on its own."""
+
+import asyncio
+import secrets
+import signal
+import socket
+
+from shoal.launcher.job import Job
+from shoal.launcher.spec import JobSpec
+from shoal.launcher.starters import here
+from shoal.runtime.control import messages
+from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.messages import Bootstrap, Credentials, Outcome
+from shoal.runtime.elastic.messages import UNFINISHED, Farewell, Release
+
+_FAREWELL_MS = 500
+
+
+class JoinedJob(Job):
+    def __init__(self, spec: JobSpec, credentials: Credentials, slots: int) -> None:
+        super().__init__(spec)
+        self._credentials = credentials
+        self._slots = slots
+        self._ended: asyncio.Queue[str] = asyncio.Queue()
+        self._outcome: Outcome | None = None
+        self._stop: Outcome | None = None
+
+    async def _supervise(self) -> Outcome:
+        settings = self._spec.settings
+        while not self._stop:
+            id, self._outcome = secrets.randbits(48), None
+            bootstrap = Bootstrap(
+                id,
+                0,
+                settings,
+                settings.is_on_loopback,
+                credentials=self._credentials,
+                capacity=self._slots,
+            )
+            await self._start_node(here(socket.gethostname()), bootstrap)
+            relay = self._nodes[id][1]
+            if self._stop:
+                self._nodes[id][0].abandon()
+            reason = await self._ended.get()
+            await self._say_farewell(id, reason if self._stop is None else self._stop.reason)
+            await asyncio.wait([relay], timeout=settings.grace_period if self._stop else None)
+            outcome = self._outcome or self._stop or Outcome(1, reason)
+            if not outcome.is_eviction:
+                return outcome
+            self._screen.announce(messages.Notice(f"{outcome.reason}; joining again"))
+        return self._stop
+
+    async def _say_farewell(self, id: int, reason: str) -> None:
+        """It spares the others the heartbeat timeout, and proves that this node trains no more."""
+        channel = DaemonChannel[Release](Release)
+        await channel.connect(id, self._credentials)
+        channel.send(Farewell(reason))
+        await asyncio.sleep(0)
+        await asyncio.to_thread(channel.close, _FAREWELL_MS)
+
+    async def _show(self, id: int, received: list[messages.Display]) -> None:
+        self._outcome = next(
+            (each for each in received if isinstance(each, Outcome)), self._outcome
+        )
+        await super()._show(id, received)
+
+    def _on_signal(self, number: int) -> None:
+        status = UNFINISHED if number == signal.SIGTERM else 128 + number
+        self._stop = self._stop or Outcome(status, f"stopped by {messages.signal_name(number)}")
+        # Every way to stop it drains the node, so that the others lose nothing.
+        for node, _ in self._nodes.values():
+            node.signal(signal.SIGTERM)
+
+    def _on_node_ended(self, id: int, reason: str) -> None:
+        self._ended.put_nowait(reason)

@@ -1,0 +1,64 @@
+"""Runs a job of fixed size: feeds the coordinator its events and carries out its actions."""
+
+import asyncio
+import secrets
+
+from shoal.launcher.job import Job
+from shoal.launcher.spec import JobSpec
+from shoal.launcher.starters import Starter
+from shoal.runtime.control import coordinator as control
+from shoal.runtime.control.channel import CoordinatorChannel
+from shoal.runtime.control.messages import Bootstrap, Notice, Outcome, Report
+from shoal.runtime.control.ranks import RankTable
+
+
+class FixedJob(Job):
+    """There is one starter for each node of the table."""
+
+    def __init__(self, spec: JobSpec, starters: list[Starter], table: RankTable) -> None:
+        super().__init__(spec)
+        self._starters = starters
+        self._events: asyncio.Queue[control.Event] = asyncio.Queue()
+        hosts = [starter.host for starter in starters]
+        self._coordinator = control.Coordinator(
+            table, hosts, spec.settings, secrets.token_hex(8), self._loop.time()
+        )
+        self._channel = CoordinatorChannel[Report](Report)
+
+    async def _supervise(self) -> Outcome:
+        loopback = not any(starter.is_remote for starter in self._starters)
+        credentials, nodes = await self._channel.open(loopback), len(self._starters)
+        for id, starter in enumerate(self._starters):
+            bootstrap = Bootstrap(id, nodes, self._spec.settings, loopback, credentials=credentials)
+            await self._start_node(starter, bootstrap)
+        self._in_background(self._receive_reports())
+        while True:
+            try:
+                async with asyncio.timeout_at(self._coordinator.deadline):
+                    event = await self._events.get()
+            except TimeoutError:
+                event = control.Tick()
+            for action in self._coordinator.handle(event, self._loop.time()):
+                match action:
+                    case control.Send(node, order):
+                        self._channel.send(node, order)
+                    case Notice():
+                        self._screen.announce(action)
+                    case Outcome():
+                        return action
+
+    async def _receive_reports(self) -> None:
+        while True:
+            self._events.put_nowait(control.Reported(*await self._channel.receive()))
+
+    def _on_signal(self, number: int) -> None:
+        self._events.put_nowait(control.Signalled(number))
+
+    def _on_node_ended(self, id: int, reason: str) -> None:
+        self._events.put_nowait(control.NodeLost(id, reason))
+
+    def _is_in_touch(self, id: int) -> bool:
+        return self._coordinator.is_in_touch(id)
+
+    def _close(self) -> None:
+        self._channel.close()

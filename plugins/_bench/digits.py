@@ -1,0 +1,212 @@
+"""The example's training, as the recovery benchmarks run it: `python -m … MODE FOLDER`.
+
+Workers append what happens to FOLDER/events, and stop after the epoch in which FOLDER/stop appears.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import shoal.torch as hvd
+from shoal._common import session
+from shoal.torch import elastic
+
+_BATCH = 64
+# Small enough that a job which has shrunk accumulates.
+_MICRO_BATCH = 24
+_CHECKPOINT_SECONDS = 1.0
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._events = os.open(folder / "events", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        images, labels = torch.load(folder / "digits.pt")
+        self.data = TensorDataset(images, labels, torch.arange(len(labels)))
+        torch.manual_seed(0)
+        convolutions = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1)]
+        head = [nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10)]
+        self.model = nn.Sequential(*convolutions, nn.ReLU(), nn.MaxPool2d(2), *head).to(
+            images.dtype
+        )
+        # Over a long run, Adam would magnify the rounding that a different split causes.
+        self.sgd = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.5)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.sgd, 0.9999)
+
+    def log(self, kind: str, **facts: Any) -> None:
+        event = {"kind": kind, "time": time.monotonic(), "pid": os.getpid(), **facts}
+        os.write(self._events, json.dumps(event).encode() + b"\n")
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self.model(images), labels)
+
+    def weights(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self.model.parameters()).detach()
+
+    def state(self, cap: int | None) -> elastic.TorchState:
+        hvd.init()
+        optimizer = hvd.DistributedOptimizer(self.sgd, self.model.named_parameters())
+        sampler = elastic.GlobalBatchSampler(self.data, _BATCH, cap)
+        uses = torch.zeros(len(self.data))
+        return elastic.TorchState(
+            self.model, optimizer, sampler=sampler, schedule=self.schedule, uses=uses, misused=0
+        )
+
+
+def prepare(folder: Path, dtype: str) -> None:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = torch.tensor(digits.images, dtype=getattr(torch, dtype)).unsqueeze(1) / 16
+    torch.save((images, torch.tensor(digits.target)), folder / "digits.pt")
+
+
+def train_elastic(bench: Bench) -> None:
+    @elastic.run
+    def train(state: elastic.TorchState) -> None:
+        where = {"generation": session.generation(), "size": hvd.size()}
+        place = {"host": os.environ["HOROVOD_HOSTNAME"], "slot": hvd.local_rank()}
+        bench.log("member", rank=hvd.rank(), daemon=os.getppid(), **place, **where)
+        loader = DataLoader(bench.data, batch_sampler=state.sampler)
+        while True:
+            for step in state.sampler.steps(loader, state.optimizer):
+                state.optimizer.zero_grad()
+                used = torch.zeros_like(state.uses)
+                for (images, labels, numbers), weight in step:
+                    (bench.loss(images, labels) * weight).backward()
+                    used.index_add_(0, numbers, torch.ones(len(numbers)))
+                counting = hvd.allreduce_async_(used, name="uses", op=hvd.Sum)
+                state.optimizer.step()
+                state.schedule.step()
+                state.uses += hvd.wait(counting)
+                if hvd.rank() == 0:
+                    bench.log("step", step=state.schedule.last_epoch, **where)
+                state.step_done()
+            state.misused += int((state.uses != 1).sum())
+            state.uses.zero_()
+            if hvd.broadcast_object((bench.folder / "stop").exists()):
+                return
+
+    state = bench.state(_MICRO_BATCH)
+    train(state)
+    if hvd.rank() == 0:
+        torch.save(bench.weights(), bench.folder / "weights.pt")
+        bench.log("end", epochs=state.sampler.epoch, misused=state.misused)
+
+
+def compare(bench: Bench, epochs: str) -> None:
+    """One process, on whole batches and the plain optimizer."""
+    hvd.init()
+    sampler = elastic.GlobalBatchSampler(bench.data, _BATCH)
+    for sampler.epoch in range(int(epochs)):
+        for batch in sampler:
+            bench.sgd.zero_grad()
+            bench.loss(*bench.data[batch][:2]).backward()
+            bench.sgd.step()
+            bench.schedule.step()
+    difference = (bench.weights() - torch.load(bench.folder / "weights.pt")).abs().max()
+    bench.log("comparison", difference=float(difference))
+
+
+def train_ddp(bench: Bench) -> None:
+    """What a torchrun user writes: every worker restarts, from the script's own checkpoint."""
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    # Without a prefix, a restarted worker may read the last attempt's addresses.
+    store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    store = dist.PrefixStore(str(attempt), store)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    parts: list[Any] = [bench.model, bench.sgd, bench.schedule]
+    if (checkpoint := bench.folder / "checkpoint.pt").exists():
+        for part, saved in zip(parts, torch.load(checkpoint), strict=True):
+            part.load_state_dict(saved)
+    model, saved_at = nn.parallel.DistributedDataParallel(bench.model), time.monotonic()
+    where = {"generation": attempt + 1, "size": size}
+    bench.log("member", rank=rank, **where)
+    while True:
+        images, labels, _ = bench.data[torch.randint(len(bench.data), (_BATCH,))[rank::size]]
+        bench.sgd.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        bench.sgd.step()
+        bench.schedule.step()
+        if rank == 0:
+            bench.log("step", step=bench.schedule.last_epoch, **where)
+        if rank == 0 and time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+            torch.save([part.state_dict() for part in parts], checkpoint.with_suffix(".new"))
+            checkpoint.with_suffix(".new").replace(checkpoint)
+            saved_at = time.monotonic()
+
+
+def time_steps(bench: Bench, pairs: str) -> None:
+    """Epochs with and without the elastic sampler and `step_done`, in turns."""
+
+    def plain(state: elastic.TorchState) -> None:
+        order = torch.randperm(len(bench.data), generator=torch.Generator().manual_seed(0))
+        shares = [batch[hvd.rank() :: hvd.size()].tolist() for batch in order.split(_BATCH)]
+        for images, labels, _ in DataLoader(bench.data, batch_sampler=shares):
+            state.optimizer.zero_grad()
+            bench.loss(images, labels).backward()
+            state.optimizer.step()
+            state.schedule.step()
+
+    def resumable(state: elastic.TorchState) -> None:
+        loader = DataLoader(bench.data, batch_sampler=state.sampler)
+        for step in state.sampler.steps(loader, state.optimizer):
+            state.optimizer.zero_grad()
+            for (images, labels, _), weight in step:
+                (bench.loss(images, labels) * weight).backward()
+            state.optimizer.step()
+            state.schedule.step()
+            state.step_done()
+
+    @elastic.run
+    def measure(state: elastic.TorchState) -> None:
+        seconds = {plain: 0.0, resumable: 0.0}
+        plain(state)
+        for number in range(int(pairs)):
+            for epoch in (plain, resumable) if number % 2 else (resumable, plain):
+                started = time.perf_counter()
+                epoch(state)
+                seconds[epoch] += time.perf_counter() - started
+        steps = int(pairs) * state.sampler.steps_per_epoch
+        bench.log("times", plain=seconds[plain] / steps, elastic=seconds[resumable] / steps)
+
+    measure(bench.state(None))
+
+
+def time_commits(bench: Bench, megabytes: str) -> None:
+    tensors = [torch.ones(int(megabytes) * 2500) for _ in range(100)]
+    copies = [torch.ones_like(tensor) for tensor in tensors]
+
+    @elastic.run
+    def measure(state: elastic.TorchState) -> None:
+        samples: dict[str, list[float]] = {"plain": [], "elastic": []}
+        actions = {"plain": lambda: torch._foreach_copy_(copies, tensors), "elastic": state.commit}
+        for _ in range(15):
+            for name, action in actions.items():
+                started = time.perf_counter()
+                action()
+                samples[name].append(time.perf_counter() - started)
+        held = Path(f"/proc/{os.getppid()}/fd").iterdir()
+        buffers = sum("shoal-commit" in os.path.realpath(each) for each in held)
+        medians = {name: statistics.median(times[4:]) for name, times in samples.items()}
+        bench.log("times", copies=buffers, **medians)
+
+    hvd.init()
+    measure(elastic.TorchState(tensors=tensors))
+
+
+if __name__ == "__main__":
+    mode, where, *rest = sys.argv[1:]
+    if mode == "prepare":
+        prepare(Path(where), *rest)
+    else:
+        globals()[mode](Bench(Path(where)), *rest)

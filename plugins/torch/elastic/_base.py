@@ -1,0 +1,88 @@
+"""What `elastic.run` needs of any training state."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shoal._common import session
+from shoal.runtime.errors import HostsUpdatedInterrupt
+from shoal.torch.elastic._votes import Pacer, must_regroup
+
+
+class State:
+    """A subclass supplies `save`, `restore` and `sync`, and may supply `reset`.
+
+    Inside `elastic.run`, all ranks must call `step_done`, `commit` and `check_host_updates`
+    together. The two arguments are accepted as in Horovod, and not needed.
+    """
+
+    def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
+        self._reset_callbacks: list[Callable[[], object]] = []
+        # Set while `elastic.run` runs with this state.
+        self._pacer: Pacer | None = None
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They run on the survivors of each resize: at the new size, and before `sync`."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def step_done(self) -> None:
+        """Call this after each step. It commits only on a timer, or before a resize."""
+        if pacer := self._pacer:
+            pacer.countdown -= 1
+            if pacer.countdown == 0 and (verdict := pacer.vote()):
+                self._commit()
+                if verdict.regroup:
+                    raise HostsUpdatedInterrupt
+
+    def commit(self) -> None:
+        """Saves the state that a fault rolls back to, and then lets a pending resize happen."""
+        self._commit()
+        if self._pacer and must_regroup():
+            raise HostsUpdatedInterrupt
+
+    def check_host_updates(self) -> None:
+        """Lets a pending resize happen, after a commit."""
+        if self._pacer and must_regroup():
+            self._commit()
+            raise HostsUpdatedInterrupt
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        pass
+
+    def _commit(self) -> None:
+        started = time.monotonic()
+        self.save()
+        if self._pacer:
+            self._pacer.note_commit(time.monotonic() - started)
+            if session.place_in_node()[0] == 0:
+                session.report("committed", self._progress_mark())
+
+    def _progress_mark(self) -> int:
+        """Differs between two commits if training has advanced."""
+        return secrets.randbits(32)
+
+    def _fetch(self, is_ahead: bool) -> None:
+        """Brings the job's newest commit to this node, unless rank 0's live state `is_ahead`."""
+
+    def _resume(self, is_survivor: bool, has_faulted: bool) -> None:
+        if is_survivor and has_faulted:
+            self.restore()
+        if is_survivor:
+            self.on_reset()
+        self.sync()

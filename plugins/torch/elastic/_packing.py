@@ -1,0 +1,203 @@
+"""Takes a state apart into tensors, which are copied as they are, and pickles of all the rest."""
+
+import io
+import json
+import pickle
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import cloudpickle
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+# Ranks share the copying of tensors from this size up, and are taken to hold the same values.
+# Smaller ones, such as counters and batch-norm statistics, come from one rank.
+BULK_BYTES = 64 << 10
+
+# The names in a safetensors header.
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_ARRAY_DTYPES = frozenset(np.dtype(code) for code in "?bhiqBefd")
+_PADDING = "(padding)"
+_ALIGNMENT = 8
+
+
+class Entry(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    @property
+    def is_bulk(self) -> bool:
+        return self.end - self.start >= BULK_BYTES
+
+
+class Layout:
+    """Where each tensor lies: the bulk first, with no gaps, as safetensors requires."""
+
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        self.entries = entries
+        self.bulk = {name: entry for name, entry in entries.items() if entry.is_bulk}
+        self.bulk_bytes = max((entry.end for entry in self.bulk.values()), default=0)
+        self.data_bytes = max((entry.end for entry in entries.values()), default=0)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        entries, end = {}, 0
+        for is_bulk in (True, False):
+            if gap := -end % _ALIGNMENT:
+                entries[_PADDING], end = Entry(torch.uint8, (gap,), end, end + gap), end + gap
+            chosen = [name for name in tensors if (tensors[name].nbytes >= BULK_BYTES) == is_bulk]
+            for name in sorted(chosen, key=lambda name: (-tensors[name].itemsize, name)):
+                tensor = tensors[name]
+                entries[name] = Entry(tensor.dtype, tuple(tensor.shape), end, end + tensor.nbytes)
+                end += tensor.nbytes
+        return cls(entries)
+
+    @classmethod
+    def parse(cls, header: bytes | memoryview) -> Self:
+        return cls(
+            {
+                name: Entry(_DTYPES[each["dtype"]], tuple(each["shape"]), *each["data_offsets"])
+                for name, each in json.loads(bytes(header)).items()
+            }
+        )
+
+    def header(self) -> bytes:
+        text = msgspec.json.encode(
+            {
+                name: {"dtype": _CODES[dtype], "shape": shape, "data_offsets": offsets}
+                for name, (dtype, shape, *offsets) in self.entries.items()
+            }
+        )
+        return text + b" " * (-len(text) % _ALIGNMENT)
+
+    def bulk_digest(self) -> int:
+        return zlib.crc32(repr(self.bulk).encode())
+
+    def views(self, memory: memoryview, start: int = 0) -> dict[str, Tensor]:
+        """The tensors from `start` on, in memory that begins there."""
+        return {
+            name: torch.frombuffer(memory[begin - start : end - start], dtype=dtype).view(shape)
+            if end > begin
+            else torch.empty(shape, dtype=dtype, device="cpu")
+            for name, (dtype, shape, begin, end) in self.entries.items()
+            if begin >= start and name != _PADDING
+        }
+
+
+@dataclass
+class Packed:
+    """The tensors are the live ones, not copies."""
+
+    objects: dict[str, bytes] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def add(self, attribute: str, value: object) -> None:
+        paths, tensors = dict(_paths(value, attribute)), self.tensors
+        # Tied weights are kept once.
+        known: dict[object, str] = {}
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, obj: object) -> object:
+                if (tensor := _as_plain_tensor(obj)) is None:
+                    return None
+                place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+                if place not in known:
+                    name = paths.get(id(obj), attribute)
+                    known[place] = name if name not in tensors else f"{name}#{len(tensors)}"
+                    tensors[known[place]] = tensor
+                if isinstance(obj, np.ndarray):
+                    return known[place], "numpy", None, False
+                strides = torch.empty_like(tensor, device="meta").stride()
+                return known[place], tensor.device.type, strides, getattr(obj, "requires_grad")  # noqa: B009
+
+        stream = io.BytesIO()
+        try:
+            Pickler(stream).dump(value)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise TypeError(f"cannot save the state's {attribute!r}: {error}") from error
+        self.objects[attribute] = stream.getvalue()
+
+    def value(self, attribute: str, borrow: bool) -> Any:
+        """To `borrow` is to get the tensors themselves, which the caller must only copy from."""
+        tensors, made = self.tensors, dict[object, object]()
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, pid: Any) -> object:
+                if pid not in made:
+                    made[pid] = _revive(tensors[pid[0]], borrow, *pid[1:])
+                return made[pid]
+
+        return Unpickler(io.BytesIO(self.objects[attribute])).load()
+
+    def copy_into(self, memory: memoryview, layout: Layout, index: int, count: int) -> None:
+        """Does share `index` of `count`. The first includes all small tensors."""
+        low, high = (layout.bulk_bytes * bound // count for bound in (index, index + 1))
+        for name, target in layout.views(memory).items():
+            source, entry = self.tensors[name], layout.entries[name]
+            if not entry.is_bulk:
+                if index == 0:
+                    target.copy_(source)
+            elif source.is_contiguous():
+                first, last = (
+                    max(0, bound - entry.start) // source.itemsize for bound in (low, high)
+                )
+                target.view(-1)[first:last].copy_(source.view(-1)[first:last])
+            elif low <= entry.start < high:
+                target.copy_(source)
+
+    def small_data(self, layout: Layout) -> bytearray:
+        data = bytearray(layout.data_bytes - layout.bulk_bytes)
+        for name, target in layout.views(memoryview(data), layout.bulk_bytes).items():
+            target.copy_(self.tensors[name])
+        return data
+
+
+def _revive(
+    tensor: Tensor, borrow: bool, device: str, strides: tuple[int, ...], requires_grad: bool
+) -> object:
+    if device == "numpy":
+        return tensor.numpy().copy()
+    if borrow:
+        return tensor
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    return copy.copy_(tensor).requires_grad_(requires_grad)
+
+
+def _as_plain_tensor(obj: object) -> Tensor | None:
+    """Anything else is left to pickle."""
+    if type(obj) is Tensor:
+        is_plain = obj.dtype in _CODES and obj.layout is torch.strided and not obj.is_meta
+        return obj.detach() if is_plain and not obj.is_nested else None
+    if type(obj) is np.ndarray and obj.dtype in _ARRAY_DTYPES and obj.flags.carray:
+        return torch.from_numpy(obj.view(obj.dtype.str))
+    return None
+
+
+def _paths(value: object, path: str, depth: int = 6) -> Iterator[tuple[int, str]]:
+    """Names such as "model.fc.weight", for whoever opens a snapshot."""
+    if isinstance(value, Tensor | np.ndarray):
+        yield id(value), path
+    elif isinstance(value, dict) and depth:
+        for key, item in value.items():
+            if isinstance(key, str | int):
+                yield from _paths(item, f"{path}.{key}", depth - 1)

@@ -1,0 +1,159 @@
+"""`elastic.run`: calls the training function again after each fault or resize."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from shoal._common import session
+from shoal._common.objects import allgather_object
+from shoal.runtime.control.messages import Notice
+from shoal.runtime.elastic.messages import UNFINISHED
+from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
+from shoal.torch._gradients import forget_reductions
+from shoal.torch.elastic import _termination
+from shoal.torch.elastic._base import State
+from shoal.torch.elastic._votes import Pacer, meet
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound=State)
+
+# How many calls of such functions the job has finished, as far as this rank knows.
+_finished_calls = 0
+_is_running = False
+
+
+def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """Decorates `func(state, ...)`, which must be able to start from any commit of `state`."""
+
+    @functools.wraps(func)
+    def wrapper(state: S, *args: P.args, **kwargs: P.kwargs) -> R:
+        global _is_running
+        if not isinstance(state, State):
+            raise TypeError(f"the first argument must be a State, not {type(state).__name__}")
+        if _is_running:
+            raise RuntimeError("elastic.run cannot be nested")
+        can_resume = session.is_elastic() or session.settings().state_dir
+        _is_running = True
+        try:
+            with _termination.deferred() if can_resume else contextlib.nullcontext():
+                result: R = _Call(state, lambda: func(state, *args, **kwargs)).complete()
+        finally:
+            _is_running, state._pacer = False, None
+        return result
+
+    return cast(Callable[Concatenate[S, P], R], wrapper)
+
+
+class _Call:
+    def __init__(self, state: State, train: Callable[[], Any]) -> None:
+        self._state = state
+        self._train = train
+        # After an earlier call, the live state is newer than any commit.
+        self._is_ahead = _finished_calls > 0
+        self._is_survivor = False
+        self._has_faulted = False
+        # Gives what the function returned, or exits as it wanted to.
+        self._ending: Callable[[], Any] | None = None
+
+    def complete(self) -> Any:
+        global _finished_calls
+        session.report("entered")
+        must_join = session.is_late()
+        while not self._attempt(must_join):
+            if _termination.is_requested or not session.is_elastic():
+                raise SystemExit(UNFINISHED)
+            must_join = True
+        _finished_calls += 1
+        session.report("finished")
+        assert self._ending
+        return self._ending()
+
+    def _attempt(self, must_join: bool) -> bool:
+        started = time.monotonic()
+        if must_join:
+            try:
+                session.rejoin()
+            except PeerLost:
+                if self._ending:
+                    return True  # Others have left the last barrier, and gone on to exit.
+                raise
+            forget_reductions()
+        try:
+            if not self._have_others_finished():
+                self._resume(started if must_join else None)
+                self._train_to_the_end()
+        except HostsUpdatedInterrupt:
+            self._has_faulted = False
+        except (MismatchError, StateError):
+            session.report("erred")
+            raise
+        except Exception:
+            # The flag tells, and not the type, which other libraries may have changed on the way.
+            can_go_on = session.is_elastic() or _termination.is_requested
+            if not (can_go_on and session.has_aborted()):
+                raise
+            self._has_faulted = True
+        else:
+            return True
+        return False
+
+    def _have_others_finished(self) -> bool:
+        """A fault in the last barrier may have let only some ranks through."""
+        global _finished_calls
+        while True:
+            ranks = allgather_object((_finished_calls, bool(self._ending)), "elastic entry")
+            most = max(calls for calls, _ in ranks)
+            if self._ending and _finished_calls < most:
+                return True
+            if not any(has_ended and calls < most for calls, has_ended in ranks):
+                _finished_calls = most
+                return False
+
+    def _resume(self, left_at: float | None) -> None:
+        state, joined_at = self._state, time.monotonic()
+        self._ending, state._pacer = None, Pacer()
+        state._fetch(self._is_ahead)
+        fetched_at = time.monotonic()
+        state._resume(self._is_survivor, self._has_faulted)
+        self._is_ahead, self._is_survivor = False, True
+        session.report("synced")
+        if left_at and session.rank() == 0:
+            times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)
+            phases = "regroup {:.3f} s, transfer {:.3f} s, restore {:.3f} s".format(*times)
+            cause = "a fault" if self._has_faulted else "a resize"
+            session.commits().tell(
+                Notice(f"training on {session.size()} ranks after {cause}: {phases}")
+            )
+
+    def _train_to_the_end(self) -> None:
+        try:
+            result = self._train()
+            ending = lambda: result  # noqa: E731
+        except SystemExit as request:
+            if request.code not in (None, 0) or not _do_all_exit():
+                raise
+            ending = _exit
+        assert self._state._pacer
+        self._state._pacer.settle()
+        self._state._commit()
+        self._ending = ending
+        meet("the end of elastic.run")
+
+
+def _exit() -> None:
+    raise SystemExit(0)
+
+
+def _do_all_exit() -> bool:
+    """A rank that exits alone has failed, whatever its status."""
+    handle = meet("exit from elastic.run", blocking=False)
+    deadline = time.monotonic() + session.settings().heartbeat_timeout
+    while not session.queue.poll(handle):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
+    session.queue.wait(handle)
+    return True

@@ -1,0 +1,78 @@
+"""Lets all ranks agree on the step at which to commit or regroup, at almost no cost per step."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal._common import session
+from shoal._common.ops import Max
+from shoal.torch.elastic import _termination
+
+# Fast steps vote about this often, in seconds, and read the result at the next vote. Slow steps can
+# afford to wait for it.
+_VOTE_PERIOD = 0.025
+_LONGEST_STRIDE = 8
+_SLOW_STEP = 0.1
+# The timer never spends more than this share of the time on commits.
+_COMMIT_SHARE = 0.02
+
+
+class Verdict(NamedTuple):
+    regroup: float
+    commit: float
+    step_seconds: float
+
+
+class Pacer:
+    """Make a new one in each generation."""
+
+    def __init__(self) -> None:
+        self.countdown = self._stride = 1
+        self._waits = False
+        self._pending: int | None = None
+        self._voted_at = time.monotonic()
+        self.note_commit(0.0)
+
+    def note_commit(self, seconds: float) -> None:
+        interval = session.settings().commit_interval
+        self._commit_at = time.monotonic() + (interval and max(interval, seconds / _COMMIT_SHARE))
+
+    def vote(self) -> Verdict | None:
+        """Call this when `countdown` has reached 0. Returns a verdict that calls for action."""
+        now = time.monotonic()
+        step_seconds, self._voted_at = (now - self._voted_at) / self._stride, now
+        verdict = self.settle()
+        if not (verdict and (verdict.regroup or verdict.commit)):
+            ballot = Verdict(_wants_to_regroup(), now >= self._commit_at, step_seconds)
+            self._pending = _submit(ballot, "elastic step", blocking=False)
+            verdict = self.settle() if self._waits else verdict
+        if verdict:
+            self._waits = verdict.step_seconds >= _SLOW_STEP
+            stride = int(_VOTE_PERIOD / max(verdict.step_seconds, 1e-6))
+            self._stride = min(max(1, stride), _LONGEST_STRIDE)
+        self.countdown = self._stride
+        return verdict if verdict and (verdict.regroup or verdict.commit) else None
+
+    def settle(self) -> Verdict | None:
+        """The result of the vote that is under way, if there is one."""
+        handle, self._pending = self._pending, None
+        return None if handle is None else Verdict(*session.queue.wait(handle).tolist())
+
+
+def must_regroup() -> bool:
+    return bool(_submit(Verdict(_wants_to_regroup(), 0, 0), "elastic check", blocking=True)[0])
+
+
+def meet(name: str, blocking: bool = True) -> Any:
+    """A barrier whose name a stall warning shows."""
+    return _submit(Verdict(0, 0, 0), name, blocking)
+
+
+def _wants_to_regroup() -> bool:
+    return session.is_asked_to_regroup() or _termination.is_requested
+
+
+def _submit(ballot: Verdict, name: str, blocking: bool) -> Any:
+    data = np.array(ballot, dtype=np.float64)
+    return session.queue.allreduce(data, data, Max, 1.0, 1.0, name, None, None, blocking)

@@ -1,0 +1,206 @@
+"""`TorchState`, and the handlers that say how each kind of value is kept."""
+
+import random
+from collections.abc import Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+
+from shoal.torch.elastic._object_state import ObjectState
+from shoal.torch.elastic._packing import Packed
+from shoal.torch.elastic._samplers import ElasticSampler
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class StateHandler:
+    """A subclass keeps its own copy of `value`, in this process, and shares it by itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class _InCommit(StateHandler):
+    """Puts the value into the commit, which is saved, restored and shared as a whole."""
+
+    _only_copies = False
+
+    def save(self) -> None:
+        pass
+
+    def restore(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+    def _capture(self) -> object:
+        return self.value.state_dict()
+
+    def _install(self, captured: Any) -> None:
+        self.value.load_state_dict(captured)
+
+
+class ModelStateHandler(_InCommit):
+    _only_copies = True
+
+    def _install(self, captured: Any) -> None:
+        self.value.load_state_dict(captured)
+        self.value.zero_grad()
+
+
+class OptimizerStateHandler(_InCommit):
+    def _install(self, captured: Any) -> None:
+        self.value.load_state_dict(captured)
+        parameters = [each for group in self.value.param_groups for each in group["params"]]
+        numbers = [each for group in captured["param_groups"] for each in group["params"]]
+        for parameter, number in zip(parameters, numbers, strict=True):
+            parameter.grad = None
+            # Loading casts the state to the parameter's dtype, which would round a wider one.
+            for key, saved in captured["state"].get(number, {}).items():
+                loaded = self.value.state[parameter].get(key)
+                if (
+                    torch.is_tensor(saved)
+                    and torch.is_tensor(loaded)
+                    and saved.dtype != loaded.dtype
+                ):
+                    self.value.state[parameter][key] = saved.to(loaded.device)
+
+
+class SamplerStateHandler(_InCommit):
+    def sync(self) -> None:
+        self.value.reset()
+
+
+class _ScalerHandler(_InCommit):
+    def _install(self, captured: Any) -> None:
+        self.value.load_state_dict(captured)
+        # A step that was cut short may have unscaled already.
+        getattr(self.value, "_per_optimizer_states", {}).clear()
+
+
+class _GeneratorHandler(_InCommit):
+    def _capture(self) -> object:
+        if isinstance(self.value, np.random.Generator):
+            return self.value.bit_generator.state
+        is_python = isinstance(self.value, random.Random)
+        return self.value.getstate() if is_python else self.value.get_state()
+
+    def _install(self, captured: Any) -> None:
+        if isinstance(self.value, np.random.Generator):
+            self.value.bit_generator.state = captured
+        elif isinstance(self.value, random.Random):
+            self.value.setstate(captured)
+        else:
+            self.value.set_state(captured)
+
+
+@runtime_checkable
+class _Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+_Registry = list[tuple[Any, type[StateHandler]]]
+_registry: _Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+    (torch.amp.GradScaler, _ScalerHandler),
+    (
+        (torch.Generator, random.Random, np.random.Generator, np.random.RandomState),
+        _GeneratorHandler,
+    ),
+]
+
+
+def get_handler_registry() -> _Registry:
+    """Pairs of a type and its handler's class. The first that matches is used."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[Any, type[StateHandler]]]) -> None:
+    global _registry
+    _registry = list(registry)
+
+
+def _handler_class(value: object) -> type[StateHandler] | None:
+    kinds: _Registry = [*_registry, (_Stateful, _InCommit)]
+    return next((handler for kind, handler in kinds if isinstance(value, kind)), None)
+
+
+class TorchState(ObjectState):
+    """Restores in place: modules, optimizers, random generators, and whatever has `state_dict` and
+    `load_state_dict`, under any keyword. Other values are replaced by copies.
+    """
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        self._handlers: dict[str, StateHandler] = {}
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Counters change on every step, and need no search.
+        if type(value) not in (int, float) and name in vars(self).get("_tracked", ()):
+            self._assign_handler(name, value)
+        super().__setattr__(name, value)
+
+    def save(self) -> None:
+        super().save()
+        for handler in self._handlers.values():
+            handler.save()
+
+    def restore(self) -> None:
+        super().restore()
+        for handler in self._handlers.values():
+            handler.restore()
+
+    def sync(self) -> None:
+        super().sync()
+        for handler in self._handlers.values():
+            handler.sync()
+            handler.save()
+
+    def _assign_handler(self, name: str, value: object) -> None:
+        kind = _handler_class(value)
+        if kind is None:
+            self._handlers.pop(name, None)
+        elif type(self._handlers.get(name)) is kind:
+            self._handlers[name].set_value(value)
+        else:
+            self._handlers[name] = kind(value)
+
+    def _capture(self, name: str) -> object:
+        handler = self._handlers.get(name)
+        if isinstance(handler, _InCommit):
+            return handler._capture()
+        return None if handler else super()._capture(name)
+
+    def _install(self, name: str, packed: Packed) -> None:
+        handler = self._handlers.get(name)
+        if isinstance(handler, _InCommit):
+            handler._install(packed.value(name, borrow=handler._only_copies))
+        elif handler is None:
+            super()._install(name, packed)

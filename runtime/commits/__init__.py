@@ -1,0 +1,1 @@
+"""Training state that outlives workers: in the daemon's memory, on other nodes, and in storage."""

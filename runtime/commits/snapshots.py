@@ -1,0 +1,211 @@
+"""Commits in storage. Each is a folder whose manifest is written last, and is never changed."""
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import struct
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import fsspec
+import msgspec
+
+from shoal.runtime.commits.messages import Commit, Size
+from shoal.runtime.commits.vault import Vault
+
+FORMAT_VERSION = 1
+MANIFEST, TENSORS, OBJECTS = "manifest.json", "tensors.safetensors", "objects.msgpack"
+
+_FOLDER = re.compile(r"commit-(\d{12})-[0-9a-f]{8}")
+_KEPT = 2
+_PIECE_BYTES = 8 << 20
+_MAX_MANIFEST_BYTES = 1 << 20
+_LENGTH = struct.Struct("<Q")
+
+
+class SnapshotError(Exception):
+    pass
+
+
+class _Torn(SnapshotError):
+    pass
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _File(msgspec.Struct):
+    size: Size
+    sha256: str
+
+
+class _Manifest(_Version):
+    files: dict[str, _File]
+
+
+class Snapshots:
+    """`location` is a path or an fsspec URL. Every method blocks."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._files, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
+
+    def check(self) -> None:
+        """Raises unless snapshots can be written."""
+        self._files.makedirs(self._root, exist_ok=True)
+        probe = f"{self._root}/probe-{secrets.token_hex(4)}"
+        self._files.pipe_file(probe, b"")
+        self._files.rm(probe)
+
+    def write(self, commit: Commit, descriptor: int) -> None:
+        folder = f"{self._root}/commit-{commit.sequence:012}-{secrets.token_hex(4)}"
+        header_end = commit.data_bytes + commit.header_bytes
+
+        def tensors() -> Iterator[bytes]:
+            yield _LENGTH.pack(commit.header_bytes)
+            yield from _pieces(descriptor, commit.data_bytes, header_end)
+            yield from _pieces(descriptor, 0, commit.data_bytes)
+
+        contents = {TENSORS: tensors(), OBJECTS: _pieces(descriptor, header_end, commit.size)}
+        try:
+            self._files.makedirs(folder, exist_ok=True)
+            files = {name: self._put(f"{folder}/{name}", each) for name, each in contents.items()}
+            manifest = msgspec.json.encode(_Manifest(FORMAT_VERSION, files))
+            self._put(f"{folder}/{MANIFEST}.partial", iter([msgspec.json.format(manifest)]))
+            self._files.mv(f"{folder}/{MANIFEST}.partial", f"{folder}/{MANIFEST}")
+            self._sync_folders(folder, self._root)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._files.rm(folder, recursive=True)
+            raise
+        with contextlib.suppress(FileNotFoundError):  # Another node was pruning too.
+            self._prune(commit.sequence)
+
+    def load(self, vault: Vault, warn: Callable[[str], None]) -> None:
+        """Installs the newest good snapshot. If there are only bad ones, that is an error."""
+        problems = []
+        for sequence, folder in self._listing():
+            try:
+                vault.install(*self._read(sequence, folder, vault))
+            except (SnapshotError, FileNotFoundError) as error:
+                warn(f"skipping the snapshot {folder}: {error}")
+                problems += [] if isinstance(error, _Torn) else [f"{folder}: {error}"]
+            else:
+                warn(f"resuming from the snapshot {folder}")
+                return
+        if problems:
+            raise SnapshotError(
+                "no snapshot can be used; to start afresh, empty the state directory:\n"
+                + "\n".join(problems)
+            )
+
+    def _listing(self) -> list[tuple[int, str]]:
+        """Newest first."""
+        try:
+            paths = [path.rstrip("/") for path in self._files.ls(self._root, detail=False)]
+        except FileNotFoundError:
+            return []
+        matches = ((_FOLDER.fullmatch(path.rpartition("/")[2]), path) for path in paths)
+        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+    def _manifest(self, folder: str) -> _Manifest:
+        try:
+            with self._files.open(f"{folder}/{MANIFEST}", "rb") as file:
+                text = file.read(_MAX_MANIFEST_BYTES)
+            if (
+                version := msgspec.json.decode(text, type=_Version).format_version
+            ) > FORMAT_VERSION:
+                raise SnapshotError(
+                    f"it has format version {version}, and this Shoal reads up to {FORMAT_VERSION}"
+                )
+            manifest = msgspec.json.decode(text, type=_Manifest)
+        except FileNotFoundError:
+            raise _Torn("it is torn: it has no manifest") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise SnapshotError(f"its manifest is corrupt: {error}") from None
+        if manifest.files.keys() != {TENSORS, OBJECTS}:
+            raise SnapshotError("its manifest is corrupt: it lists the wrong files")
+        return manifest
+
+    def _read(self, sequence: int, folder: str, vault: Vault) -> tuple[Commit, int]:
+        files = self._manifest(folder).files
+        for name, expected in files.items():
+            if (size := self._files.size(f"{folder}/{name}")) != expected.size:
+                raise SnapshotError(f"{name} is corrupt: it has {size} bytes, not {expected.size}")
+        tensor_bytes = files[TENSORS].size - _LENGTH.size
+        buffer = vault.blank(max(0, tensor_bytes) + files[OBJECTS].size)
+        descriptor = vault.descriptors[buffer]
+        with self._checked(folder, TENSORS, files) as (file, note):
+            note(prefix := file.read(_LENGTH.size))
+            header_bytes = min(int.from_bytes(prefix, "little"), max(0, tensor_bytes))
+            _copy_in(file, note, descriptor, tensor_bytes - header_bytes, header_bytes)
+            _copy_in(file, note, descriptor, 0, tensor_bytes - header_bytes)
+        with self._checked(folder, OBJECTS, files) as (file, note):
+            _copy_in(file, note, descriptor, tensor_bytes, files[OBJECTS].size)
+        sizes = (tensor_bytes - header_bytes, header_bytes, files[OBJECTS].size)
+        return Commit(0, sequence, *sizes), buffer
+
+    @contextlib.contextmanager
+    def _checked(
+        self, folder: str, name: str, files: dict[str, _File]
+    ) -> Iterator[tuple[IO[bytes], Callable[[bytes], None]]]:
+        digest = hashlib.sha256()
+        with self._files.open(f"{folder}/{name}", "rb") as file:
+            yield file, digest.update
+        if digest.hexdigest() != files[name].sha256:
+            raise SnapshotError(f"{name} is corrupt: its checksum is wrong")
+
+    def _put(self, path: str, pieces: Iterator[bytes]) -> _File:
+        digest, size = hashlib.sha256(), 0
+        with self._files.open(path, "wb") as file:
+            for piece in pieces:
+                file.write(piece)
+                digest.update(piece)
+                size += len(piece)
+            if self._files.local_file:
+                file.flush()
+                os.fsync(file.fileno())
+        return _File(size, digest.hexdigest())
+
+    def _sync_folders(self, *folders: str) -> None:
+        for folder in folders if self._files.local_file else ():
+            descriptor = os.open(folder, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # Some network file systems cannot.
+                os.fsync(descriptor)
+            os.close(descriptor)
+
+    def _prune(self, sequence: int) -> None:
+        """Leaves alone what is newer than `sequence`, and what this version cannot read."""
+        kept = 0
+        for number, folder in self._listing():
+            if number > sequence:
+                continue
+            try:
+                self._manifest(folder)
+                kept += 1
+                is_spare = kept > _KEPT
+            except _Torn:
+                is_spare = number < sequence
+            except SnapshotError:
+                is_spare = False
+            if is_spare:
+                # The manifest goes first, so that an interruption leaves it torn and not corrupt.
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.rm(f"{folder}/{MANIFEST}")
+                self._files.rm(folder, recursive=True)
+
+
+def _pieces(descriptor: int, start: int, end: int) -> Iterator[bytes]:
+    for offset in range(start, end, _PIECE_BYTES):
+        yield os.pread(descriptor, min(_PIECE_BYTES, end - offset), offset)
+
+
+def _copy_in(
+    file: IO[bytes], note: Callable[[bytes], None], descriptor: int, start: int, size: int
+) -> None:
+    for offset in range(0, size, _PIECE_BYTES):
+        note(piece := file.read(min(_PIECE_BYTES, size - offset)))
+        os.pwrite(descriptor, piece, start + offset)

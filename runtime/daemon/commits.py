@@ -1,0 +1,82 @@
+"""Serves the node's commits to its workers, and fetches those that it lacks."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+
+from shoal.runtime.commits.courier import Courier
+from shoal.runtime.commits.messages import Denied, Held, Newest, Obtain, Source, VaultQuestion
+from shoal.runtime.commits.store import CommitStore
+from shoal.runtime.control.messages import Notice
+from shoal.runtime.control.settings import Settings
+from shoal.runtime.daemon.clients import Client
+from shoal.runtime.errors import PeerLost
+
+
+class CommitService:
+    def __init__(
+        self, settings: Settings, warn: Callable[[Notice], None], on_cut_off: Callable[[str], None]
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def warn_from_any_thread(text: str) -> None:
+            loop.call_soon_threadsafe(warn, Notice(text))
+
+        self.store = CommitStore(settings, warn_from_any_thread)
+        self._patience = 2 * settings.heartbeat_timeout
+        self._on_cut_off = on_cut_off
+        # Only one of loading and fetching may fill a buffer at a time.
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._fetch: asyncio.Task[None] | None = None
+
+    def ask(
+        self, client: Client, question: VaultQuestion, courier: Courier | None, at: str
+    ) -> None:
+        if isinstance(question, Newest | Obtain):
+            task = asyncio.create_task(self._answer_slowly(client, question, courier, at))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._reply(client, self.store.answer(question))
+
+    def cancel_fetch(self) -> None:
+        if self._fetch:
+            self._fetch.cancel()
+
+    async def _answer_slowly(
+        self, client: Client, question: Newest | Obtain, courier: Courier | None, address: str
+    ) -> None:
+        async with self._turn:
+            if isinstance(question, Obtain):
+                assert courier
+                reply = await self._obtain(question, courier)
+            elif question.or_snapshot:
+                reply = await asyncio.to_thread(self.store.answer, question)
+            else:
+                reply = self.store.answer(question)
+        if isinstance(reply, Held) and courier:
+            source = Source(address, courier.port, courier.public_key)
+            reply = msgspec.structs.replace(reply, source=source)
+        self._reply(client, reply)
+
+    async def _obtain(self, obtain: Obtain, courier: Courier) -> Held | Denied:
+        self._fetch = asyncio.create_task(
+            courier.fetch(obtain.commit, obtain.source, self._patience)
+        )
+        try:
+            await self._fetch
+        except asyncio.CancelledError:
+            return Denied("PeerLost", "the generation ended while the state was on its way")
+        except (PeerLost, MemoryError, OSError) as error:
+            if isinstance(error, PeerLost):
+                self._on_cut_off(str(error))
+            return Denied(type(error).__name__, str(error))
+        finally:
+            self._fetch = None
+        return Held()
+
+    def _reply(self, client: Client, reply: Held | Denied) -> None:
+        buffer = reply.buffer if isinstance(reply, Held) else None
+        client.send(reply, [] if buffer is None else [self.store.vault.descriptors[buffer]])

@@ -1,0 +1,288 @@
+"""The daemon of an elastic job. It keeps its slots filled, and reports on every heartbeat."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+from shoal.runtime._core import AbortCause
+from shoal.runtime.control import beacon, messages
+from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Notice, Outcome
+from shoal.runtime.control.ranks import Position, RankTable
+from shoal.runtime.daemon import preemption
+from shoal.runtime.daemon.environment import worker_environment
+from shoal.runtime.daemon.launched import LaunchedDaemon, allow_descriptors
+from shoal.runtime.daemon.node import Event
+from shoal.runtime.daemon.peer_watch import PeerWatch
+from shoal.runtime.elastic.messages import (
+    BEATS,
+    UNFINISHED,
+    Directive,
+    ElasticOrder,
+    Formation,
+    Release,
+    Status,
+)
+from shoal.runtime.elastic.staff import Slot, Staff
+
+# After SIGTERM, the share of the grace period for draining. The rest is for the snapshot.
+_DRAIN_SHARE = 0.8
+
+
+class ElasticDaemon(LaunchedDaemon):
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        super().__init__(bootstrap)
+        assert self._node.peers
+        self._peers = self._node.peers
+        self._channel = DaemonChannel[ElasticOrder](ElasticOrder)
+        self._staff = Staff(bootstrap.host)
+        self._peer_watch = PeerWatch(self._on_unexplained_failure)
+        self._node.on_network_failure = self._on_network_failure
+        self._directive = Directive(self._settings.heartbeat_timeout, lease=None)
+        self._heard_at: float | None = None
+        self._formation = Formation(0, [])
+        # The rank of each member here, by its label.
+        self._ranks: dict[int, int] = {}
+        self._contact: Contact | None = None
+        self._sent: Status | None = None
+        self._probes: dict[int, asyncio.Task[list[str]]] = {}
+        self._frozen_beats: dict[int, int] = {}
+        self._retry: asyncio.TimerHandle | None = None
+        self._is_preempted = False
+        self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
+
+    def _duties(self) -> list[Coroutine[Any, Any, None]]:
+        async def until_the_end() -> None:
+            await asyncio.shield(self._outcome)
+
+        if self._settings.preemption_notice:
+            preemption.watch(self._settings, self._on_preemption_notice, self._relay.send)
+        return [self._serve(), self._beat(), until_the_end()]
+
+    async def _serve(self) -> None:
+        assert self._bootstrap.credentials
+        await self._channel.connect(self._bootstrap.node, self._bootstrap.credentials)
+        self._contact = await self._peers.open()
+        while True:
+            self._refresh()
+            order = await self._channel.receive()
+            self._heard_at = self._loop.time()
+            match order:
+                case Directive():
+                    self._obey(order)
+                case Formation() if order.number > self._formation.number:
+                    self._form(order)
+                case Release(outcome):
+                    if outcome.is_eviction:
+                        self._node.commits.store.take_charge(saves=False)
+                    self._quit(outcome)
+
+    async def _beat(self) -> None:
+        born, warned_at = self._loop.time(), 0.0
+        while True:
+            timeout = self._directive.heartbeat_timeout
+            await asyncio.sleep(timeout / BEATS)
+            now, since = self._loop.time(), self._heard_at or born
+            lease = self._directive.lease if self._heard_at else self._settings.elastic_timeout
+            problem = f"no word from the coordinator for {now - since:.0f} s"
+            problem += "" if self._heard_at else "; check its address and the key file"
+            if lease is not None and now - since >= lease:
+                self._quit(Outcome(UNFINISHED if self._heard_at else 1, problem))
+            elif now - since >= timeout and now - warned_at >= 12 * timeout:
+                warned_at = now
+                self._relay.send(Notice(f"{self._bootstrap.host}: {problem}"))
+            self._kill_frozen_workers()
+            self._peer_watch.observe(self._node.wait_signature(), timeout)
+            self._sent = None
+            self._refresh()
+
+    def _obey(self, directive: Directive) -> None:
+        earlier, self._directive = self._directive, directive
+        self._staff.want(directive.slots)
+        self._staff.is_finishing = directive.is_finishing
+        allow_descriptors(len(directive.slots), directive.job_size)
+        self._node.share_cores(len(directive.slots), directive.nearby)
+        if directive.has_peers:
+            self._peers.load_engine(lambda: self._loop.call_soon_threadsafe(self._refresh))
+        self._probes = {
+            node: self._probes.get(node) or self._probe(contact)
+            for node, contact in directive.probe.items()
+        }
+        if directive.abort == self._formation.number:
+            self._node.abort(AbortCause.MEMBER_LOST)
+        if directive.regroup == self._formation.number:
+            self._node.ask_to_regroup()
+        if directive.stop and directive.stop != earlier.stop:
+            self._stop_workers(directive.stop)
+
+    def _probe(self, contact: Contact) -> asyncio.Task[list[str]]:
+        task = asyncio.create_task(beacon.probe(contact))
+        task.add_done_callback(lambda _: self._refresh())
+        return task
+
+    def _form(self, formation: Formation) -> None:
+        own = self._bootstrap.node
+        self._formation, self._ranks = formation, {}
+        index = next((i for i, seat in enumerate(formation.seats) if seat.node == own), None)
+        self._node.end_generation()
+        if own in formation.members and index is None:
+            self._staff.is_broken = True
+            return
+        seated, stale = self._staff.seat([] if index is None else formation.seats[index].slots)
+        for slot in stale:
+            self._dismiss(slot)
+        self._node.commits.store.take_charge(saves=index == 0)
+        if index is None or not seated:
+            return
+        assert formation.hub
+        table = RankTable.filling([len(seat.slots) for seat in formation.seats])
+        labels = [slot.label for slot in seated]
+        self._ranks = dict(zip(labels, table.nodes[index], strict=True))
+        self._node.address = formation.seats[index].address or beacon.LOOPBACK
+        self._peers.hub = formation.hub, formation.seats[0].address
+        self._peer_watch.begin(formation.seats, index)
+        self._node.form(messages.Generation(formation.number, table), index, labels)
+
+    def _refresh(self) -> None:
+        """Starts and dismisses workers as needed, and reports any change."""
+        staff = self._staff
+        for slot in staff.in_phase("waiting") if self._stopped_at else staff.surplus():
+            self._dismiss(slot)
+        for slot in staff.in_phase("waiting") if staff.is_finishing else ():
+            reason = "other ranks have finished, so there is no job to join"
+            self._node.reply(slot.label, messages.Refusal(slot.label, reason))
+        if self._retry:
+            self._retry.cancel()
+        if not self._stopped_at and not self._outcome.done():
+            for slot in staff.hire(self._loop.time(), self._directive.is_training):
+                self._start_worker(slot)
+            if (due := staff.next_retry) is not None:
+                self._retry = self._loop.call_at(due, self._refresh)
+        if self._contact and (status := self._status(self._contact)) != self._sent:
+            self._sent = status
+            self._channel.send(status)
+
+    def _status(self, contact: Contact) -> Status:
+        staff, directive = self._staff, self._directive
+        return Status(
+            host=self._bootstrap.host,
+            capacity=self._bootstrap.capacity or 0,
+            contact=contact,
+            workers=staff.report(),
+            generation=self._formation.number,
+            members=self._formation.members if directive.wants_members else [],
+            is_broken=staff.is_broken,
+            commit=self._node.commits.store.newest_name,
+            has_state_dir=bool(self._settings.state_dir),
+            has_engine=self._peers.has_engine,
+            is_training=staff.has_trained,
+            is_leaving=self._is_preempted or directive.leave,
+            is_preempted=self._is_preempted,
+            has_short_lease=directive.has_short_lease,
+            reached={node: task.result() for node, task in self._probes.items() if task.done()},
+            unreachable=self._peer_watch.unreachable,
+            failure=staff.failure,
+            stumbling=staff.stumbling,
+            fatal=staff.fatal,
+        )
+
+    def _start_worker(self, slot: Slot) -> None:
+        size = max(self._directive.job_size, slot.label + 1)
+        position = Position(slot.label, size, slot.number, len(self._directive.slots), 0, 1, 0, 1)
+        always = {"HOROVOD_ELASTIC": 1, messages.ELASTIC_VARIABLE: "late" if slot.is_late else 1}
+        environment = worker_environment(
+            self._program, self._bootstrap.host, self._node, position, {}, always
+        )
+        self._node.forget(slot.label)
+        self._workers.start(slot.label, self._program.command, environment)
+
+    def _dismiss(self, slot: Slot) -> None:
+        was, slot.phase = slot.phase, "exiting"
+        if was == "waiting":
+            self._node.reply(slot.label, Dismissal(UNFINISHED if self._stopped_at else 0))
+        self._workers.end(slot.label, self._settings.grace_period if was == "waiting" else 0)
+
+    def _kill_frozen_workers(self) -> None:
+        """Counts beats and not seconds, since this process may have been frozen with them."""
+        frozen = self._workers.frozen()
+        is_everyone = len(frozen) >= self._directive.job_size
+        self._frozen_beats = {
+            label: self._frozen_beats.get(label, 0) + 1 for label in frozen if not is_everyone
+        }
+        for label, beats in self._frozen_beats.items():
+            if beats == BEATS:
+                self._relay.send(Notice(f"worker {label} is stopped and holds up the job"))
+                self._workers.end(label, 0)
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case messages.Joined(label) if slot := self._staff.find(label):
+                slot.phase = "exiting" if slot.phase == "exiting" else "waiting"
+            case messages.Stage():
+                self._staff.note(event, self._formation.number)
+                if event.name == "committed":
+                    return  # The next heartbeat is soon enough.
+            case messages.Stalled(description):
+                self._staff.fatal = Outcome(1, description)
+        super()._on_event(event)
+        self._refresh()
+
+    def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
+        failure = self._staff.note_exit(rank, status, last_words, self._loop.time())
+        if rank in self._ranks:
+            cause = AbortCause.RANK_DIED if failure else AbortCause.RANK_LEFT
+            self._node.abort(cause, self._ranks.pop(rank))
+        if failure:
+            self._workers.end_children(rank)
+            is_expected = self._stopped_at or status == UNFINISHED
+            self._relay.send(
+                Notice(failure.reason, logging.INFO if is_expected else logging.WARNING)
+            )
+        # Not at once: a worker that cannot be started ends inside `_refresh`.
+        self._loop.call_soon(self._refresh)
+
+    def _on_network_failure(self, reason: str) -> None:
+        self._relay.send(Notice(reason, logging.INFO))
+        self._staff.is_broken = True
+        self._peer_watch.explain(reason, self._directive.heartbeat_timeout)
+        self._refresh()
+
+    def _on_unexplained_failure(self, reason: str) -> None:
+        self._staff.note_network_failure(reason)
+
+    def _on_sigterm(self) -> None:
+        now, grace_period = self._loop.time(), self._settings.grace_period
+        outcome = Outcome(UNFINISHED, "stopped by SIGTERM before training had finished")
+        self._loop.call_later(_DRAIN_SHARE * grace_period, self._quit, outcome, now)
+        self._on_preemption_notice("SIGTERM")
+
+    def _on_preemption_notice(self, what: str) -> None:
+        if not self._is_preempted:
+            self._is_preempted = True
+            self._relay.send(Notice(f"{self._bootstrap.host} is draining after {what}"))
+            self._node.commits.store.hurry()
+            self._node.ask_to_regroup()
+            self._refresh()
+
+    def _stop_workers(self, number: int, with_children: bool = True) -> None:
+        # Workers that train need their loaders' processes for one more step.
+        is_suspension = number == signal.SIGTERM and self._staff.has_trained
+        super()._stop_workers(number, with_children and not is_suspension)
+        self._refresh()
+
+    def _quit(self, outcome: Outcome, told_at: float | None = None) -> None:
+        if self._outcome.done():
+            return
+        self._outcome.set_result(outcome)
+        self._stopped_at = self._stopped_at or told_at
+        for slot in self._staff.in_phase("starting", "waiting", "member"):
+            self._dismiss(slot)
+        self._node.abort(AbortCause.MEMBER_LOST)
+        if not self._workers.all_exited.is_set():
+            self._stopped_at = self._stopped_at or self._loop.time()
+
+    def _say_last_words(self) -> None:
+        if self._outcome.done():
+            self._relay.send(self._outcome.result())

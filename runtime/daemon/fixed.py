@@ -1,0 +1,70 @@
+"""The daemon of a job whose size is fixed. It obeys the coordinator."""
+
+import socket
+from collections.abc import Coroutine
+from typing import Any
+
+from shoal.runtime._core import AbortCause
+from shoal.runtime.control import messages
+from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
+from shoal.runtime.daemon.launched import LaunchedDaemon, allow_descriptors
+from shoal.runtime.daemon.node import Event
+
+
+class FixedDaemon(LaunchedDaemon):
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        super().__init__(bootstrap)
+        self._channel = DaemonChannel[messages.Order](messages.Order)
+
+    def _duties(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._serve()]
+
+    async def _serve(self) -> None:
+        assert self._bootstrap.credentials
+        await self._channel.connect(self._bootstrap.node, self._bootstrap.credentials)
+        self._channel.send(await self._node.register())
+        while not isinstance(order := await self._channel.receive(), messages.Finish):
+            await self._obey(order)
+
+    async def _obey(self, order: messages.Order) -> None:
+        match order:
+            case messages.Prepare():
+                self._workers.clear_away()
+                self._channel.send(messages.Ready(await self._node.prepare(order), _free_port()))
+            case messages.Start():
+                self._start_workers(order)
+            case messages.Generation():
+                self._node.form(order, self._bootstrap.node)
+            case messages.Refusal():
+                self._node.reply(order.rank, order)
+            case messages.Stop(number):
+                self._stop_workers(number)
+
+    def _start_workers(self, start: messages.Start) -> None:
+        bootstrap, node = self._bootstrap, self._node
+        ranks = start.table.nodes[bootstrap.node]
+        allow_descriptors(len(ranks), bootstrap.nodes)
+        node.start(start.table, start.addresses)
+        unless_set, always = fixed_job_variables(start, node.address, self._settings.max_restarts)
+        for rank in ranks:
+            environment = worker_environment(
+                self._program, bootstrap.host, node, start.table.position(rank), unless_set, always
+            )
+            self._workers.start(rank, self._program.command, environment)
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, messages.Joined | messages.Stalled):
+            self._channel.send(event)
+        super()._on_event(event)
+
+    def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
+        culprit = self._node.abort(AbortCause.RANK_DIED if status else AbortCause.RANK_LEFT, rank)
+        self._channel.send(messages.Exited(rank, status, last_words, culprit))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,79 @@
+"""Imports modules once, and forks a worker for each request: `python -m … SOCKET MODULES WORDS`.
+
+It runs no tensor operation, CUDA or ZeroMQ, none of which survives a fork.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+
+# Whoever preloads torch is about to pay for these too. An optimizer imports the first.
+_COMPANIONS = {"torch": ("torch._dynamo", "shoal.torch")}
+MAX_REQUEST_BYTES = 1 << 16
+# A scheduler may send these to every process of the job.
+_FOR_WORKERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def serve(daemon: socket.socket) -> None:
+    """Returns only in a new worker."""
+    while True:
+        request, outputs, _, _ = socket.recv_fds(daemon, MAX_REQUEST_BYTES, 2)
+        if not request:
+            os._exit(0)
+        # Forking twice makes the worker an orphan, which the daemon adopts and so can wait for.
+        if middle := os.fork():
+            os.waitpid(middle, 0)
+            for descriptor in outputs:
+                os.close(descriptor)
+        elif os.fork():
+            os._exit(0)
+        else:
+            break
+    label, variables = json.loads(request)
+    os.setpgid(0, 0)
+    for number in _FOR_WORKERS:
+        signal.signal(number, signal.SIG_DFL)
+    daemon.send(json.dumps([label, os.getpid()]).encode())
+    daemon.close()
+    os.environ.update(variables)
+    for stream, descriptor in enumerate(outputs, 1):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+
+
+def reseed() -> None:
+    """Or every worker would draw the same numbers. Python's `random` sees to itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def main(descriptor: str, modules: str, target: str, *arguments: str) -> None:
+    for number in _FOR_WORKERS:
+        signal.signal(number, signal.SIG_IGN)
+    is_script = target not in ("-m", "-c")
+    sys.path.insert(0, os.path.dirname(os.path.realpath(target)) if is_script else os.getcwd())
+    for module in modules.split(","):
+        for name in (module, *_COMPANIONS.get(module, ())):
+            importlib.import_module(name)
+    # The collector would otherwise write to every object, and so copy the shared pages.
+    gc.freeze()
+    serve(socket.socket(fileno=int(descriptor)))
+    reseed()
+    sys.argv = [target, *arguments[0 if is_script else 1 :]]
+    if is_script:
+        runpy.run_path(target, run_name="__main__")
+    elif target == "-m":
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+    else:
+        exec(compile(arguments[0], "<string>", "exec"), {"__name__": "__main__"})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

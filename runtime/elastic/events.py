@@ -1,0 +1,74 @@
+"""What goes into the elastic coordinator, and what comes out."""
+
+from dataclasses import dataclass
+
+from shoal.runtime.control.coordinator import Signalled
+from shoal.runtime.control.messages import Notice
+from shoal.runtime.elastic.messages import ElasticOrder, Status
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Ranks needed to go on, and to start; the most that may be asked for; those asked for at first.
+    minimum: int
+    start: int
+    maximum: int | None = None
+    target: int | None = None
+    resets: int | None = None
+    # Whether hosts that are not known yet may come.
+    is_open: bool = False
+    # Whether the coordinator runs on its own.
+    is_alone: bool = False
+    is_one_machine: bool = False
+    # Whether new nodes could resume from storage while old ones, cut off, train on.
+    needs_lease: bool = False
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: int
+    status: Status
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A daemon is being started, or its host's slots have changed."""
+
+    node: int
+    host: str
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Lost:
+    node: int
+    reason: str
+    # Whether its workers are known to be gone.
+    has_exited: bool
+
+
+@dataclass(frozen=True)
+class Drain:
+    node: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    size: int
+
+
+@dataclass(frozen=True)
+class Abandon:
+    reason: str
+
+
+Event = Heard | Expected | Lost | Drain | Resize | Abandon | Signalled
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    order: ElasticOrder
+
+
+Action = Send | Notice

@@ -1,0 +1,125 @@
+"""What the daemons and the coordinator of an elastic job tell each other.
+
+Each side sends all that it knows, not what has changed. So a lost message, or a coordinator that
+has restarted, is put right by the next heartbeat.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from shoal.runtime.commits.messages import NO_COMMIT, Name
+from shoal.runtime.control.messages import Contact, Outcome
+from shoal.runtime.control.wire import Message
+
+# sysexits' "try again later", which schedulers can be told to requeue on.
+UNFINISHED = 75
+# Heartbeats in one timeout.
+BEATS = 10
+
+# A worker is "waiting" for a generation, is a "member" of one, or is "exiting" because it was
+# dismissed. A slot is "down" until its worker is replaced, and "done" once that has finished.
+Phase = Literal["starting", "waiting", "member", "exiting", "down", "done"]
+ALIVE: tuple[Phase, ...] = ("starting", "waiting", "member", "exiting")
+
+
+class Worker(msgspec.Struct, frozen=True, array_like=True):
+    """`slot` is its local rank, and `label` its rank at the start, which prefixes its output."""
+
+    slot: int
+    label: int
+    phase: Phase
+    # The generation in which it got the training state, or 0.
+    seasoned_in: int = 0
+    # Whether its slot's last worker failed before it had joined.
+    stumbled: bool = False
+
+
+class Status(Message, frozen=True):
+    """A daemon's heartbeat. It is also sent whenever it changes."""
+
+    host: str
+    capacity: int
+    contact: Contact
+    workers: list[Worker] = []
+    # The newest generation that it knows of. Its nodes are listed only on request.
+    generation: int = 0
+    members: list[int] = []
+    is_broken: bool = False
+    commit: Name = NO_COMMIT
+    has_state_dir: bool = False
+    # Whether it has imported what it needs to work with other nodes.
+    has_engine: bool = False
+    # Whether a worker has entered `elastic.run`.
+    is_training: bool = False
+    is_leaving: bool = False
+    is_preempted: bool = False
+    has_short_lease: bool = False
+    # The addresses at which it reached the nodes that it was asked to probe.
+    reached: dict[int, list[str]] = {}
+    unreachable: list[int] = []
+    # A failure in this generation; one that keeps a slot from starting; one that ends the job.
+    failure: Outcome | None = None
+    stumbling: Outcome | None = None
+    fatal: Outcome | None = None
+
+
+class Farewell(Message, frozen=True):
+    """From `launch --join`: its daemon and workers have exited."""
+
+    reason: str
+
+
+class Directive(Message, frozen=True):
+    """What the coordinator wants of a node."""
+
+    heartbeat_timeout: float
+    # The node stops if it hears nothing for this long. None is no limit.
+    lease: float | None
+    has_short_lease: bool = False
+    # The label of each slot to keep a worker in.
+    slots: dict[int, int] = {}
+    job_size: int = 0
+    # The slots of all nodes on this node's machine.
+    nearby: int = 0
+    has_peers: bool = False
+    # If so, a new worker joins only when it enters `elastic.run`.
+    is_training: bool = False
+    # The generation to end after its next step, and the one to end at once.
+    regroup: int = 0
+    abort: int = 0
+    probe: dict[int, Contact] = {}
+    wants_members: bool = False
+    leave: bool = False
+    # A worker has finished, so none is started and no generation forms.
+    is_finishing: bool = False
+    # The signal with which to stop the workers.
+    stop: int = 0
+
+
+class Seat(msgspec.Struct, frozen=True, array_like=True):
+    """A node's part in a generation. Its slots are in the order of their ranks."""
+
+    node: int
+    slots: list[int]
+    address: str
+    beacon_port: int
+
+
+class Formation(Message, frozen=True):
+    """A generation. A restarted coordinator knows only the members, and sends no seats."""
+
+    number: int
+    members: list[int]
+    seats: list[Seat] = []
+    hub: Contact | None = None
+
+
+class Release(Message, frozen=True):
+    """Clean up and exit."""
+
+    outcome: Outcome
+
+
+ElasticReport = Status | Farewell
+ElasticOrder = Directive | Formation | Release
