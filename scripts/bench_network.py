@@ -38,10 +38,9 @@ def main() -> None:
     with Lab() as lab:
         for result in measure(lab, 1, "--ops=allreduce,nonblocking", "--sizes=4K,1M,64M"):
             show("2 x 1 ranks, unshaped", result, is_shaped=False)
-        for host in "ab":
-            lab.shape(host, "1gbit")
-        for result in measure(lab, 4, "--ops=allreduce,allgather", "--sizes=64M", "--rounds=2"):
-            show("2 x 4 ranks, 1 Gbit/s", result, is_shaped=True)
+        with lab.shaped("a", "1gbit"), lab.shaped("b", "1gbit"):
+            for result in measure(lab, 4, "--ops=allreduce,allgather", "--sizes=64M", "--rounds=2"):
+                show("2 x 4 ranks, 1 Gbit/s", result, is_shaped=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from hypothesis import settings
 from support.jobs import Jobs
 from support.network import Lab
 from support.ranks import RankPools
+from support.training import Training
 
 # Jobs call `launch` and `python` by name, as users do.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -38,3 +39,8 @@ def lab():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with Lab() as made:
         yield made
+
+
+@pytest.fixture
+def training(jobs):
+    return Training(jobs)

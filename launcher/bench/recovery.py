@@ -114,14 +114,16 @@ def costs(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"step": step, "commit": commit, "start": start}, indent=2))
         return 0
+    step_ms, plain_step_ms, commit_ms, copy_ms = (
+        1000 * each[name] for each in (step, commit) for name in ("elastic", "plain")
+    )
     print(
-        f"a step on 2 ranks: {1000 * step['elastic']:.3f} ms elastic, {1000 * step['plain']:.3f} ms "
-        f"plain, {step['elastic'] / step['plain'] - 1:+.1%}\n"
-        f"a commit of 400 MB on 1 rank: {1000 * commit['elastic']:.0f} ms, a copy "
-        f"{1000 * commit['plain']:.0f} ms, {commit['elastic'] / commit['plain']:.2f}x; "
-        f"{commit['copies']} copies held\n"
-        f"to the first step on {ranks} ranks: {start['shoal']:.1f} s with --preload torch, torchrun "
-        f"{start['torchrun']:.1f} s, {start['torchrun'] / start['shoal']:.1f}x"
+        f"a step on 2 ranks: {step_ms:.3f} ms elastic, {plain_step_ms:.3f} ms plain, "
+        f"{step_ms / plain_step_ms - 1:+.1%}\n"
+        f"a commit of 400 MB on 1 rank: {commit_ms:.0f} ms, a copy {copy_ms:.0f} ms, "
+        f"{commit_ms / copy_ms:.2f}x; {commit['copies']} copies held\n"
+        f"to the first step on {ranks} ranks: {start['shoal']:.1f} s with --preload torch, "
+        f"torchrun {start['torchrun']:.1f} s, {start['torchrun'] / start['shoal']:.1f}x"
     )
     return 0
 

@@ -85,45 +85,41 @@ class Soak:
         }
 
     def _suffer(self, kind: str) -> None:
-        job, members = self._job, self._job.members()
-        workers = [each for each in members if each["pid"] != self._spared["pid"]]
-        node = self._random.choice(
-            [each for each in members if each["host"] != self._spared["host"]]
-        )
-        victim = workers[0] if kind == "kill rank 0" else self._random.choice(workers)
-        generation, began = victim["generation"], time.monotonic()
-        match kind:
-            case "kill a worker" | "kill rank 0":
-                os.kill(victim["pid"], signal.SIGKILL)
-            case "kill in recovery":
-                second = self._random.choice([each for each in workers if each is not victim])
-                os.kill(victim["pid"], signal.SIGKILL)
-                time.sleep(self._random.uniform(0, 0.15))
-                os.kill(second["pid"], signal.SIGKILL)
-            case "freeze a worker":
-                os.kill(victim["pid"], signal.SIGSTOP)
-            case "kill a daemon" | "SIGTERM a daemon":
-                os.kill(node["daemon"], signal.SIGTERM if "TERM" in kind else signal.SIGKILL)
-            case "freeze a node":
-                for pid in [
-                    node["daemon"],
-                    *(m["pid"] for m in members if m["host"] == node["host"]),
-                ]:
-                    os.kill(pid, signal.SIGSTOP)
-            case "delist a host":
-                self._list([host for host in _HOSTS if host != node["host"]])
-            case "resize":
-                self._resize(_SIZE - 1)
+        """Returns once the job is whole again."""
+        job, began = self._job, time.monotonic()
+        generation = job.members()[0]["generation"]
+        killed = self._inflict(kind)
         self._note(kind, generation, began)
-        if kind == "kill in recovery":
-            job.wait_until(
-                lambda: second["pid"] not in [m["pid"] for m in job.members()], "its loss"
-            )
+        job.wait_until(lambda: not killed & {each["pid"] for each in job.members()}, "their loss")
         self._list(_HOSTS)
         if kind == "resize":
             self._resize(_SIZE)
         while (last := job.events("step")[-1])["size"] < _SIZE:
             self._note("join", last["generation"], began)
+
+    def _inflict(self, kind: str) -> set[int]:
+        """Returns the processes that it has signalled."""
+        members, choices = self._job.members(), self._random
+        workers = [each["pid"] for each in members if each["pid"] != self._spared["pid"]]
+        node = choices.choice([each for each in members if each["host"] != self._spared["host"]])
+        siblings = [each["pid"] for each in members if each["host"] == node["host"]]
+        number, victims = {
+            "kill rank 0": (signal.SIGKILL, workers[:1]),
+            "kill a worker": (signal.SIGKILL, choices.sample(workers, 1)),
+            "kill in recovery": (signal.SIGKILL, choices.sample(workers, 2)),
+            "kill a daemon": (signal.SIGKILL, [node["daemon"]]),
+            "SIGTERM a daemon": (signal.SIGTERM, [node["daemon"]]),
+            "freeze a worker": (signal.SIGSTOP, choices.sample(workers, 1)),
+            "freeze a node": (signal.SIGSTOP, [node["daemon"], *siblings]),
+        }.get(kind, (0, []))
+        for pid in victims:
+            os.kill(pid, number)
+            time.sleep(choices.uniform(0, 0.15) * (kind == "kill in recovery"))
+        if kind == "delist a host":
+            self._list([host for host in _HOSTS if host != node["host"]])
+        elif kind == "resize":
+            self._resize(_SIZE - 1)
+        return set(victims)
 
     def _note(self, kind: str, generation: int, began: float) -> None:
         first = self._job.first_step_after(generation)

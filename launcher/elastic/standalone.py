@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
+import hashlib
 import logging
 import os
 import signal
@@ -15,6 +17,7 @@ import zmq
 from shoal.launcher.elastic import key_file
 from shoal.launcher.elastic.steering import Steering
 from shoal.launcher.options import elastic_flags, flags, values
+from shoal.launcher.options.actions import sets_variable
 from shoal.runtime.control.coordinator import Signalled
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.settings import Settings, read_settings
@@ -23,6 +26,31 @@ from shoal.runtime.elastic.events import Limits
 from shoal.runtime.elastic.messages import UNFINISHED
 
 _LAST_WORDS_MS = 1000
+
+
+class _BegunNote:
+    """An empty file, named after the job's key. Nodes that are cut off cannot say as much."""
+
+    def __init__(self, location: str, public_key: bytes) -> None:
+        import fsspec
+
+        try:
+            self._files, root = fsspec.url_to_fs(location)
+            self._files.makedirs(root, exist_ok=True)
+            self._path = f"{root}/begun-{hashlib.sha256(public_key).hexdigest()[:16]}"
+            self.is_there = self._files.exists(self._path)
+        except Exception as error:  # Storage libraries raise whatever they like.
+            raise ValueError(f"cannot use --state-dir {location}: {error}") from None
+
+    def write(self) -> None:
+        try:
+            self._files.pipe_file(self._path, b"")
+        except Exception as error:
+            _say(Notice(f"cannot write {self._path}: {error}"))
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            self._files.rm(self._path)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the ranks needed to start (default: --min-np)",
     )
     elastic_flags.add_limits(parser)
+    parser.add_argument(
+        "--state-dir",
+        action=sets_variable("STATE_DIR"),
+        metavar="PATH",
+        help="a folder or fsspec URL in which to note that the job has begun, for a restart",
+    )
     parser.add_argument(
         "--linger",
         type=values.non_negative,
@@ -72,7 +106,10 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 async def _coordinate(
     limits: Limits, settings: Settings, keys: tuple[Keys, Keys], arguments: argparse.Namespace
 ) -> int:
+    note = _BegunNote(settings.state_dir, keys[0][0]) if settings.state_dir else None
+    limits = dataclasses.replace(limits, has_begun=bool(note and note.is_there))
     steering = Steering(limits, settings, int(time.time()), _say)
+    steering.before_first_generation = note.write if note else None
     try:
         steering.channel.listen(keys[0][1], keys[1][0], arguments.loopback, arguments.port)
     except zmq.ZMQError as error:
@@ -92,6 +129,8 @@ async def _coordinate(
         outcome = steering.outcome.result()
         status, words = outcome.status, outcome.last_words.decode(errors="replace")
         _say(Notice(f"{outcome.reason or 'the job has finished'}\n{words}".strip()))
+        if note and status == 0:
+            note.remove()
         loop.add_signal_handler(signal.SIGINT, running.cancel)
         await asyncio.wait([running], timeout=0.1 if status else max(0.1, arguments.linger))
     running.cancel()

@@ -10,7 +10,7 @@ from shoal.runtime.control.messages import Notice, Outcome
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.coordinator import ElasticCoordinator
-from shoal.runtime.elastic.messages import ElasticReport, Farewell, Release
+from shoal.runtime.elastic.messages import ElasticReport, Farewell, Formation, Release
 
 _POLL_SECONDS = 0.02
 
@@ -33,6 +33,7 @@ class Steering:
         self.coordinator = ElasticCoordinator(limits, settings, incarnation, self._loop.time())
         self.channel = CoordinatorChannel[ElasticReport](ElasticReport)
         self.outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self.before_first_generation: Callable[[], None] | None = None
         self.on_eviction: Callable[[int], None] = lambda _: None
         self.on_drain_command: Callable[[int], None] = lambda _: None
 
@@ -57,6 +58,9 @@ class Steering:
             if isinstance(action, Notice):
                 self._announce(action)
                 continue
+            if isinstance(action.order, Formation) and self.before_first_generation:
+                self.before_first_generation()
+                self.before_first_generation = None
             self.channel.send(action.node, action.order)
             if isinstance(action.order, Release) and action.order.outcome.is_eviction:
                 self.on_eviction(action.node)

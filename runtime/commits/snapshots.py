@@ -52,6 +52,7 @@ class Snapshots:
     def __init__(self, location: str) -> None:
         self.location = location
         self._files, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
+        self._is_local = getattr(self._files, "local_file", False)
 
     def check(self) -> None:
         """Raises unless snapshots can be written."""
@@ -165,13 +166,13 @@ class Snapshots:
                 file.write(piece)
                 digest.update(piece)
                 size += len(piece)
-            if self._files.local_file:
+            if self._is_local:
                 file.flush()
                 os.fsync(file.fileno())
         return _File(size, digest.hexdigest())
 
     def _sync_folders(self, *folders: str) -> None:
-        for folder in folders if self._files.local_file else ():
+        for folder in folders if self._is_local else ():
             descriptor = os.open(folder, os.O_RDONLY)
             with contextlib.suppress(OSError):  # Some network file systems cannot.
                 os.fsync(descriptor)

@@ -45,6 +45,7 @@ class ElasticDaemon(LaunchedDaemon):
         self._formation = Formation(0, [])
         # The rank of each member here, by its label.
         self._ranks: dict[int, int] = {}
+        self._address = ""
         self._contact: Contact | None = None
         self._sent: Status | None = None
         self._probes: dict[int, asyncio.Task[list[str]]] = {}
@@ -88,6 +89,13 @@ class ElasticDaemon(LaunchedDaemon):
             lease = self._directive.lease if self._heard_at else self._settings.elastic_timeout
             problem = f"no word from the coordinator for {now - since:.0f} s"
             problem += "" if self._heard_at else "; check its address and the key file"
+            # With no coordinator to arrange a handover, a drain is over after the commit.
+            if (
+                self._is_preempted
+                and self._settings.state_dir
+                and not self._staff.in_phase("member")
+            ):
+                lease = timeout
             if lease is not None and now - since >= lease:
                 self._quit(Outcome(UNFINISHED if self._heard_at else 1, problem))
             elif now - since >= timeout and now - warned_at >= 12 * timeout:
@@ -140,7 +148,8 @@ class ElasticDaemon(LaunchedDaemon):
         table = RankTable.filling([len(seat.slots) for seat in formation.seats])
         labels = [slot.label for slot in seated]
         self._ranks = dict(zip(labels, table.nodes[index], strict=True))
-        self._node.address = formation.seats[index].address or beacon.LOOPBACK
+        self._address = formation.seats[index].address
+        self._node.address = self._address or beacon.LOOPBACK
         self._peers.hub = formation.hub, formation.seats[0].address
         self._peer_watch.begin(formation.seats, index)
         self._node.form(messages.Generation(formation.number, table), index, labels)
@@ -174,6 +183,7 @@ class ElasticDaemon(LaunchedDaemon):
             generation=self._formation.number,
             members=self._formation.members if directive.wants_members else [],
             is_broken=staff.is_broken,
+            address=self._address,
             commit=self._node.commits.store.newest_name,
             has_state_dir=bool(self._settings.state_dir),
             has_engine=self._peers.has_engine,

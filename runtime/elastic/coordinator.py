@@ -40,12 +40,12 @@ class ElasticCoordinator:
         self._start_size = limits.start
         lease = SHORT_LEASE * self._timeout if limits.needs_lease else None
         lease = settings.elastic_timeout if incarnation else lease
-        self._succession = Succession(incarnation, self._timeout, lease, now)
+        self._succession = Succession(incarnation, limits.has_begun, self._timeout, lease, now)
         self._roster = Roster()
         self._gone: dict[int, Release] = {}
         self._actions: list[Action] = []
         self._last_event = self._waiting_since = now
-        self._warn_after = settings.stall_warning
+        self._warn_after = _FIRST_WARNING
         self._gathering_since: float | None = None
         self._resets = -1
         self._regroup = self._abort = 0
@@ -114,17 +114,18 @@ class ElasticCoordinator:
                 worker.slot: worker.label for worker in status.workers if worker.phase != "exiting"
             }
         node = self.nodes[id]
+        is_first = node.status is None
         is_news, node.status, node.heard = status != node.status, status, now
         self._succession.hear(id, status, now)
         if is_news:
-            node.directive = None
+            node.directive, node.address = None, node.address or status.address
             self._is_training |= status.is_training
             self._has_state_dir |= status.has_state_dir
         elif node.directive:
             self._actions.append(Send(id, node.directive))
         # Only a repeated report shows that the formation was lost, and is not still on its way.
         formation = self._succession.formation
-        if status.generation < formation.number and not is_news:
+        if status.generation < formation.number and (is_first or not is_news):
             self._actions.append(Send(id, formation))
         return is_news
 
@@ -219,16 +220,24 @@ class ElasticCoordinator:
 
     def _advance(self, now: float) -> None:
         succession = self._succession
-        number = succession.formation.number
         present = {node.id for node in self.nodes.values() if node.status}
-        if any(node.status and node.status.generation > number for node in self.nodes.values()):
-            return
-        if not succession.has_quorum(present, now):
-            if not present.issuperset(succession.formation.members):
-                self._wait("a majority of the last generation's nodes", now)
-            return
-        if not present.issuperset(succession.formation.members):
-            self._abort = number
+        is_whole = present.issuperset(succession.formation.members)
+        newest = max(
+            (node.status.generation for node in self.nodes.values() if node.status), default=0
+        )
+        if newest > succession.formation.number:
+            return  # Its members have been asked for.
+        if succession.has_quorum(present, now):
+            self._abort = self._abort if is_whole else succession.formation.number
+            self._succeed(now)
+        elif is_whole:
+            self._warn("the last coordinator's nodes to report, or to stop by themselves", now)
+        else:
+            self._wait("a majority of the last generation's nodes", now)
+
+    def _succeed(self, now: float) -> None:
+        """Ends the generation if there is a reason to, and forms the next once that is possible."""
+        succession, number = self._succession, self._succession.formation.number
         seats = self._roster.plan(number, self._target)
         members = [node for node in self.nodes.values() if succession.includes(node.id)]
         seated = {(n.id, w.slot) for n in members for w in n.workers if w.phase == "member"}
@@ -238,6 +247,9 @@ class ElasticCoordinator:
             if not behind and self._is_worth_a_reset(seats, seated, now):
                 self._regroup = number
         elif seated or behind:
+            # The news travels from node to node, and may have been lost on the way.
+            if succession.has_ended and now >= self._waiting_since + self._timeout:
+                self._abort = number
             hosts = sorted({self.nodes[id].host for id, _ in seated} | {n.host for n in behind})
             self._warn(f"the workers on {', '.join(hosts)} to regroup", now, is_urgent=False)
         elif not succession.is_fenced(now):
@@ -278,7 +290,7 @@ class ElasticCoordinator:
         return "the rest of the workers" if is_first and self._are_more_coming(planned) else ""
 
     def _wait(self, what: str, now: float) -> None:
-        self._warn(what, now)
+        self._warn(what, now, is_urgent=self.has_started)
         limit = self._settings.elastic_timeout
         # A coordinator that gives up must outlast the leases, since its successor knows nothing.
         if now >= self._waiting_since + limit + 2 * self._timeout * bool(self._limits.is_alone):

@@ -19,6 +19,8 @@ class Limits:
     is_open: bool = False
     # Whether the coordinator runs on its own.
     is_alone: bool = False
+    # Whether an earlier coordinator of this job is known to have formed a generation.
+    has_begun: bool = False
     is_one_machine: bool = False
     # Whether new nodes could resume from storage while old ones, cut off, train on.
     needs_lease: bool = False

@@ -46,6 +46,8 @@ class Status(Message, frozen=True):
     generation: int = 0
     members: list[int] = []
     is_broken: bool = False
+    # The one that it was last given.
+    address: str = ""
     commit: Name = NO_COMMIT
     has_state_dir: bool = False
     # Whether it has imported what it needs to work with other nodes.

@@ -7,6 +7,7 @@ itself when it has not heard from the coordinator for that long.
 A coordinator that has restarted may not have heard of the newest generation. So it goes on only
 with a majority of the newest one that it knows. That is safe unless a later generation left such
 a majority out. One that does gets a short lease, which a restarted coordinator waits out.
+If it hears of no generation at all, yet the job has begun, it waits out the long lease.
 """
 
 from dataclasses import dataclass
@@ -30,13 +31,19 @@ class _Doubt:
 
 class Succession:
     def __init__(
-        self, incarnation: int, heartbeat_timeout: float, long_lease: float | None, now: float
+        self,
+        incarnation: int,
+        has_begun: bool,
+        heartbeat_timeout: float,
+        long_lease: float | None,
+        now: float,
     ) -> None:
         """A coordinator that cannot be restarted has incarnation 0."""
         self._incarnation = incarnation
+        self._has_begun = has_begun
         self._timeout = heartbeat_timeout
         self._long_lease = long_lease
-        self._born = now
+        self._born = self._last_arrival = now
         self._doubts: list[_Doubt] = []
         self._fenced_at = now
         # Members that have exited or will not come back, and those that have reported.
@@ -69,6 +76,7 @@ class Succession:
         for doubt in self._doubts:
             doubt.nodes.discard(node)
         if node in self._members:
+            self._last_arrival = self._last_arrival if node in self._heard else now
             self._heard.add(node)
             if status.is_leaving:
                 self._excused.add(node)
@@ -87,11 +95,16 @@ class Succession:
         """`present` are the nodes in touch."""
         if not self._incarnation or self.formation.seats:
             return True
+        if self._has_begun and not self._members:
+            return now >= self._doubt_limit(self._born)
         if self._members <= present | self._excused:
             # Nodes that know more may be about to report.
             return now >= self._born + self._timeout / 2
         voters = self._members - self._excused
-        waited = now >= self._born + (SHORT_LEASE + 1) * self._timeout
+        # When a partition heals, the nodes come back one by one.
+        waited = (
+            now >= max(self._born + SHORT_LEASE * self._timeout, self._last_arrival) + self._timeout
+        )
         return waited and 2 * len(voters & present) > len(voters)
 
     def is_fenced(self, now: float) -> bool:

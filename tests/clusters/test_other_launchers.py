@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from shoal.launcher import mpirun
-from support.jobs import wait_until
+from support.jobs import CHECKOUT, wait_until
 from support.network import ADDRESSES
 
 FAILING = """
@@ -172,3 +172,19 @@ def test_a_script_in_a_batch_job_is_one_rank(head, jobs, slurm, exercise):
     script = f"--wrap={' '.join(exercise)}"
     head("sbatch", "--wait", "--ntasks=3", "--output=batch.out", script, env=slurm).succeed()
     assert (jobs.folder / "batch.out").read_text() == "places: a/0/0\n"
+
+
+def test_the_sbatch_example_saves_when_cancelled_and_then_resumes(head, slurm, training):
+    # sbatch --wait would poll too seldom.
+    wait = 'id=$("$@"); while squeue -h | grep -q .; do sleep 0.2; done; scontrol show job "$id"'
+    submit = ["sh", "-c", wait, "sh", "sbatch", "--parsable", "--nodes=2", "--output=out"]
+    submit += [CHECKOUT / "examples/train.sbatch", *training.command()]
+    job = head(*submit, env=slurm)
+    training.wait_for_steps(job, 2)
+    head("scancel", "--name=train.sbatch", env=slurm).succeed()
+    assert "JobState=CANCELLED" in job.succeed().stdout
+    (training.folder / "stop").touch()
+    assert "JobState=COMPLETED" in head(*submit, env=slurm).succeed().stdout
+    output = (training.folder / "out").read_text()
+    assert (output.count("verified"), "resuming from" in output) == (2, True), output
+    assert training.repeated_steps() == 0

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shoal.torch as hvd
+from shoal._common import session
 from shoal.runtime.engines import engine as engines
 from shoal.runtime.engines.gloo import GlooEngine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
@@ -28,14 +30,14 @@ class NcclCallsOnGloo(NcclEngine):
         return dist.ProcessGroupGloo(self._store, self.rank, self.size)
 
 
-def open_engine(name):
+def open_engine(name, use="test"):
     """Returns the engine and its device."""
     rank, size = hvd.rank(), hvd.size()
     if name == "mpi":
         from shoal.runtime.engines import mpi, mpi_world
 
         return mpi.MpiEngine(mpi_world.duplicate()), "cpu"
-    store = BoardStore(os.environ["SHOAL_DAEMON"], f"{name} test/")
+    store = BoardStore(os.environ["SHOAL_DAEMON"], session.generation(), f"{name} {use}/")
     if name == "gloo":
         return GlooEngine(store, rank, size, "127.0.0.1", GlooSockets()), "cpu"
     if name == "nccl":
@@ -65,6 +67,23 @@ def check_engine(name):
         assert_same_bits(shares.cpu(), torch.stack(inputs))
     hvd.barrier()
     engine.close()
+
+
+@on_ranks("2+1")
+def test_abort_ends_a_wait_in_gloo_and_spares_other_groups():
+    store = BoardStore(os.environ["SHOAL_DAEMON"], session.generation(), "abort test/")
+    engine = GlooEngine(store, hvd.rank(), hvd.size(), "127.0.0.1", GlooSockets())
+    other, _ = open_engine("gloo", "bystander")
+    hvd.barrier()
+    if hvd.rank() == 1:  # The others never come.
+        threading.Timer(0.2, engine.abort).start()
+        with pytest.raises(RuntimeError):
+            engine.allreduce(torch.ones(10), hvd.Sum)
+    other.allreduce(total := torch.ones(10), hvd.Sum)
+    assert total.unique().tolist() == [3]
+    hvd.barrier()
+    engine.close()
+    other.close()
 
 
 @pytest.mark.parametrize("name", ["gloo", "nccl's calls", pytest.param("nccl", marks=needs_gpus)])

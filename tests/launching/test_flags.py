@@ -1,11 +1,16 @@
 """The flags and variables of horovodrun and bfrun."""
 
+import argparse
 import json
 import re
 
 import pytest
+import yaml
 
+from shoal.launcher import launch
+from shoal.launcher.elastic import standalone
 from shoal.runtime.control.settings import Settings, read_settings
+from support.jobs import CHECKOUT
 
 PRINT_SETTINGS = """
     import msgspec
@@ -42,8 +47,8 @@ def test_flags_without_a_meaning_get_one_line_each(jobs):
         re.fullmatch(r"shoal: (\S+) has no effect: .+", line) for line in job.stderr.splitlines()
     ]
     assert [match[1] for match in noticed] == [
-        *("--cycle-time-ms", "--no-autotune", "--blacklist-cooldown-range", "--use-infiniband"),
-        *("--disable-cache", "--mpi-args"),
+        *("--cycle-time-ms", "--no-autotune", "--use-infiniband", "--disable-cache"),
+        *("--mpi-args", "--blacklist-cooldown-range"),
     ]
 
 
@@ -100,3 +105,13 @@ def test_output_files_and_timestamps(jobs):
 def test_version_and_check_build(jobs):
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", jobs.start("launch", "-v").succeed().stdout)
     assert "[X] Gloo\n[X] MPI\n" in jobs.start("launch", "--check-build").succeed().stdout
+
+
+def test_the_kubernetes_example_uses_flags_that_exist():
+    _, *workloads = yaml.safe_load_all((CHECKOUT / "examples/kubernetes.yaml").read_text())
+    coordinator, node = (
+        w["spec"]["template"]["spec"]["containers"][0]["command"] for w in workloads
+    )
+    for module, words in [(standalone, coordinator[2:]), (launch, node[1:])]:
+        module.add_arguments(parser := argparse.ArgumentParser())
+        assert parser.parse_args(words).key_file == "/secret/key"

@@ -5,6 +5,7 @@ added to the machine's own network.
 """
 
 import contextlib
+import json
 import os
 import secrets
 import shlex
@@ -93,10 +94,21 @@ class Lab:
 
         wait_until(lambda: not leftovers(), lambda: f"the end of {leftovers()}", 30)
 
-    def shape(self, host, rate):
+    @contextlib.contextmanager
+    def shaped(self, host, rate):
         """Limits what the host sends."""
-        queue = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
-        run("tc", "-n", self._namespace(host), "qdisc", "replace", "dev", LINKS[host], *queue)
+        qdisc, where = ["tc", "-n", self._namespace(host), "qdisc"], ["dev", LINKS[host], "root"]
+        run(*qdisc, "add", *where, "tbf", "rate", rate, "burst", "256kb", "latency", "20ms")
+        try:
+            yield
+        finally:
+            run(*qdisc, "delete", *where)
+
+    def bytes_sent(self, host):
+        shown = run(
+            "ip", "-n", self._namespace(host), "-json", "-stats", "link", "show", LINKS[host]
+        )
+        return json.loads(shown.stdout)[0]["stats64"]["tx"]["bytes"]
 
     def firewall(self, host, rule):
         """Replaces the host's rule for incoming packets."""

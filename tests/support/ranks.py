@@ -13,7 +13,7 @@ import pytest
 from support.jobs import CHECKOUT, Job
 
 TIMEOUT = 150
-MAX_RANKS = 28
+MAX_RANKS = 40
 
 
 def on_ranks(*layouts):
@@ -48,6 +48,7 @@ class Pool:
         size = sum(slots)
         where = ["-np", str(size)] if engine == "mpi" else ["-H", logical_nodes(slots)]
         address = f"shoal-test-{os.getpid()}-{layout}"
+        where += [] if engine == "mpi" else ["--preload=torch,pytest"]
         command = ["launch", *where, sys.executable, "-m", "support.ranks", address]
         variables = {"PYTHONPATH": str(CHECKOUT / "tests"), "SHOAL_ENGINE": engine}
         with socket.create_server("\0" + address, family=socket.AF_UNIX) as server:
@@ -92,7 +93,7 @@ class RankPools:
             pool.job.kill()  # Its ranks are out of step.
             raise
         self._pools[layout] = pool
-        # Each rank holds a copy of torch, so only the most recently used jobs are kept.
+        # Ranks take much memory, so only the most recently used jobs are kept.
         while sum(len(each.ranks) for each in self._pools.values()) > MAX_RANKS:
             self._pools.pop(next(iter(self._pools))).close()
 

@@ -38,6 +38,9 @@ _ARRAY_DTYPES = frozenset(np.dtype(code) for code in "?bhiqBefd")
 _PADDING = "(padding)"
 _ALIGNMENT = 8
 
+# A tensor in a pickle: its name, its device type or "numpy", its strides, and `requires_grad`.
+_Reference = tuple[str, str, tuple[int, ...], bool]
+
 
 class Entry(NamedTuple):
     dtype: torch.dtype
@@ -112,42 +115,16 @@ class Packed:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, attribute: str, value: object) -> None:
-        paths, tensors = dict(_paths(value, attribute)), self.tensors
-        # Tied weights are kept once.
-        known: dict[object, str] = {}
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, obj: object) -> object:
-                if (tensor := _as_plain_tensor(obj)) is None:
-                    return None
-                place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-                if place not in known:
-                    name = paths.get(id(obj), attribute)
-                    known[place] = name if name not in tensors else f"{name}#{len(tensors)}"
-                    tensors[known[place]] = tensor
-                if isinstance(obj, np.ndarray):
-                    return known[place], "numpy", None, False
-                strides = torch.empty_like(tensor, device="meta").stride()
-                return known[place], tensor.device.type, strides, getattr(obj, "requires_grad")  # noqa: B009
-
         stream = io.BytesIO()
         try:
-            Pickler(stream).dump(value)
+            _Pickler(stream, attribute, value, self.tensors).dump(value)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise TypeError(f"cannot save the state's {attribute!r}: {error}") from error
         self.objects[attribute] = stream.getvalue()
 
     def value(self, attribute: str, borrow: bool) -> Any:
         """To `borrow` is to get the tensors themselves, which the caller must only copy from."""
-        tensors, made = self.tensors, dict[object, object]()
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, pid: Any) -> object:
-                if pid not in made:
-                    made[pid] = _revive(tensors[pid[0]], borrow, *pid[1:])
-                return made[pid]
-
-        return Unpickler(io.BytesIO(self.objects[attribute])).load()
+        return _Unpickler(self.objects[attribute], self.tensors, borrow).load()
 
     def copy_into(self, memory: memoryview, layout: Layout, index: int, count: int) -> None:
         """Does share `index` of `count`. The first includes all small tensors."""
@@ -172,15 +149,57 @@ class Packed:
         return data
 
 
-def _revive(
-    tensor: Tensor, borrow: bool, device: str, strides: tuple[int, ...], requires_grad: bool
-) -> object:
-    if device == "numpy":
-        return tensor.numpy().copy()
-    if borrow:
-        return tensor
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
-    return copy.copy_(tensor).requires_grad_(requires_grad)
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Snapshots hold these references, so their form is part of the format."""
+
+    def __init__(
+        self, stream: io.BytesIO, attribute: str, value: object, tensors: dict[str, Tensor]
+    ) -> None:
+        super().__init__(stream)
+        self._attribute = attribute
+        self._paths = dict(_paths(value, attribute))
+        self._tensors = tensors
+        # Tied weights are kept once.
+        self._names: dict[object, str] = {}
+
+    def persistent_id(self, obj: Any) -> _Reference | None:
+        if (tensor := _as_plain_tensor(obj)) is None:
+            return None
+        place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if place not in self._names:
+            name = self._paths.get(id(obj), self._attribute)
+            self._names[place] = f"{name}#{len(self._tensors)}" if name in self._tensors else name
+            self._tensors[self._names[place]] = tensor
+        if isinstance(obj, np.ndarray):
+            return self._names[place], "numpy", (), False
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return self._names[place], tensor.device.type, strides, obj.requires_grad
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: dict[str, Tensor], borrow: bool) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+        self._borrow = borrow
+        self._made: dict[_Reference, object] = {}
+
+    def persistent_load(self, reference: _Reference) -> object:
+        if reference not in self._made:
+            self._made[reference] = self._make(*reference)
+        return self._made[reference]
+
+    def _make(
+        self, name: str, device: str, strides: tuple[int, ...], requires_grad: bool
+    ) -> object:
+        tensor = self._tensors[name]
+        if device == "numpy":
+            return tensor.numpy().copy()
+        if self._borrow:
+            return tensor
+        # A snapshot may be resumed on a machine with no GPU.
+        device = "cpu" if device == "cuda" and not torch.cuda.is_available() else device
+        copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+        return copy.copy_(tensor).requires_grad_(requires_grad)
 
 
 def _as_plain_tensor(obj: object) -> Tensor | None:

@@ -1,0 +1,88 @@
+# An elastic job on Kubernetes. The image needs Shoal, s3fs and train.py. Make the secret first:
+#
+#     kubectl create secret generic train-key --from-literal=key="$(openssl rand -hex 32)"
+#     kubectl apply -f examples/kubernetes.yaml
+#
+# To resize, change the Job's parallelism. When it has completed, delete all three objects.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train-coordinator
+spec:
+  selector:
+    app: train-coordinator
+  ports:
+    - port: 29400
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: train-coordinator
+spec:
+  replicas: 1
+  # There must never be two.
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app: train-coordinator
+  template:
+    metadata:
+      labels:
+        app: train-coordinator
+    spec:
+      containers:
+        - name: coordinator
+          image: train:latest
+          command:
+            - shoal
+            - coordinator
+            - --key-file=/secret/key
+            - --min-np=8
+            - --state-dir=s3://bucket/train
+            - --linger=86400
+          volumeMounts:
+            - { name: key, mountPath: /secret }
+      volumes:
+        - name: key
+          secret: { secretName: train-key, defaultMode: 0400 }
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  parallelism: 4
+  backoffLimit: 6
+  # A pod that was drained or preempted has not failed.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onExitCodes: { operator: In, values: [75] }
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
+  template:
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 30
+      containers:
+        - name: node
+          image: train:latest
+          command:
+            - launch
+            - --join=train-coordinator
+            - --key-file=/secret/key
+            - --num-proc=8
+            - --state-dir=s3://bucket/train
+            - --grace-period=25
+            - python
+            - train.py
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - { name: key, mountPath: /secret }
+      volumes:
+        - name: key
+          secret: { secretName: train-key, defaultMode: 0400 }

@@ -1,0 +1,29 @@
+"""The coordinator under seeded schedules. scripts/check-recovery runs many more of them."""
+
+import os
+
+import pytest
+
+from support.simulation import Simulation
+
+SCHEDULES = int(os.environ.get("SCHEDULES", "500"))
+
+
+def run_schedule(seed, nodes, rounds):
+    try:
+        Simulation(seed, nodes).run(rounds)
+    except AssertionError as error:
+        error.add_note(f"seed {seed}, {nodes} nodes")
+        raise
+
+
+@pytest.mark.timeout(180 + SCHEDULES // 10)
+def test_one_generation_trains_at_a_time_and_training_goes_on_once_faults_stop():
+    for seed in range(SCHEDULES):
+        run_schedule(seed, nodes=1 + seed % 6, rounds=50)
+
+
+@pytest.mark.parametrize("nodes", [64, 1024])
+def test_large_jobs(nodes):
+    for seed in range(1 + SCHEDULES // (2 * nodes)):
+        run_schedule(seed, nodes, rounds=30)
