@@ -112,6 +112,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._staff.is_finishing = directive.is_finishing
         allow_descriptors(len(directive.slots), directive.job_size)
         self._node.share_cores(len(directive.slots), directive.nearby)
+        if directive.saves:
+            self._node.commits.store.take_charge(saves=True)
         if directive.has_peers:
             self._peers.load_engine(lambda: self._loop.call_soon_threadsafe(self._refresh))
         self._probes = {

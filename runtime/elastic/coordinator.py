@@ -347,6 +347,8 @@ class ElasticCoordinator:
         for node, status in known:
             nearby[status.contact.machine] += len(node.slots)
         size = sum(len(node.slots) for node in self.nodes.values())
+        has_hub = any(id in self.nodes for id in succession.formation.members[:1])
+        saver = None if has_hub else next(iter(roster.best_stocked()), None)
         for node, status in known:
             directive = Directive(
                 heartbeat_timeout=self._timeout,
@@ -361,6 +363,7 @@ class ElasticCoordinator:
                 abort=self._abort,
                 probe={n.id: n.status.contact for n in probes.get(node.id, ()) if n.status},
                 wants_members=status.generation > succession.formation.number,
+                saves=node is saver,
                 leave=node.is_drained,
                 is_finishing=self._is_finishing,
                 stop=self._ending[1] if self._ending else 0,

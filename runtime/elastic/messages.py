@@ -92,6 +92,8 @@ class Directive(Message, frozen=True):
     abort: int = 0
     probe: dict[int, Contact] = {}
     wants_members: bool = False
+    # The node that wrote the snapshots is gone, so this one must until the next generation.
+    saves: bool = False
     leave: bool = False
     # A worker has finished, so none is started and no generation forms.
     is_finishing: bool = False

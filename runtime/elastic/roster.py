@@ -146,12 +146,12 @@ class Roster:
         # A node with no worker gets a stand-in, so that it still counts.
         return [
             (node, worker)
-            for node in self._best_stocked()
+            for node in self.best_stocked()
             for worker in [w for w in node.workers if w.phase != "exiting"]
             or [Worker(0, -1, "down")]
         ]
 
-    def _best_stocked(self) -> list[NodeRecord]:
+    def best_stocked(self) -> list[NodeRecord]:
         commits = {node.id: node.status.commit for node in self.nodes.values() if node.status}
         best = max(commits.values(), default=NO_COMMIT)
         return [self.nodes[id] for id, commit in commits.items() if commit == best != NO_COMMIT]

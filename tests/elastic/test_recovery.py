@@ -111,6 +111,18 @@ def test_discovery_may_be_empty_fail_hang_and_replace_every_host(training, disco
     assert training.repeated_steps() == 0
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_slow_worker_stays_and_nothing_outlives_the_launcher(training, number):
+    holds_the_gil = "__import__('ctypes').PyDLL(None).sleep(2)"
+    hook = f"hvd.rank() == 1 and state.steps == 2 and {holds_the_gil}"
+    job = training.launch("-np 2 --min-np 1 --heartbeat-timeout 1", hook=hook, loaders=1)
+    training.wait_for_steps(job, 2, count=5)
+    assert len(training.entries(job)) == 2
+    job.process.send_signal(number)
+    assert job.wait() == (130 if number == signal.SIGINT else -number)
+    job.wait_until_gone()
+
+
 def test_the_last_commit_is_lost_with_the_last_node(training):
     job = training.launch("-np 1 --min-np 1")
     training.wait_for_steps(job, 1)

@@ -27,3 +27,14 @@ def test_one_generation_trains_at_a_time_and_training_goes_on_once_faults_stop()
 def test_large_jobs(nodes):
     for seed in range(1 + SCHEDULES // (2 * nodes)):
         run_schedule(seed, nodes, rounds=30)
+
+
+def test_a_survivor_writes_the_snapshots_when_the_job_cannot_go_on_without_their_writer():
+    simulation = Simulation(seed=0, nodes=2)
+    simulation.run(rounds=0)
+    hub, other = (simulation.nodes[id] for id in simulation.trained.members)
+    assert not other.directive.saves
+    simulation.remove(hub, says_farewell=True)
+    for _ in range(2):
+        simulation.advance()
+    assert other.directive.saves
