@@ -1,6 +1,7 @@
 """Shoal for PyTorch. A Horovod script uses it as `import shoal.torch as hvd`."""
 
 from shoal._common.api import *  # noqa: F403
+from shoal.common.topology_util import *  # noqa: F403
 from shoal.torch import elastic as elastic
 from shoal.torch._autograd import allgather as allgather
 from shoal.torch._autograd import allreduce as allreduce
@@ -10,6 +11,7 @@ from shoal.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from shoal.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
 from shoal.torch._state import broadcast_parameters as broadcast_parameters
 from shoal.torch._tensors import collectives as _collectives
+from shoal.torch.topology_util import *  # noqa: F403
 
 allreduce_ = _collectives.allreduce_
 allreduce_async = allreduce_nonblocking = _collectives.allreduce_async

@@ -192,3 +192,18 @@ def test_gradients_flow_through_the_blocking_forms():
     assert gradient(lambda x: hvd.allreduce(x, op=hvd.Sum, prescale_factor=2)) == 6
     assert gradient(lambda x: hvd.allreduce(x, compression=hvd.Compression.fp16)) == 1.5
     assert gradient(lambda x: hvd.broadcast(x, 1)) == [0, 1.5][hvd.rank()]
+
+
+@on_ranks(3)
+def test_one_direction_of_a_topology_gives_the_other():
+    destinations, sources = [[1, 2], [2], []], [[], [0], [0, 1]]
+    weights = [[1, 1 / 2, 1 / 3], [0, 1 / 2, 1 / 3], [0, 0, 1 / 3]]
+    for infer, given, expected in [
+        (hvd.InferSourceFromDestinationRanks, destinations, sources),
+        (hvd.InferDestinationFromSourceRanks, sources, destinations),
+    ]:
+        found, matrix = infer(given[hvd.rank()], construct_adjacency_matrix=True)
+        assert (found, matrix.tolist()) == (expected[hvd.rank()], weights)
+    for bad in ([1], [0, 0], [3], [0.0]):
+        with pytest.raises(AssertionError, match="rank 1 named"):
+            hvd.InferSourceFromDestinationRanks(bad if hvd.rank() == 1 else [])

@@ -1,0 +1,1 @@
+"""What needs no framework, under the module paths that BlueFog uses."""

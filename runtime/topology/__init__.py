@@ -1,0 +1,1 @@
+"""Who sends to whom in decentralized training."""
