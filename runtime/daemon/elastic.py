@@ -167,7 +167,7 @@ class ElasticDaemon(LaunchedDaemon):
         if self._retry:
             self._retry.cancel()
         if not self._stopped_at and not self._outcome.done():
-            for slot in staff.hire(self._loop.time(), self._directive.is_training):
+            for slot in staff.hire(self._loop.time()):
                 self._start_worker(slot)
             if (due := staff.next_retry) is not None:
                 self._retry = self._loop.call_at(due, self._refresh)
@@ -203,7 +203,8 @@ class ElasticDaemon(LaunchedDaemon):
     def _start_worker(self, slot: Slot) -> None:
         size = max(self._directive.job_size, slot.label + 1)
         position = Position(slot.label, size, slot.number, len(self._directive.slots), 0, 1, 0, 1)
-        always = {"HOROVOD_ELASTIC": 1, messages.ELASTIC_VARIABLE: "late" if slot.is_late else 1}
+        is_late = self._directive.is_training
+        always = {"HOROVOD_ELASTIC": 1, messages.ELASTIC_VARIABLE: "late" if is_late else 1}
         environment = worker_environment(
             self._program, self._bootstrap.host, self._node, position, {}, always
         )

@@ -44,7 +44,7 @@ class ElasticCoordinator:
         self._roster = Roster()
         self._gone: dict[int, Release] = {}
         self._actions: list[Action] = []
-        self._last_event = self._waiting_since = now
+        self._last_event = self._waiting_since = self._regrouped_at = now
         self._warn_after = _FIRST_WARNING
         self._gathering_since: float | None = None
         self._resets = -1
@@ -250,6 +250,7 @@ class ElasticCoordinator:
             # The news travels from node to node, and may have been lost on the way.
             if succession.has_ended and now >= self._waiting_since + self._timeout:
                 self._abort = number
+            self._regrouped_at = now
             hosts = sorted({self.nodes[id].host for id, _ in seated} | {n.host for n in behind})
             self._warn(f"the workers on {', '.join(hosts)} to regroup", now, is_urgent=False)
         elif not succession.is_fenced(now):
@@ -291,9 +292,10 @@ class ElasticCoordinator:
 
     def _wait(self, what: str, now: float) -> None:
         self._warn(what, now, is_urgent=self.has_started)
-        limit = self._settings.elastic_timeout
+        # A member that was slow to leave has not used up the time.
+        limit, since = self._settings.elastic_timeout, max(self._waiting_since, self._regrouped_at)
         # A coordinator that gives up must outlast the leases, since its successor knows nothing.
-        if now >= self._waiting_since + limit + 2 * self._timeout * bool(self._limits.is_alone):
+        if now >= since + limit + 2 * self._timeout * bool(self._limits.is_alone):
             status = UNFINISHED if self._has_state_dir and self._is_training else 1
             self._end(Outcome(status, f"gave up after waiting {limit:g} s for {what}"), now)
 

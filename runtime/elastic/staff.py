@@ -18,6 +18,7 @@ class Slot:
     label: int
     phase: Phase = "down"
     seasoned_in: int = 0
+    # Whether the job has begun without its worker, and so does not depend on it.
     is_late: bool = False
     is_training: bool = False
     has_erred: bool = False
@@ -31,6 +32,7 @@ class Staff:
         self._host = host
         self._slots: dict[int, Slot] = {}
         self._wanted: dict[int, int] = {}
+        self._has_begun = False
         self._progress = 0
         self._network_strikes = 0
         self.is_finishing = False
@@ -56,7 +58,7 @@ class Staff:
     def want(self, labels: dict[int, int]) -> None:
         self._wanted = labels
 
-    def hire(self, now: float, is_late: bool) -> list[Slot]:
+    def hire(self, now: float) -> list[Slot]:
         """The slots in which to start a worker now."""
         for slot in self.in_phase("down"):
             if self._wanted.get(slot.number) != slot.label or self.is_finishing:
@@ -67,7 +69,7 @@ class Staff:
                 self._slots[number] = Slot(number, label)
         due = [slot for slot in self.in_phase("down") if slot.retry_at <= now]
         for slot in due:
-            slot.phase, slot.is_late = "starting", is_late
+            slot.phase, slot.is_late = "starting", self._has_begun
         return due
 
     @property
@@ -89,7 +91,9 @@ class Staff:
             if slot.phase == "member" or (slot.seasoned_in and slot.number not in numbers)
         ]
         waiting = {slot.number: slot for slot in self.in_phase("waiting")}
-        self.failure = None
+        for slot in self._slots.values():
+            slot.is_late |= not self._has_begun
+        self.failure, self._has_begun = None, True
         self.is_broken = not waiting.keys() >= set(numbers)
         seated = [] if self.is_broken else [waiting[number] for number in numbers]
         for slot in seated:

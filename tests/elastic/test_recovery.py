@@ -48,11 +48,12 @@ def test_workers_are_replaced_in_their_slots_while_their_siblings_train_on(train
 
 
 def test_commits_outlive_all_of_a_nodes_workers(training):
-    job = training.launch("-np 2 --min-np 2 --commit-interval 0", loaders=1)
+    interrupts = f"if hvd.rank() == 0 and {ONCE.format(3)}: raise elastic.HostsUpdatedInterrupt"
+    job = training.launch("-np 2 --min-np 2 --commit-interval 0", hook=interrupts, loaders=1)
     training.wait_for_steps(job, 2, count=30)
     for rank in (0, 1):
         training.kill(job, rank)
-    job.wait_for("enter", 4)
+    job.wait_for("enter", 6)
     assert training.entries(job)[-1][-1] >= 20
     training.finish(job, size=2)
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from shoal.runtime.elastic.staff import Staff
 from support.simulation import Simulation
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "500"))
@@ -38,3 +39,16 @@ def test_a_survivor_writes_the_snapshots_when_the_job_cannot_go_on_without_their
     for _ in range(2):
         simulation.advance()
     assert other.directive.saves
+
+
+def test_a_worker_that_missed_the_start_cannot_fail_a_job_that_finishes():
+    staff = Staff("a")
+    staff.want({0: 0, 1: 1})
+    punctual, slow = staff.hire(now=0)
+    punctual.phase = "waiting"
+    staff.seat([0])
+    assert staff.note_exit(0, 0, b"", now=1) is None
+    staff.is_finishing = True
+    assert staff.surplus() == [slow]
+    staff.note_exit(1, 1, b"", now=1)
+    assert staff.failure is None

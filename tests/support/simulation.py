@@ -64,7 +64,7 @@ class Node:
                 slot.phase = "waiting"
         for slot in staff.surplus():
             slot.phase = "exiting"
-        staff.hire(now, self.directive.is_training)
+        staff.hire(now)
 
     def status(self):
         directive, staff = self.directive, self.staff

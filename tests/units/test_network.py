@@ -26,7 +26,7 @@ from shoal.runtime.network.sequencer import Sequencer
 GOOD = wire.encode(Joined(1))
 REFUSED = {
     "malformed": (GOOD[:8] + b"\xc1" * (len(GOOD) - 8), "malformed"),
-    "not a report": (wire.encode(Post("a", b"")), "malformed"),
+    "not a report": (wire.encode(Post("a", b"", 1)), "malformed"),
     "cut short": (GOOD[:-2], "cut short"),
     "newer": (GOOD[:2] + struct.pack("!H", 99) + GOOD[4:], "protocol version 99"),
 }

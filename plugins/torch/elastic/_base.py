@@ -10,6 +10,10 @@ from shoal.runtime.errors import HostsUpdatedInterrupt
 from shoal.torch.elastic._votes import Pacer, must_regroup
 
 
+class ResizeAfterCommit(HostsUpdatedInterrupt):
+    """Unlike one that a script raises, this leaves nothing to roll back."""
+
+
 class State:
     """A subclass supplies `save`, `restore` and `sync`, and may supply `reset`.
 
@@ -38,19 +42,19 @@ class State:
             if pacer.countdown == 0 and (verdict := pacer.vote()):
                 self._commit()
                 if verdict.regroup:
-                    raise HostsUpdatedInterrupt
+                    raise ResizeAfterCommit
 
     def commit(self) -> None:
         """Saves the state that a fault rolls back to, and then lets a pending resize happen."""
         self._commit()
         if self._pacer and must_regroup():
-            raise HostsUpdatedInterrupt
+            raise ResizeAfterCommit
 
     def check_host_updates(self) -> None:
         """Lets a pending resize happen, after a commit."""
         if self._pacer and must_regroup():
             self._commit()
-            raise HostsUpdatedInterrupt
+            raise ResizeAfterCommit
 
     def save(self) -> None:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
 from shoal.torch._gradients import forget_reductions
 from shoal.torch.elastic import _termination
-from shoal.torch.elastic._base import State
+from shoal.torch.elastic._base import ResizeAfterCommit, State
 from shoal.torch.elastic._votes import Pacer, meet
 
 P = ParamSpec("P")
@@ -85,8 +85,8 @@ class _Call:
             if not self._have_others_finished():
                 self._resume(started if must_join else None)
                 self._train_to_the_end()
-        except HostsUpdatedInterrupt:
-            self._has_faulted = False
+        except HostsUpdatedInterrupt as interrupt:
+            self._has_faulted = not isinstance(interrupt, ResizeAfterCommit)
         except (MismatchError, StateError):
             session.report("erred")
             raise
