@@ -15,8 +15,9 @@ from shoal.launcher.bench.soak import Soak
 from shoal.launcher.bench.training import LAUNCH, Training, torchrun, workspace
 
 _RANKS = 4
-_KILL_PERIOD = 12.0
-_CALM_SECONDS = 3.0
+# Long enough for torchrun to train between its restarts.
+_KILL_PERIOD = 30.0
+_WARM_UP = 3.0
 
 
 def chaos(arguments: argparse.Namespace) -> int:
@@ -42,27 +43,29 @@ def chaos(arguments: argparse.Namespace) -> int:
 
 
 def _kill_workers(job: Training, kills: int) -> dict[str, float]:
-    """Goodput is the rate of steps that were kept, as a share of the rate before the first kill."""
+    """Goodput is the share of the time that went into steps which were kept."""
     job.wait_for_size(_RANKS)
-    time.sleep(1)
-    warm = job.events("step")[-1]
-    time.sleep(_CALM_SECONDS)
-    start, recoveries = job.events("step")[-1], []
+    time.sleep(_WARM_UP)
+    first, recoveries = len(job.events("step")) - 1, []
     for number in range(kills):
         victim, began = job.members()[number % _RANKS], time.monotonic()
         os.kill(victim["pid"], signal.SIGKILL)
         recoveries.append(job.first_step_after(victim["generation"])["time"] - began)
         job.wait_for_size(_RANKS, after=victim["generation"])
         time.sleep(max(0.5, began + _KILL_PERIOD - time.monotonic()))
-    calm, stormy = (
-        (later["step"] - earlier["step"]) / (later["time"] - earlier["time"])
-        for earlier, later in itertools.pairwise([warm, start, job.events("step")[-1]])
-    )
+    steps = job.events("step")[first:]
+    # A step that is done again replaces its earlier try.
+    kept = {
+        later["step"]: later["time"] - earlier["time"]
+        for earlier, later in itertools.pairwise(steps)
+        if earlier["generation"] == later["generation"]
+    }
+    seconds = steps[-1]["time"] - steps[0]["time"]
     return {
         "median_seconds": statistics.median(recoveries),
         "longest_seconds": max(recoveries),
-        "steps_per_second": stormy,
-        "goodput": stormy / calm,
+        "steps_per_second": (steps[-1]["step"] - steps[0]["step"]) / seconds,
+        "goodput": sum(kept.values()) / seconds,
     }
 
 
