@@ -6,7 +6,7 @@
 
 namespace shoal {
 
-// Private memory for a result whose size is known only once the request has matched.
+// Private memory for a result, whose size may be known only once the request has matched.
 class Block {
  public:
   Block() = default;
@@ -18,7 +18,8 @@ class Block {
 
  private:
   struct Free {
-    void operator()(std::byte* data) const { std::free(data); }
+    size_t spare_bytes;  // Not zero if the memory is worth keeping.
+    void operator()(std::byte* data) const;
   };
   std::unique_ptr<std::byte, Free> data_;
   size_t size_ = 0;

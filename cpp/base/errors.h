@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <stdexcept>
+#include <string>
 
 namespace shoal {
 
@@ -22,6 +24,11 @@ class Mismatch : public std::runtime_error {
 class QueueFull : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  static QueueFull of_rank(size_t in_flight) {
+    return QueueFull{"this rank has " + std::to_string(in_flight) +
+                     " requests in flight, which is the limit; synchronize some first"};
+  }
 };
 
 }  // namespace shoal

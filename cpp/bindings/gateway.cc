@@ -1,5 +1,3 @@
-#include "bindings/gateway.h"
-
 #include <pybind11/stl.h>
 
 #include <memory>
@@ -8,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "bindings/parts.h"
 #include "bindings/tensor_view.h"
 #include "gateway/gateway.h"
 #include "kernels/kernels.h"
@@ -24,7 +23,6 @@ using WindowRow =
 // Combines buffers of equal length, in order, as elements of the named dtype.
 void combine(std::string_view dtype, int op, const std::vector<py::handle>& sources,
              py::handle output) {
-  const auto* found = std::ranges::find(kDTypes, dtype, &DTypeInfo::name);
   const TensorView target = view_tensor(output, true);
   std::vector<TensorView> views;
   std::vector<const std::byte*> pointers;
@@ -34,11 +32,11 @@ void combine(std::string_view dtype, int op, const std::vector<py::handle>& sour
       throw std::invalid_argument("the buffers differ in length");
     }
   }
-  if (found == kDTypes.end() || sources.empty()) {
-    throw std::invalid_argument("there is nothing to combine, or no such dtype");
+  if (sources.empty()) {
+    throw std::invalid_argument("there is nothing to combine");
   }
   const py::gil_scoped_release released;
-  kernels().reduce({.dtype = static_cast<DType>(found - kDTypes.begin()),
+  kernels().reduce({.dtype = dtype_named(dtype),
                     .op = static_cast<ReduceOp>(op),
                     .sources = pointers,
                     .outputs = {&target.data, 1},

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "bindings/gateway.h"
+#include "bindings/parts.h"
 #include "bindings/python_queue.h"
 #include "kernels/kernels.h"
 #include "queue/stalls.h"
@@ -35,6 +35,15 @@ void translate(std::exception_ptr thrown) {
   } catch (const std::system_error& error) {
     py::set_error(PyExc_OSError, error.what());
   }
+}
+
+py::list listed(const std::vector<Holdup>& holdups) {
+  py::list rows;
+  for (const Holdup& holdup : holdups) {
+    rows.append(
+        py::make_tuple(holdup.identity, key_bytes(holdup.key), holdup.what, holdup.missing_ranks));
+  }
+  return rows;
 }
 
 void bind_segment(py::module_& module) {
@@ -76,14 +85,21 @@ void bind_segment(py::module_& module) {
             }
           },
           py::call_guard<py::gil_scoped_release>())
-      .def("holdups", [](const Segment& segment) {
-        py::list holdups;
-        for (const Holdup& holdup : find_holdups(segment)) {
-          holdups.append(py::make_tuple(holdup.identity, key_bytes(holdup.key), holdup.what,
-                                        holdup.missing_ranks));
-        }
-        return holdups;
-      });
+      .def("holdups", [](const Segment& segment) { return listed(find_holdups(segment)); })
+      .def("noticed_waits",
+           [](const Segment& segment) { return listed(find_noticed_waits(segment)); })
+      .def("notice_mutex_wait",
+           [](const Segment& segment, int local_rank, uint64_t identity, std::string_view what,
+              int holder) {
+             segment.wait_notice(local_rank, WaitNotice::kMutex)
+                 .publish(identity, what, {&holder, 1});
+           })
+      .def("note_departure", &Segment::note_departure)
+      .def("has_left", &Segment::has_left)
+      .def("break_off", &Segment::break_off)
+      .def("is_broken", &Segment::is_broken)
+      .def("is_post_used",
+           [](const Segment& segment) { return segment.header().is_post_used.load(); });
 }
 
 void bind_queue(const py::module_& module) {
@@ -93,10 +109,23 @@ void bind_queue(const py::module_& module) {
       .value("ALLREDUCE", Kind::kAllreduce)
       .value("BROADCAST", Kind::kBroadcast)
       .value("ALLGATHER", Kind::kAllgather)
-      .value("BARRIER", Kind::kBarrier);
+      .value("BARRIER", Kind::kBarrier)
+      .value("NEIGHBOR_ALLREDUCE", Kind::kNeighborAllreduce)
+      .value("NEIGHBOR_ALLGATHER", Kind::kNeighborAllgather)
+      .value("HIERARCHICAL_NEIGHBOR_ALLREDUCE", Kind::kHierarchicalNeighborAllreduce)
+      .value("PAIR_GOSSIP", Kind::kPairGossip)
+      .value("WINDOW", Kind::kWindow);
 
   py::class_<Gathered>(module, "Gathered", py::buffer_protocol())
+      .def(py::init([](size_t bytes, size_t rows) {
+        Gathered empty{.block = Block(bytes), .rows = rows};
+        if (empty.block.data() == nullptr) {
+          throw std::bad_alloc();
+        }
+        return empty;
+      }))
       .def_readonly("rows", &Gathered::rows)
+      .def_readonly("rows_by_source", &Gathered::rows_by_source)
       .def("__len__", [](const Gathered& gathered) { return gathered.block.size(); })
       .def_buffer([](Gathered& gathered) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(gathered.block.data()),
@@ -104,7 +133,7 @@ void bind_queue(const py::module_& module) {
       });
 
   py::class_<PythonQueue>(module, "Queue")
-      .def(py::init<int, int, int>())
+      .def(py::init<int, int, int, int>())
       .def("allreduce",
            [](PythonQueue& queue, handle input, handle output, int op, double prescale,
               double postscale, handle name, handle alias, handle finish, bool blocking) {
@@ -127,6 +156,13 @@ void bind_queue(const py::module_& module) {
                  {kind, std::move(shape), bytes, op, prescale, postscale, root, ticket},
                  {name, alias, finish, blocking});
            })
+      .def("post",
+           [](PythonQueue& queue, Kind kind, handle like, handle legs, std::string_view channel,
+              handle edges, int op, double prescale, double postscale, int root, handle name,
+              handle alias, handle finish, bool blocking) {
+             return queue.post({kind, like, legs, channel, edges, op, prescale, postscale, root},
+                               {name, alias, finish, blocking});
+           })
       .def(
           "next_delegated", [](PythonQueue& queue) { return queue.outbox().take(); },
           py::call_guard<py::gil_scoped_release>())
@@ -146,6 +182,8 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_segment(module);
   shoal::bind_queue(module);
   shoal::bind_gateway(module);
+  shoal::bind_depot(module);
+  shoal::bind_windows(module);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

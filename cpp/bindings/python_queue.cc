@@ -5,6 +5,8 @@
 #include <string_view>
 #include <utility>
 
+#include "base/errors.h"
+#include "bindings/legs.h"
 #include "bindings/tensor_view.h"
 
 namespace py = pybind11;
@@ -40,7 +42,7 @@ ReduceOp op_of(int number) {
 // Returns allgather's rows, of which a scalar counts as one.
 size_t set_shape(Signature& signature, std::span<const int64_t> shape) {
   size_t rows = 0;
-  if (signature.kind == Kind::kAllgather) {
+  if (signature.kind == Kind::kAllgather || signature.kind == Kind::kNeighborAllgather) {
     rows = shape.empty() ? 1 : static_cast<size_t>(shape.front());
     shape = shape.subspan(shape.empty() ? 0 : 1);
     signature.shape.append(Shape::kAny);
@@ -79,7 +81,9 @@ py::object PythonQueue::broadcast(py::handle input, py::handle output, int root,
 }
 
 py::object PythonQueue::allgather(py::handle input, const Call& call) {
-  return start(describe(Kind::kAllgather, input, py::none(), call), call.blocking);
+  auto operation = describe(Kind::kAllgather, input, py::none(), call);
+  operation->gathers = true;
+  return start(std::move(operation), call.blocking);
 }
 
 void PythonQueue::barrier() {
@@ -101,10 +105,38 @@ py::object PythonQueue::delegate(const Delegation& delegation, const Call& call)
   return start(std::move(operation), call.blocking);
 }
 
+py::object PythonQueue::post(const Posting& posting, const Call& call) {
+  auto operation = begin(posting.kind, call);
+  Signature& signature = operation->request.signature;
+  const TensorView like = view_tensor(posting.like, false);
+  set_shape(signature, like.shape);
+  signature.dtype = like.dtype;
+  signature.op = op_of(posting.op);
+  signature.prescale = posting.prescale;
+  signature.postscale = posting.postscale;
+  signature.root = posting.root;
+  auto& order = operation->order.emplace(Messenger::Order{
+      .legs = read_legs(posting.legs, operation->owners), .channel = posting.channel});
+  const auto mixes = [](const Leg& leg) { return leg.mode == Leg::Mode::kMix; };
+  if (!can_mix(like.dtype) && std::ranges::any_of(order.legs, mixes)) {
+    throw std::invalid_argument("a weighted sum needs floating-point numbers");
+  }
+  operation->gathers = order.legs.back().output == nullptr;
+  operation->result = posting.legs[py::int_(-1)][py::int_(3)];
+  if (!posting.edges.is_none()) {
+    const py::object name = call.name.is_none() ? py::object(py::none())
+                                                : py::str("the neighbours in {}").format(call.name);
+    operation->edges = describe(Kind::kAllgather, posting.edges, py::none(),
+                                {name, py::none(), py::none(), false});
+    order.edges = &operation->edges->request;
+  }
+  return start(std::move(operation), call.blocking);
+}
+
 bool PythonQueue::poll(int64_t handle) {
   const Operation& operation = *find(handle)->second;
   const Request& request = operation.request;
-  if (!queue_.poll(request)) {
+  if (!(operation.order ? messenger().poll(request) : queue_.poll(request))) {
     return false;
   }
   const bool is_with_engine = request.ticket && request.status == Request::Status::kDone;
@@ -115,7 +147,7 @@ py::object PythonQueue::wait(int64_t handle) {
   // Taken out of the table, so that no other thread can free it while this one lacks the GIL.
   auto entry = pending_.extract(find(handle));
   try {
-    wait_interruptibly(entry.mapped()->request);
+    wait_interruptibly(*entry.mapped());
   } catch (const py::error_already_set&) {
     pending_.insert(std::move(entry));
     throw;
@@ -123,8 +155,16 @@ py::object PythonQueue::wait(int64_t handle) {
   return result_of(*entry.mapped());
 }
 
-void PythonQueue::leave() {
+void PythonQueue::stop() {
+  has_left_ = true;
+  if (messenger_) {
+    messenger_->leave();
+  }
   queue_.leave();
+}
+
+void PythonQueue::leave() {
+  stop();
   // Freeing a tensor can run Python code, which must find the tables already empty.
   const auto pending = std::exchange(pending_, {});
   const auto abandoned = std::exchange(abandoned_, {});
@@ -180,9 +220,10 @@ py::object PythonQueue::result_of(Operation& operation) {
   if (operation.widening) {
     operation.widening->write_back();
   }
-  if (request.signature.kind == Kind::kAllgather && !request.ticket) {
-    operation.result =
-        py::cast(Gathered{.block = std::move(request.gathered), .rows = request.gathered_rows});
+  if (operation.gathers) {
+    operation.result = py::cast(Gathered{.block = std::move(request.gathered),
+                                         .rows = request.gathered_rows,
+                                         .rows_by_source = std::move(request.rows_by_source)});
   }
   return operation.finish ? operation.finish(operation.result) : operation.result;
 }
@@ -191,37 +232,83 @@ py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blockin
   if (blocking) {
     return run(std::move(operation));
   }
-  queue_.submit(operation->request);
+  submit(*operation);
   const int64_t handle = next_handle();
   pending_.emplace(handle, std::move(operation));
   return py::int_(handle);
 }
 
+void PythonQueue::submit(Operation& operation) {
+  if (!operation.order) {
+    queue_.submit(operation.request);
+    return;
+  }
+  if (operation.edges) {
+    queue_.submit(operation.edges->request);
+  }
+  try {
+    messenger().submit(operation.request, std::move(*operation.order));
+  } catch (const std::exception&) {
+    if (operation.edges) {
+      abandon(std::move(operation.edges));
+    }
+    throw;
+  }
+}
+
 py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
-  {
+  if (operation->edges) {
+    submit(*operation);
+  } else if (operation->order) {
+    Messenger& carrier = messenger();
+    const py::gil_scoped_release released;
+    carrier.submit_and_wait(operation->request, std::move(*operation->order), next_signal_check());
+  } else {
     const py::gil_scoped_release released;
     queue_.submit_and_wait(operation->request, next_signal_check());
   }
   try {
-    wait_interruptibly(operation->request);
+    wait_interruptibly(*operation);
   } catch (const py::error_already_set&) {
-    if (!queue_.withdraw(operation->request)) {
-      std::erase_if(abandoned_, [](const auto& earlier) { return earlier->request.finished(); });
-      abandoned_.push_back(std::move(operation));
-    }
+    abandon(std::move(operation));
     throw;
   }
   return result_of(*operation);
 }
 
-void PythonQueue::wait_interruptibly(const Request& request) {
-  while (!request.finished()) {
+void PythonQueue::abandon(std::unique_ptr<Operation> operation) {
+  if (operation->order || !queue_.withdraw(operation->request)) {
+    std::erase_if(abandoned_, [](const auto& earlier) {
+      return earlier->request.finished() && (!earlier->edges || earlier->edges->request.finished());
+    });
+    abandoned_.push_back(std::move(operation));
+  }
+}
+
+void PythonQueue::wait_interruptibly(const Operation& operation) {
+  if (operation.edges) {
+    wait_interruptibly(*operation.edges);
+  }
+  while (!operation.request.finished()) {
     if (PyErr_CheckSignals() != 0) {
       throw py::error_already_set();
     }
+    Messenger* carrier = operation.order ? &messenger() : nullptr;
     const py::gil_scoped_release released;
-    queue_.wait(request, next_signal_check());
+    if (carrier != nullptr) {
+      carrier->wait(operation.request, next_signal_check());
+    } else {
+      queue_.wait(operation.request, next_signal_check());
+    }
   }
+}
+
+// Made on first use, so that other jobs have neither its thread nor its memory.
+Messenger& PythonQueue::messenger() {
+  if (!messenger_ && has_left_) {
+    throw PeerLost("this rank has shut down");
+  }
+  return messenger_ ? *messenger_ : messenger_.emplace(queue_, local_rank_, depot_doorbell_);
 }
 
 PythonQueue::Operations::iterator PythonQueue::find(int64_t handle) {

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "post/messenger.h"
 #include "queue/queue.h"
 #include "transfers/widening.h"
 
@@ -17,6 +18,7 @@ namespace shoal {
 struct Gathered {
   Block block;
   size_t rows = 0;
+  std::vector<size_t> rows_by_source{};
 };
 
 // The queue as plugins see it: tensors in, handles out, and Python objects kept alive meanwhile.
@@ -35,9 +37,11 @@ class PythonQueue {
     bool blocking;
   };
 
-  PythonQueue(int segment_descriptor, int local_rank, int doorbell)
-      : queue_(std::make_shared<Segment>(segment_descriptor), local_rank, doorbell) {}
-  ~PythonQueue() { queue_.leave(); }
+  PythonQueue(int segment_descriptor, int local_rank, int doorbell, int depot_doorbell)
+      : queue_(std::make_shared<Segment>(segment_descriptor), local_rank, doorbell),
+        local_rank_(local_rank),
+        depot_doorbell_(depot_doorbell) {}
+  ~PythonQueue() { stop(); }
   PythonQueue(const PythonQueue&) = delete;
   PythonQueue& operator=(const PythonQueue&) = delete;
   PythonQueue(PythonQueue&&) = delete;
@@ -64,6 +68,22 @@ class PythonQueue {
   pybind11::object delegate(const Delegation& delegation, const Call& call);
   [[nodiscard]] Outbox& outbox() { return queue_.outbox(); }
 
+  // A request that travels by post.
+  struct Posting {
+    Kind kind;
+    // Gives the dtype and shape on which sender and recipient must agree.
+    pybind11::handle like;
+    pybind11::handle legs;
+    std::string_view channel;
+    // None, or this rank's Edges as a buffer, to check before anything is sent.
+    pybind11::handle edges;
+    int op;
+    double prescale;
+    double postscale;
+    int root;
+  };
+  pybind11::object post(const Posting& posting, const Call& call);
+
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
   pybind11::object wait(int64_t handle);
@@ -79,6 +99,11 @@ class PythonQueue {
     pybind11::object result;
     pybind11::object finish;
     std::optional<Widening> widening;
+    bool gathers = false;
+    // Only for the post. The order is used up at the start.
+    std::optional<Messenger::Order> order;
+    std::vector<pybind11::object> owners;
+    std::unique_ptr<Operation> edges;
   };
   using Operations = std::unordered_map<int64_t, std::unique_ptr<Operation>>;
 
@@ -88,10 +113,18 @@ class PythonQueue {
   static pybind11::object result_of(Operation& operation);
   pybind11::object start(std::unique_ptr<Operation> operation, bool blocking);
   pybind11::object run(std::unique_ptr<Operation> operation);
-  void wait_interruptibly(const Request& request);
+  void submit(Operation& operation);
+  void wait_interruptibly(const Operation& operation);
+  void abandon(std::unique_ptr<Operation> operation);
+  Messenger& messenger();
+  void stop();
   Operations::iterator find(int64_t handle);
 
   Queue queue_;
+  const int local_rank_;
+  const int depot_doorbell_;
+  std::optional<Messenger> messenger_;
+  bool has_left_ = false;
   Operations pending_;
   // Blocking calls that were interrupted too late to take back. Their memory is still in use.
   std::vector<std::unique_ptr<Operation>> abandoned_;

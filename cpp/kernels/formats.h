@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <complex>
 #include <cstddef>
 #include <cstdint>
@@ -128,6 +129,23 @@ template <typename Int,
           typename Wide = std::conditional_t<std::is_signed_v<Int>, int64_t, uint64_t>>
 struct ScaledInteger : Casting<Int, Wide> {
   using Scale = IntegerScale<Wide>;
+};
+
+// Rounds as float64 arithmetic would, where that holds integers exactly, so that 0.7 * 10 is 7.
+template <typename Int>
+Int truncated(long double value) {
+  using Limits = std::numeric_limits<Int>;
+  value = std::abs(value) < 0x1p53L ? static_cast<double>(value) : value;
+  if (value >= Limits::max()) {
+    return Limits::max();
+  }
+  return value > Limits::min() ? static_cast<Int>(value) : Limits::min();
+}
+
+// For weighted sums. A long double holds every 64-bit integer.
+template <typename Int>
+struct WeighedInteger : Converting<Int, long double, cast<long double, Int>, truncated<Int>> {
+  using Scale = NoScale;
 };
 
 inline int64_t count_of(uint8_t flag) { return flag != 0 ? 1 : 0; }

@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include "kernels/formats.h"
@@ -99,9 +101,44 @@ void reduce_with(const Reduction& reduction) {
   }
 }
 
+template <typename Set, typename Format>
+void mix_real(const Reduction& reduction) {
+  const size_t count = reduction.weights.size();
+  const auto is_share = [&](double weight) { return weight == 1 / static_cast<double>(count); };
+  // Multiplying by a power of two is exact, and faster than dividing.
+  if (!std::has_single_bit(count) && std::ranges::all_of(reduction.weights, is_share)) {
+    Set::template run<Format, tiles::Mean>(reduction);
+  } else {
+    Set::template run<Format, tiles::Weigh>(reduction);
+  }
+}
+
+template <typename Set>
+void mix_with(const Reduction& reduction) {
+  switch (reduction.dtype) {
+    case DType::kInt32:
+      return mix_real<Portable, formats::WeighedInteger<int32_t>>(reduction);
+    case DType::kInt64:
+      return mix_real<Portable, formats::WeighedInteger<int64_t>>(reduction);
+    case DType::kFloat16:
+      return mix_real<Set, typename Set::Float16>(reduction);
+    case DType::kBFloat16:
+      return mix_real<Set, formats::BFloat16>(reduction);
+    case DType::kFloat32:
+    case DType::kComplex64:
+      return mix_real<Set, formats::Float<float>>(reduction);
+    case DType::kFloat64:
+    case DType::kComplex128:
+      return mix_real<Set, formats::Float<double>>(reduction);
+    default:
+      throw std::logic_error("this dtype has no weighted sum");
+  }
+}
+
 template <typename Set>
 Kernels kernels_of(std::string_view name) {
-  return {.name = name, .reduce = reduce_with<Set>, .exchange = Set::exchange};
+  return {
+      .name = name, .reduce = reduce_with<Set>, .mix = mix_with<Set>, .exchange = Set::exchange};
 }
 
 std::vector<Kernels> detect() {

@@ -22,6 +22,7 @@ struct Reduction {
   std::span<const std::byte* const> sources;
   std::span<std::byte* const> outputs;  // Each gets the result.
   size_t bytes = 0;
+  std::span<const double> weights{};  // Only for `mix`.
 };
 
 // Moves what is in `buffer` to `outgoing`, and `incoming` to `buffer`, in one pass. No two overlap.
@@ -35,6 +36,9 @@ struct Exchange {
 struct Kernels {
   std::string_view name;
   void (*reduce)(const Reduction&);
+  // output = the sum of weight * source, for dtypes that `can_mix`. If k weights are all 1/k, it
+  // adds first and divides once. Integers are truncated toward zero at the end.
+  void (*mix)(const Reduction&);
   void (*exchange)(const Exchange&);
 };
 

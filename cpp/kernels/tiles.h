@@ -61,6 +61,11 @@ struct Add {
   }
 };
 
+// Adds the sources by their weights.
+struct Weigh : Add {};
+// Adds them, and divides by their number.
+struct Mean : Add {};
+
 struct Multiply {
   template <typename T>
   static T apply(T a, T b) {
@@ -87,10 +92,21 @@ template <typename Format, typename Op>
 class Loop {
  public:
   static void run(const Reduction& reduction) {
-    Loop loop(reduction);
-    const size_t bytes = reduction.bytes;
-    for (size_t offset = 0; offset < bytes; offset += kTileBytes) {
-      loop.reduce_tile(offset, std::min(kTileBytes, bytes - offset));
+    const Loop loop(reduction);
+    const size_t rest = reduction.bytes % kTileBytes;
+    const size_t whole = reduction.bytes - rest;
+    // With no test of the factors inside the loop, the tiles stay in registers.
+    if (kMixes || !loop.prescale_.changes()) {
+      for (size_t offset = 0; offset < whole; offset += kTileBytes) {
+        loop.template reduce_tile<false, false>(offset, kTileBytes);
+      }
+    } else {
+      for (size_t offset = 0; offset < whole; offset += kTileBytes) {
+        loop.template reduce_tile<!kMixes, false>(offset, kTileBytes);
+      }
+    }
+    if (rest > 0) {
+      loop.template reduce_tile<!kMixes, true>(whole, rest);
     }
   }
 
@@ -99,10 +115,12 @@ class Loop {
   using Scale = typename Format::Scale;
   using Tile = formats::Tile<Value>;
   static constexpr size_t kTileBytes = std::tuple_size_v<Tile> * sizeof(typename Format::Stored);
+  static constexpr bool kMixes = std::is_same_v<Op, Weigh> || std::is_same_v<Op, Mean>;
 
   explicit Loop(const Reduction& reduction)
       : sources_(reduction.sources),
         outputs_(reduction.outputs),
+        weights_(reduction.weights),
         prescale_(reduction.prescale, 1),
         postscale_(reduction.postscale, reduction.divisor) {}
 
@@ -114,45 +132,64 @@ class Loop {
     }
   }
 
-  // The last, short tile passes through `padded_`, so that every loop has a fixed length.
-  void load(const std::byte* from, size_t bytes, Tile& values) {
-    prefetch_ahead<kTileBytes>(from);
-    if (bytes < kTileBytes) [[unlikely]] {
-      padded_.fill(std::byte{0});
-      from = static_cast<const std::byte*>(std::memcpy(padded_.data(), from, bytes));
+  // The last, short tile is padded, so that every loop has a fixed length.
+  template <bool Prescales, bool IsShort>
+  void load(size_t source, size_t offset, size_t bytes, Tile& values) const {
+    const std::byte* from = sources_[source] + offset;
+    if constexpr (IsShort) {
+      std::array<std::byte, kTileBytes> padded{};
+      std::memcpy(padded.data(), from, bytes);
+      Format::load(padded.data(), values);
+    } else {
+      prefetch_ahead<kTileBytes>(from);
+      Format::load(from, values);
     }
-    Format::load(from, values);
-    scale(prescale_, values);
+    if constexpr (Prescales) {
+      scale(prescale_, values);
+    }
+    if constexpr (std::is_same_v<Op, Weigh>) {
+      const auto weight = static_cast<Value>(weights_[source]);
+      for (Value& value : values) {
+        value *= weight;
+      }
+    }
   }
 
-  void store(const Tile& values, std::byte* to, size_t bytes) {
-    Format::store(values, bytes < kTileBytes ? padded_.data() : to);
-    if (bytes < kTileBytes) [[unlikely]] {
-      std::memcpy(to, padded_.data(), bytes);
-    }
-  }
-
-  void reduce_tile(size_t offset, size_t bytes) {
+  template <bool Prescales, bool IsShort>
+  void reduce_tile(size_t offset, size_t bytes) const {
     alignas(64) Tile result;
-    load(sources_[0] + offset, bytes, result);
-    for (const std::byte* source : sources_.subspan(1)) {
+    load<Prescales, IsShort>(0, offset, bytes, result);
+    for (size_t source = 1; source < sources_.size(); ++source) {
       alignas(64) Tile next;
-      load(source + offset, bytes, next);
+      load<Prescales, IsShort>(source, offset, bytes, next);
       for (size_t i = 0; i < next.size(); ++i) {
         result[i] = Op::apply(result[i], next[i]);
       }
     }
-    scale(postscale_, result);
+    if constexpr (std::is_same_v<Op, Mean>) {
+      const auto count = static_cast<Value>(sources_.size());
+      for (Value& value : result) {
+        value /= count;
+      }
+    } else if constexpr (!kMixes) {
+      scale(postscale_, result);
+    }
     for (std::byte* output : outputs_) {
-      store(result, output + offset, bytes);
+      if constexpr (IsShort) {
+        std::array<std::byte, kTileBytes> padded;
+        Format::store(result, padded.data());
+        std::memcpy(output + offset, padded.data(), bytes);
+      } else {
+        Format::store(result, output + offset);
+      }
     }
   }
 
   std::span<const std::byte* const> sources_;
   std::span<std::byte* const> outputs_;
+  std::span<const double> weights_;
   Scale prescale_;
   Scale postscale_;
-  std::array<std::byte, kTileBytes> padded_;
 };
 
 }  // namespace shoal::tiles

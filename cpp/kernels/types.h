@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 
 namespace shoal {
@@ -50,8 +53,20 @@ constexpr std::array<DTypeInfo, 15> kDTypes{{
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)); }
 
+inline DType dtype_named(std::string_view name) {
+  const auto* found = std::ranges::find(kDTypes, name, &DTypeInfo::name);
+  if (found == kDTypes.end()) {
+    throw std::invalid_argument("the core has no dtype " + std::string(name));
+  }
+  return static_cast<DType>(found - kDTypes.begin());
+}
+
 constexpr bool is_complex(DType dtype) {
   return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
+constexpr bool can_mix(DType dtype) {
+  return dtype >= DType::kFloat16 || dtype == DType::kInt32 || dtype == DType::kInt64;
 }
 
 // The numbers are Horovod's, in which 2 is Adasum.

@@ -1,34 +1,19 @@
 #include "queue/queue.h"
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cmath>
-#include <csignal>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
 #include "base/errors.h"
+#include "base/threads.h"
 #include "queue/matching.h"
 #include "queue/ordering.h"
 #include "segment/node_lock.h"
 
 namespace shoal {
-namespace {
-
-// Signals are for the user's threads, where they interrupt a blocked call.
-void block_signals() {
-  sigset_t all;
-  sigfillset(&all);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
-    sigdelset(&all, fault);
-  }
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-}
-
-}  // namespace
 
 // Marks the span in which a calling thread runs the log, and hands what remains to the progress
 // thread at its end.
@@ -109,31 +94,14 @@ void Queue::leave() {
   });
 }
 
-void Queue::validate(const Request& request) const {
-  const Signature& signature = request.signature;
-  if (is_complex(signature.dtype) &&
-      (signature.op == ReduceOp::kMin || signature.op == ReduceOp::kMax)) {
-    throw std::invalid_argument("complex numbers have no Min or Max");
-  }
-  if (!std::isfinite(signature.prescale) || !std::isfinite(signature.postscale)) {
-    throw std::invalid_argument("prescale_factor and postscale_factor must be finite");
-  }
-  const int job_ranks = segment_.geometry().job_ranks;
-  if (signature.root < 0 || signature.root >= job_ranks) {
-    throw std::invalid_argument("root_rank is " + std::to_string(signature.root) +
-                                ", but the job has ranks 0 to " + std::to_string(job_ranks - 1));
-  }
-}
-
 void Queue::enqueue(Request& request, bool caller_waits) {
-  validate(request);
+  validate(request.signature, segment_.geometry().job_ranks);
   const Part part = admit(request);
   std::optional<Route> matched;
   try {
     const NodeLock lock(segment_, local_rank_);
     if (segment_.aborted()) {
-      throw PeerLost(describe_request(request.signature.kind, request.name, request.number) +
-                     " cannot start: " + segment_.abort_reason());
+      throw PeerLost(request.describe() + " cannot start: " + segment_.abort_reason());
     }
     MatchTable table(segment_, lock);
     if (const Match* match = table.arrive(request.key, local_rank_, part)) {
@@ -212,8 +180,7 @@ std::optional<Executor::Obstacle> Queue::advance() {
 }
 
 void Queue::make_progress() {
-  block_signals();
-  pthread_setname_np(pthread_self(), "shoal-progress");
+  become_background_thread("shoal-progress");
   const auto has_work = [this] { return self().callers.load() == 0 && executor_.is_needed(); };
   while (true) {
     self().progress_bell.wait([&] { return has_work() || segment_.aborted(); }, Patience::kNone,

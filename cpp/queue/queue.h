@@ -54,7 +54,6 @@ class Queue {
  private:
   class Caller;
 
-  void validate(const Request& request) const;
   void enqueue(Request& request, bool caller_waits);
   Part admit(Request& request);
   void count_match(MatchTable& table, Route route, bool caller_waits);

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <charconv>
+#include <cmath>
 #include <new>
 
 #include "base/errors.h"
@@ -17,8 +18,15 @@ std::string text_of(double value) {
 }  // namespace
 
 std::string_view name_of(Kind kind) {
-  constexpr std::array<std::string_view, 4> kNames{"allreduce", "broadcast", "allgather",
-                                                   "barrier"};
+  constexpr std::array kNames{"allreduce",
+                              "broadcast",
+                              "allgather",
+                              "barrier",
+                              "neighbor_allreduce",
+                              "neighbor_allgather",
+                              "hierarchical_neighbor_allreduce",
+                              "pair_gossip",
+                              "window transfer"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
@@ -45,6 +53,20 @@ uint64_t Signature::digest() const {
       .add(shape.digest())
       .add(alias.view())
       .low;
+}
+
+void validate(const Signature& signature, int job_ranks) {
+  if (is_complex(signature.dtype) &&
+      (signature.op == ReduceOp::kMin || signature.op == ReduceOp::kMax)) {
+    throw std::invalid_argument("complex numbers have no Min or Max");
+  }
+  if (!std::isfinite(signature.prescale) || !std::isfinite(signature.postscale)) {
+    throw std::invalid_argument("prescale_factor and postscale_factor must be finite");
+  }
+  if (signature.root < 0 || signature.root >= job_ranks) {
+    throw std::invalid_argument("root_rank is " + std::to_string(signature.root) +
+                                ", but the job has ranks 0 to " + std::to_string(job_ranks - 1));
+  }
 }
 
 Properties properties_of(const Signature& signature) {
@@ -85,12 +107,20 @@ void Request::throw_if_failed() const {
   }
 }
 
+std::string Request::describe() const { return describe_request(signature.kind, name, number); }
+
+std::invalid_argument name_in_flight(const Request& request) {
+  return std::invalid_argument(request.describe() +
+                               " is still in flight; synchronize it, or use another name");
+}
+
 std::string describe_request(Kind kind, std::optional<std::string_view> name, uint64_t number) {
   const std::string operation(name_of(kind));
   if (name) {
     return operation + " \"" + std::string(*name) + "\"";
   }
-  return (kind == Kind::kBarrier ? "" : "unnamed ") + operation + " #" + std::to_string(number);
+  return (kind == Kind::kBarrier ? "" : "unnamed ") + operation +
+         (number == 0 ? "" : " #" + std::to_string(number));
 }
 
 }  // namespace shoal

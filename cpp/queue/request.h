@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/block.h"
 #include "base/bytes.h"
@@ -14,7 +16,18 @@
 
 namespace shoal {
 
-enum class Kind : uint8_t { kAllreduce, kBroadcast, kAllgather, kBarrier };
+enum class Kind : uint8_t {
+  kAllreduce,
+  kBroadcast,
+  kAllgather,
+  kBarrier,
+  // These travel only by post.
+  kNeighborAllreduce,
+  kNeighborAllgather,
+  kHierarchicalNeighborAllreduce,
+  kPairGossip,
+  kWindow,
+};
 
 std::string_view name_of(Kind kind);
 
@@ -56,6 +69,9 @@ struct Signature {
   [[nodiscard]] uint64_t digest() const;
 };
 
+// Throws std::invalid_argument for what no rank could carry out.
+void validate(const Signature& signature, int job_ranks);
+
 // A signature as text, one entry for each of its fields. Nodes compare these.
 using Properties = std::array<std::string, 7>;
 Properties properties_of(const Signature& signature);
@@ -81,6 +97,7 @@ struct Request {
 
   Block gathered;
   size_t gathered_rows = 0;
+  std::vector<size_t> rows_by_source;  // Only by post.
 
   // The queue's own bookkeeping.
   Digest key;
@@ -91,9 +108,13 @@ struct Request {
 
   [[nodiscard]] bool finished() const { return status.load() != Status::kPending; }
   void throw_if_failed() const;
+  [[nodiscard]] std::string describe() const;
 };
 
-// How messages refer to a request, such as `allreduce "loss"` or `unnamed broadcast #7`.
+std::invalid_argument name_in_flight(const Request& request);
+
+// How messages refer to a request, such as `allreduce "loss"` or `unnamed broadcast #7`. A number
+// of zero is left out.
 std::string describe_request(Kind kind, std::optional<std::string_view> name, uint64_t number);
 
 }  // namespace shoal

@@ -18,10 +18,6 @@ Digest key_of(const Request& request) {
   return Digest{}.add(kind == Kind::kBarrier ? 1U : 0U).add(request.number);
 }
 
-std::string describe(const Request& request) {
-  return describe_request(request.signature.kind, request.name, request.number);
-}
-
 }  // namespace
 
 RequestTable::RequestTable(const Segment& segment, int local_rank)
@@ -35,14 +31,12 @@ Part RequestTable::admit(Request& request) {
 
   const std::scoped_lock lock(mutex_);
   if (in_flight_ >= geometry.max_in_flight) {
-    throw QueueFull("this rank has " + std::to_string(in_flight_) +
-                    " requests in flight, which is the limit; synchronize some first");
+    throw QueueFull::of_rank(in_flight_);
   }
   request.number = request.name ? 0 : ++counter_for(request);
   request.key = key_of(request);
   if (request.name && !names_.insert(request.key).second) {
-    throw std::invalid_argument(describe(request) +
-                                " is still in flight; synchronize it, or use another name");
+    throw name_in_flight(request);
   }
   ++in_flight_;
   request.slot = take_slot();
@@ -123,7 +117,7 @@ void RequestTable::abort_all(const std::string& reason) {
   for (const Slot& slot : slots_) {
     if (Request* request = slot.request) {
       leave_flight(*request);
-      request->failure = describe(*request) + " cannot finish: " + reason;
+      request->failure = request->describe() + " cannot finish: " + reason;
       request->status.store(Request::Status::kAborted, std::memory_order_release);
     }
   }

@@ -66,4 +66,21 @@ std::vector<Holdup> find_holdups(const Segment& segment) {
   return holdups;
 }
 
+std::vector<Holdup> find_noticed_waits(const Segment& segment) {
+  std::vector<Holdup> holdups;
+  for (RankState& state : segment.rank_table()) {
+    for (WaitNotice& notice : state.waits) {
+      if (auto content = segment.is_broken() ? std::nullopt : notice.read()) {
+        holdups.push_back(
+            {.identity =
+                 Digest{}.add(content->what).add(content->identity).add(state.global_rank).low,
+             .key = {},
+             .what = content->what + " on rank " + std::to_string(state.global_rank),
+             .missing_ranks = std::move(content->ranks)});
+      }
+    }
+  }
+  return holdups;
+}
+
 }  // namespace shoal

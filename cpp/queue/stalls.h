@@ -20,4 +20,7 @@ struct Holdup {
 // so workers spend nothing on it and need not be running.
 std::vector<Holdup> find_holdups(const Segment& segment);
 
+// The waits that ranks have outside the queue: for the post, and for windows' mutexes.
+std::vector<Holdup> find_noticed_waits(const Segment& segment);
+
 }  // namespace shoal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include "base/bell.h"
 #include "base/bytes.h"
 #include "queue/request.h"
+#include "segment/wait_notice.h"
 
 // The records that the processes of one node share. They hold indices, never pointers, since each
 // process maps the segment at its own address.
@@ -39,6 +41,10 @@ struct Geometry {
   size_t fusion_bytes = 64 * kMiB;
   // Where data waits on its way to and from other nodes. The daemon divides it up.
   size_t exchange_bytes = 0;
+  // A rank is held back once it has this much in the post unread. Less would not fill a fast link.
+  size_t post_bytes = 16 * kMiB;
+  // Where those parcels lie, per rank. Costs address space, once the post is used.
+  size_t heap_bytes = 1024 * kMiB;
 
   // The tuned sizes for a node of this shape.
   static Geometry for_node(int ranks, int job_ranks, int cores);
@@ -123,6 +129,21 @@ struct LogRecord {
   Window window;
 };
 
+// Where the post reaches a rank or the daemon: lists of parcels to read, and of its own that have
+// been read.
+struct Desk {
+  alignas(kFalseSharingRange) std::atomic<uint64_t> inbox{0};
+  std::atomic<uint64_t> returns{0};
+  // Counts whatever may let an errand go on.
+  std::atomic<uint64_t> events{0};
+  Bell bell;
+
+  void ring() {
+    ++events;
+    bell.ring();
+  }
+};
+
 struct RankState {
   int32_t global_rank = 0;
   // Meetings that this rank has reached, over all streamed plans.
@@ -132,6 +153,8 @@ struct RankState {
   // Its threads that are inside a blocking call. While there is one, the progress thread rests.
   alignas(kFalseSharingRange) std::atomic<uint32_t> callers{0};
   Bell progress_bell;
+  Desk desk;
+  alignas(kFalseSharingRange) std::array<WaitNotice, WaitNotice::kTopics> waits;
 };
 
 enum class AbortCause : uint8_t {
@@ -154,6 +177,10 @@ struct Header {
   uint64_t format = 0;
   Geometry geometry;
   std::atomic<Abort> abort;
+  // Set by a fault that follows a rank's orderly exit, which the post and windows outlive.
+  std::atomic<bool> is_broken{false};
+  std::atomic<bool> has_departures{false};
+  std::atomic<bool> is_post_used{false};
 
   // Rung when a request matches, a meeting completes, or the generation aborts.
   alignas(kFalseSharingRange) Bell activity;
@@ -162,6 +189,10 @@ struct Header {
   Bell cursor_moved;
   // Whether the daemon wants its doorbell rung at the next match.
   std::atomic<bool> gateway_listens{false};
+
+  Desk depot_desk;
+  // Whether the daemon wants its other doorbell rung at the next parcel.
+  std::atomic<bool> depot_listens{false};
 
   // The holder's local rank plus one. It guards the fields up to the counters, the matches, the
   // buckets and the writing of the log.

@@ -1,6 +1,7 @@
 #include "segment/segment.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,7 +16,9 @@ namespace shoal {
 namespace {
 
 // Raise the last byte with any change to layout.h, so that mixed installations refuse each other.
-constexpr uint64_t kFormat = 0x53484F414C000001;
+constexpr uint64_t kFormat = 0x53484F414C000002;
+// The largest that Linux uses, so that the heaps can be mapped apart anywhere.
+constexpr size_t kLargestPage = 64 * kKiB;
 constexpr size_t kPage = 4 * kKiB;
 
 [[noreturn]] void throw_errno(const char* action) {
@@ -47,13 +50,8 @@ Geometry read_geometry(int descriptor) {
   return start.geometry;
 }
 
-std::byte* map(int descriptor, size_t bytes) {
-  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  if (base == MAP_FAILED) {
-    throw_errno("cannot map the node's shared memory");
-  }
-  madvise(base, bytes, MADV_DONTFORK);
-  return static_cast<std::byte*>(base);
+size_t all_heap_bytes(const Geometry& geometry) {
+  return (static_cast<size_t>(geometry.ranks) + 1) * geometry.heap_bytes;
 }
 
 }  // namespace
@@ -65,6 +63,13 @@ Geometry Geometry::for_node(int ranks, int job_ranks, int cores) {
   // A rank reads at most 128 KiB for an eager request, and a slice is worth a meeting from 16 KiB.
   geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / count);
   geometry.chunk_bytes = std::clamp(count * 16 * kKiB, geometry.chunk_bytes, 2 * kMiB);
+  // The heaps are all but empty, and yet count against these limits.
+  for (const auto resource : {RLIMIT_FSIZE, RLIMIT_AS}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0) {
+      const size_t share = limit.rlim_cur / 4 / (count + 1);
+      geometry.heap_bytes = std::clamp(std::bit_floor(share), kMiB, geometry.heap_bytes);
+    }
+  }
   return geometry;
 }
 
@@ -80,6 +85,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   };
   const auto ranks = static_cast<size_t>(geometry.ranks);
   rank_table = reserve(ranks * sizeof(RankState));
+  departures = reserve(geometry.job_ranks * sizeof(std::atomic<bool>));
   buckets = reserve(bucket_count * sizeof(uint32_t));
   log = reserve(geometry.max_in_flight * record_stride);
   chunks = reserve(ranks * kChunksPerRank * geometry.chunk_bytes);
@@ -87,6 +93,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   matches = reserve(geometry.slots() * match_stride);
   submissions = reserve(ranks * geometry.slots() * sizeof(Submission));
   stashes = reserve(ranks * geometry.stash_bytes);
+  end = round_up(end, kLargestPage);
 }
 
 int Segment::create(const Geometry& geometry, const std::vector<int>& global_ranks) {
@@ -96,7 +103,8 @@ int Segment::create(const Geometry& geometry, const std::vector<int>& global_ran
     throw_errno("cannot create the node's shared memory");
   }
   try {
-    if (ftruncate(descriptor, static_cast<off_t>(Offsets(geometry).end)) != 0) {
+    const size_t bytes = Offsets(geometry).end + all_heap_bytes(geometry);
+    if (ftruncate(descriptor, static_cast<off_t>(bytes)) != 0) {
       throw_errno("cannot size the node's shared memory");
     }
     const Segment segment(descriptor, geometry);
@@ -117,9 +125,20 @@ int Segment::create(const Geometry& geometry, const std::vector<int>& global_ran
 Segment::Segment(int descriptor) : Segment(descriptor, read_geometry(descriptor)) {}
 
 Segment::Segment(int descriptor, const Geometry& geometry)
-    : geometry_(geometry), offsets_(geometry), base_(map(descriptor, offsets_.end)) {}
+    : geometry_(geometry),
+      offsets_(geometry),
+      mapping_(descriptor, 0, offsets_.end),
+      base_(mapping_.data()),
+      heaps_(descriptor, offsets_.end, kPage) {
+  mapping_.keep_from_children();
+  heaps_.keep_from_children();
+}
 
-Segment::~Segment() { munmap(base_, offsets_.end); }
+std::byte* Segment::heaps() const {
+  std::call_once(heaps_mapped_, [this] { heaps_.grow(all_heap_bytes(geometry_)); });
+  header().is_post_used.store(true);
+  return heaps_.data();
+}
 
 uint64_t Segment::slowest_cursor() const {
   uint64_t slowest = std::numeric_limits<uint64_t>::max();
@@ -156,6 +175,45 @@ void Segment::abort(AbortCause cause, int global_rank) const {
   header().cursor_moved.ring();
   for (RankState& state : rank_table()) {
     state.progress_bell.ring();
+  }
+  ring_desks();
+}
+
+void Segment::note_departure(int global_rank) const {
+  departure(global_rank).store(true);
+  header().has_departures.store(true);
+  ring_desks();
+}
+
+std::vector<bool> Segment::departures() const {
+  std::vector<bool> departed(header().has_departures.load() ? geometry_.job_ranks : 0);
+  for (size_t rank = 0; rank < departed.size(); ++rank) {
+    departed[rank] = has_left(static_cast<int>(rank));
+  }
+  return departed;
+}
+
+std::atomic<bool>& Segment::departure(int global_rank) const {
+  if (global_rank < 0 || global_rank >= geometry_.job_ranks) {
+    throw std::invalid_argument("the job has no rank " + std::to_string(global_rank));
+  }
+  return at<std::atomic<bool>>(offsets_.departures)[global_rank];
+}
+
+void Segment::break_off() const {
+  header().is_broken.store(true);
+  ring_desks();
+}
+
+bool Segment::is_broken() const {
+  const auto cause = static_cast<AbortCause>(header().abort.load().cause);
+  return cause != AbortCause::kNone &&
+         (cause != AbortCause::kRankLeft || header().is_broken.load());
+}
+
+void Segment::ring_desks() const {
+  for (RankState& state : rank_table()) {
+    state.desk.ring();
   }
 }
 

@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/mapping.h"
 #include "segment/layout.h"
 
 namespace shoal {
@@ -22,7 +24,7 @@ class Segment {
 
   // Maps the segment. The descriptor stays the caller's, and may be closed at once.
   explicit Segment(int descriptor);
-  ~Segment();
+  ~Segment() = default;
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   Segment(Segment&&) = delete;
@@ -63,6 +65,15 @@ class Segment {
   }
   [[nodiscard]] std::byte* exchange() const { return base_ + offsets_.exchange; }
 
+  // The post's heaps: one for each rank, and then the daemon's. The first call maps them.
+  [[nodiscard]] std::byte* heaps() const;
+  [[nodiscard]] Desk& desk(int local_rank) const {
+    return local_rank < ranks() ? rank(local_rank).desk : header().depot_desk;
+  }
+  [[nodiscard]] WaitNotice& wait_notice(int local_rank, WaitNotice::Topic topic) const {
+    return rank(local_rank).waits.at(topic);
+  }
+
   // Log records that every rank has finished.
   [[nodiscard]] uint64_t slowest_cursor() const;
   // Wakes the threads that can run new records. Urgent ones cannot wait until a rank asks.
@@ -76,6 +87,15 @@ class Segment {
   [[nodiscard]] bool aborted() const { return header().abort.load().cause != 0; }
   [[nodiscard]] std::string abort_reason() const;
 
+  // Says that a rank of any node has gone, and that all it sent has been posted here.
+  void note_departure(int global_rank) const;
+  [[nodiscard]] bool has_left(int global_rank) const { return departure(global_rank).load(); }
+  // By global rank. Empty if nobody has left.
+  [[nodiscard]] std::vector<bool> departures() const;
+  // Ends the post and windows too, even if the generation has ended by an orderly exit.
+  void break_off() const;
+  [[nodiscard]] bool is_broken() const;
+
  private:
   struct Offsets {
     Offsets() = default;
@@ -85,6 +105,7 @@ class Segment {
     size_t match_stride = 0;
     size_t record_stride = 0;
     size_t rank_table = 0;
+    size_t departures = 0;
     size_t buckets = 0;
     size_t log = 0;
     size_t chunks = 0;
@@ -102,9 +123,15 @@ class Segment {
     return reinterpret_cast<T*>(base_ + offset);
   }
 
+  [[nodiscard]] std::atomic<bool>& departure(int global_rank) const;
+  void ring_desks() const;
+
   Geometry geometry_;
   Offsets offsets_;
+  Mapping mapping_;
   std::byte* base_;
+  mutable Mapping heaps_;
+  mutable std::once_flag heaps_mapped_;
 };
 
 }  // namespace shoal

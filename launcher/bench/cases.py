@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-OPERATIONS = ("allreduce", "nonblocking", "broadcast", "allgather", "barrier", "train")
+_TRAINING = ("train", "gossip", "straggler", "straggler-allreduce")
+USUAL = ("allreduce", "nonblocking", "broadcast", "allgather", "barrier", "train")
+OPERATIONS = (*USUAL, "neighbor", "window", *_TRAINING[1:])
+_WITHOUT_SIZE = ("barrier", *_TRAINING)
+# The operations that a peer has no form of.
+LACKING = {"mpi": _TRAINING, "gloo": ("window",), "nccl": ("window",)}
 
 _ELEMENT_BYTES = 4
 _NONBLOCKING_COUNT = 200
@@ -17,7 +22,7 @@ class Case:
 
     def bus_factor(self, ranks: int) -> float:
         """The bytes that an ideal algorithm sends per rank and tensor byte, as in nccl-tests."""
-        if self.operation == "broadcast":
+        if self.operation in ("broadcast", "neighbor", "window"):
             return 1.0
         return (1 if self.operation == "allgather" else 2) * (ranks - 1) / ranks
 
@@ -27,7 +32,7 @@ def plan_cases(operations: list[str], sizes: list[int], ranks: int) -> list[Case
     for operation in operations:
         if operation == "nonblocking":
             cases.append(Case(operation, _NONBLOCKING_BYTES, _NONBLOCKING_COUNT))
-        elif operation in ("barrier", "train"):
+        elif operation in _WITHOUT_SIZE:
             cases.append(Case(operation))
         else:
             # An allgather's size is that of its result, to which each rank adds whole elements.

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from shoal.launcher.bench import recovery, report, runner
-from shoal.launcher.bench.cases import OPERATIONS, Case, plan_cases
+from shoal.launcher.bench.cases import OPERATIONS, USUAL, Case, plan_cases
 from shoal.launcher.options import values
 from shoal.runtime import _core
 from shoal.runtime.machine import usable_cores, visible_gpus
@@ -40,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ops",
         type=_choices(OPERATIONS),
-        default=list(OPERATIONS),
+        default=list(USUAL),
         metavar="LIST",
-        help=f"some of {', '.join(OPERATIONS)} (default: all)",
+        help=f"some of {', '.join(OPERATIONS)} (default: those up to train)",
     )
     parser.add_argument(
         "--sizes",

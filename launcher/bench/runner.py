@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 
 from shoal.launcher import mpirun
-from shoal.launcher.bench.cases import Case
+from shoal.launcher.bench.cases import LACKING, Case
 
 NAMES = {"shoal": "Shoal", "gloo": "Gloo", "mpi": "Open MPI", "nccl": "NCCL"}
 
@@ -38,7 +38,7 @@ def why_unavailable(system: str, setup: Setup) -> str | None:
 
 def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[float]]:
     """Samples of the seconds per call, for the cases that the system has."""
-    cases = [case for case in cases if (system, case.operation) != ("mpi", "train")]
+    cases = [case for case in cases if case.operation not in LACKING.get(system, ())]
     if not cases:
         return {}
     described = [dataclasses.asdict(case) for case in cases]

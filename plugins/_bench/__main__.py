@@ -39,6 +39,21 @@ def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
     return [time_batch(calls) / calls for _ in range(_SAMPLES)]
 
 
+def measure_unevenly(backend: Backend, call: Call, seconds: float) -> list[float]:
+    """For ranks that do not wait for each other: the job's seconds per call and rank."""
+    rate = torch.zeros(1, dtype=torch.float64)
+    gather_rates, samples = backend.allgather(rate), []
+    for _ in range(_SAMPLES):
+        backend.barrier()()
+        calls, started = 0, time.perf_counter()
+        while (took := time.perf_counter() - started) < seconds:
+            call()
+            calls += 1
+        rate[0] = calls / took
+        samples.append(1 / float(gather_rates().mean()))
+    return samples
+
+
 def main(backend_name: str, request_text: str) -> None:
     torch.set_num_threads(1)
     request = json.loads(request_text)
@@ -52,7 +67,8 @@ def main(backend_name: str, request_text: str) -> None:
         except Exception as error:
             error.add_note(f"while measuring {case} on {backend_name}")
             raise
-        samples = measure(backend, call, request["seconds"])
+        is_uneven = (backend_name, case["operation"]) == ("shoal", "straggler")
+        samples = (measure_unevenly if is_uneven else measure)(backend, call, request["seconds"])
         del call
         if backend.rank == 0:
             print("samples:", json.dumps(samples), flush=True)

@@ -16,6 +16,13 @@ import shoal.torch as hvd
 
 Call = Callable[[], Any]
 
+OWN_WEIGHT, PEER_WEIGHT = 0.25, 0.75
+
+
+def weighted_sum(own: Tensor, peer: Tensor) -> Tensor:
+    """In place and in one pass over memory, which torch can do because the weights add up to 1."""
+    return own.lerp_(peer, PEER_WEIGHT)
+
 
 class Backend(Protocol):
     rank: int
@@ -36,8 +43,19 @@ class Backend(Protocol):
         """The call returns the joined tensor."""
 
     def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer
-    ) -> tuple[nn.Module, torch.optim.Optimizer]: ...
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
+    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """`how` is "allreduce", "gossip" or "windows". A peer has only the first."""
+
+    def neighbor(self, tensor: Tensor) -> Call:
+        """The call mixes the tensor with that of the rank before, and returns it.
+
+        Each goes on from the last one's result. An input that never changed would stay in the
+        reader's cache, and so not be moved at all.
+        """
+
+    def window(self, tensor: Tensor) -> tuple[Call, Call]:
+        """One puts it to the next rank; the other mixes in place with what has been put here."""
 
 
 class Shoal:
@@ -65,9 +83,39 @@ class Shoal:
         return lambda: hvd.allgather(tensor)
 
     def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
     ) -> tuple[nn.Module, torch.optim.Optimizer]:
+        hvd.win_free()
+        hvd.set_topology()
+        if how == "windows":
+            return model, hvd.DistributedWinPutOptimizer(optimizer, model)
+        if how == "gossip":
+            gossiping = hvd.DistributedAdaptWithCombineOptimizer(optimizer, model)
+            gossiping.schedule = hvd.GetDynamicOnePeerSendRecvRanks
+            return model, gossiping
         return model, hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+    def neighbor(self, tensor: Tensor) -> Call:
+        self._set_ring()
+
+        def call() -> Tensor:
+            nonlocal tensor
+            tensor = hvd.neighbor_allreduce(tensor)
+            return tensor
+
+        return call
+
+    def window(self, tensor: Tensor) -> tuple[Call, Call]:
+        self._set_ring()
+        hvd.win_create(tensor, "measured")
+        return lambda: hvd.win_put(tensor, "measured"), lambda: hvd.win_update("measured")
+
+    def _set_ring(self) -> None:
+        ring = hvd.RingGraph(self.size, connect_style=2)
+        for source, destination, edge in ring.edges(data=True):
+            edge["weight"] = OWN_WEIGHT if source == destination else PEER_WEIGHT
+        hvd.win_free()
+        hvd.set_topology(ring, is_weighted=True)
 
 
 class TorchDistributed:
@@ -97,9 +145,26 @@ class TorchDistributed:
         return lambda: (gather(output, tensor), output)[1]
 
     def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
     ) -> tuple[nn.Module, torch.optim.Optimizer]:
         return nn.parallel.DistributedDataParallel(model), optimizer
+
+    def neighbor(self, tensor: Tensor) -> Call:
+        received = torch.empty_like(tensor)
+        exchange = [
+            dist.P2POp(dist.irecv, received, (self.rank - 1) % self.size),
+            dist.P2POp(dist.isend, tensor, (self.rank + 1) % self.size),
+        ]
+
+        def call() -> Tensor:
+            for work in dist.batch_isend_irecv(exchange):
+                work.wait()
+            return weighted_sum(tensor, received)
+
+        return call
+
+    def window(self, tensor: Tensor) -> tuple[Call, Call]:
+        raise ValueError("torch.distributed has no windows")
 
 
 class Mpi:
@@ -135,9 +200,30 @@ class Mpi:
         return call
 
     def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
     ) -> tuple[nn.Module, torch.optim.Optimizer]:
         raise ValueError("mpi4py has no training wrapper to measure")
+
+    def neighbor(self, tensor: Tensor) -> Call:
+        received = torch.empty_like(tensor)
+        ahead, behind = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        exchange = functools.partial(
+            self._world.Sendrecv, tensor.numpy(), ahead, 0, received.numpy(), behind
+        )
+        return lambda: (exchange(), weighted_sum(tensor, received))[1]
+
+    def window(self, tensor: Tensor) -> tuple[Call, Call]:
+        # MPI's own memory, which it reaches without the kernel, in one epoch that stays open.
+        window = self._mpi.Win.Allocate(tensor.nbytes, comm=self._world)
+        received = torch.frombuffer(window.tomemory(), dtype=tensor.dtype).zero_()
+        window.Lock_all()
+        sent, ahead = tensor.numpy(), (self.rank + 1) % self.size
+
+        def put() -> None:
+            window.Put(sent, ahead)
+            window.Flush(ahead)
+
+        return put, lambda: weighted_sum(tensor, received)
 
 
 BACKENDS: dict[str, Callable[[], Backend]] = {

@@ -1,16 +1,23 @@
 """Sets up each measured operation and checks its result."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from shoal._bench.backends import Backend, Call
+from shoal._bench.backends import OWN_WEIGHT, PEER_WEIGHT, Backend, Call
 
 _MLP_WIDTHS = (2048,) * 7
+_SMALL_WIDTHS = (512,) * 5
+_TINY_WIDTHS = (64,) * 3
 _BATCH = 8
+# Stands for an accelerator's work, so that the ranks need no cores of their own.
+_STEP_SECONDS = 0.02
+_SLOWDOWN = 4
 
 
 def _pattern(size: int, rank: int) -> Tensor:
@@ -55,30 +62,87 @@ def allgather(backend: Backend, size: int, count: int) -> Call:
     return call
 
 
+def _mixed_patterns(backend: Backend, size: int) -> Tensor:
+    behind = _pattern(size, (backend.rank - 1) % backend.size)
+    return OWN_WEIGHT * _pattern(size, backend.rank) + PEER_WEIGHT * behind
+
+
+def neighbor(backend: Backend, size: int, count: int) -> Call:
+    call = backend.neighbor(_pattern(size, backend.rank))
+    _check(torch.equal(call(), _mixed_patterns(backend, size)))
+    return call
+
+
+def window(backend: Backend, size: int, count: int) -> Call:
+    tensor = _pattern(size, backend.rank)
+    put, update = backend.window(tensor)
+    for step in (backend.barrier(), put, backend.barrier(), update):
+        step()
+    _check(torch.equal(tensor, _mixed_patterns(backend, size)))
+    return lambda: (put(), update())
+
+
 def barrier(backend: Backend, size: int, count: int) -> Call:
     return backend.barrier()
 
 
 def train(backend: Backend, size: int, count: int) -> Call:
     """One step of SGD on an MLP with 25 million parameters."""
-    torch.manual_seed(0)
-    layers = [(nn.Linear(*widths), nn.ReLU()) for widths in itertools.pairwise(_MLP_WIDTHS)]
-    model: nn.Module = nn.Sequential(*itertools.chain.from_iterable(layers))
-    batches = torch.randn(backend.size, _BATCH, _MLP_WIDTHS[0])
+    model, batches = _mlp(_MLP_WIDTHS, backend.size)
     alone = copy.deepcopy(model)
     alone(batches).square().mean().backward()
-    model, optimizer = backend.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01))
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(batches[backend.rank]).square().mean().backward()
-        optimizer.step()
-
+    step = _stepper(backend, model, batches[backend.rank], "allreduce")
     step()
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
         assert ours.grad is not None
         assert expected.grad is not None
         _check(bool(torch.dist(ours.grad, expected.grad) < 0.02 * expected.grad.norm()))
+    return step
+
+
+def gossip(backend: Backend, size: int, count: int) -> Call:
+    """One step on an MLP with 1 million parameters, in which Shoal averages with one peer."""
+    model, batches = _mlp(_SMALL_WIDTHS, backend.size)
+    return _checked(_stepper(backend, model, batches[backend.rank], "gossip"))
+
+
+def straggler(backend: Backend, size: int, count: int, how: str = "windows") -> Call:
+    """A small step that also sleeps, on the last rank four times as long. Shoal uses win-put."""
+    model, batches = _mlp(_TINY_WIDTHS, backend.size)
+    step = _checked(_stepper(backend, model, batches[backend.rank], how))
+    pause = _STEP_SECONDS * (_SLOWDOWN if backend.rank == backend.size - 1 else 1)
+
+    def slow_step() -> None:
+        time.sleep(pause)
+        step()
+
+    return slow_step
+
+
+def _mlp(widths: Sequence[int], ranks: int) -> tuple[nn.Module, Tensor]:
+    """And a batch for each rank."""
+    torch.manual_seed(0)
+    layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(widths)]
+    model = nn.Sequential(*itertools.chain.from_iterable(layers))
+    return model, torch.randn(ranks, _BATCH, widths[0])
+
+
+def _stepper(backend: Backend, model: nn.Module, batch: Tensor, how: str) -> Call:
+    model, optimizer = backend.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01), how)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss: Tensor = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _checked(step: Call) -> Call:
+    losses = [step().item() for _ in range(4)]
+    _check(losses[-1] < losses[0])
     return step
 
 
@@ -89,4 +153,9 @@ CASES: dict[str, Callable[[Backend, int, int], Call]] = {
     "allgather": allgather,
     "barrier": barrier,
     "train": train,
+    "neighbor": neighbor,
+    "window": window,
+    "gossip": gossip,
+    "straggler": straggler,
+    "straggler-allreduce": functools.partial(straggler, how="allreduce"),
 }

@@ -1,20 +1,23 @@
 """The names that every plugin exports unchanged."""
 
 from shoal._common.collectives import barrier, poll, synchronize, wait
+from shoal._common.joining import init
 from shoal._common.objects import allgather_object, broadcast_object
 from shoal._common.ops import Average, Max, Min, Product, Sum
 from shoal._common.session import (
     cross_rank,
     cross_size,
-    init,
+    is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
     machine_rank,
     machine_size,
     rank,
+    resume,
     shutdown,
     size,
+    suspend,
 )
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost
 
@@ -33,6 +36,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "init",
+    "is_homogeneous",
     "is_initialized",
     "local_rank",
     "local_size",
@@ -40,8 +44,10 @@ __all__ = [
     "machine_size",
     "poll",
     "rank",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
     "synchronize",
     "wait",
 ]

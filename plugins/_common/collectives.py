@@ -193,6 +193,8 @@ class Collectives(Generic[T]):
 
 def barrier() -> None:
     """Waits until every rank has called it. Requests in flight neither delay it nor wait for it."""
+    for callback in session.before_barrier:
+        callback()
     session.queue.barrier()
 
 

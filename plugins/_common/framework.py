@@ -1,8 +1,9 @@
 """What the collectives need to know about a framework's tensors."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shoal.runtime import _core
 
@@ -18,6 +19,14 @@ class Staged(Generic[T]):
     alias: str | None
     # Converts a result back to the user's dtype and device.
     restore: Callable[[T], T]
+
+
+class Storage(NamedTuple):
+    """The memory that a tensor shares with its views."""
+
+    address: int
+    size: int
+    can_move: bool
 
 
 class Framework(Protocol[T]):
@@ -40,3 +49,30 @@ class Framework(Protocol[T]):
 
     def wrap(self, gathered: _core.Gathered, like: T) -> T:
         """The gathered rows, without a copy, with the dtype and further dimensions of `like`."""
+
+    def storage(self, tensor: T) -> Storage | None:
+        """Of a direct tensor. None if the framework does not tell."""
+
+    def move(self, tensor: T, memory: memoryview) -> None:
+        """Makes a storage that can move lie in `memory`, which it keeps alive."""
+
+
+# The first whose type fits is used.
+frameworks: list[tuple[type, Framework[Any]]] = []
+
+
+def framework_of(tensor: object) -> Framework[Any]:
+    for kind, framework in frameworks:
+        if isinstance(tensor, kind):
+            return framework
+    raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+
+
+def dtype_name(data: Any) -> str:
+    """The core's name for the dtype of a direct tensor."""
+    return _name_of(data.dtype)
+
+
+@functools.cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -3,10 +3,12 @@
 import atexit
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, cast
 
 from shoal.runtime import _core
 from shoal.runtime.client.commits import CommitClient
+from shoal.runtime.client.commons import CommonsClient
 from shoal.runtime.client.runtime import Runtime, expected_position
 from shoal.runtime.control.messages import (
     DAEMON_VARIABLE,
@@ -15,7 +17,7 @@ from shoal.runtime.control.messages import (
     Stage,
     StageName,
 )
-from shoal.runtime.control.ranks import Position
+from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.errors import NotInitializedError
 
@@ -49,15 +51,15 @@ host_uses_queue = True
 _position: Position | None = None
 _has_joined = False
 _commits: CommitClient | None = None
+_commons: CommonsClient | None = None
 _lock = threading.RLock()
+# What other modules want done at those moments.
+before_barrier: list[Callable[[], None]] = []
+after_shutdown: list[Callable[[], None]] = []
 
 
 def init() -> None:
-    """Joins the job, and waits until every rank has. Calling it again does nothing.
-
-    In a process that no launcher started, the job is that process alone. A worker that starts when
-    elastic training is under way joins only in `elastic.run`, and is the last rank until then.
-    """
+    """Does nothing if this process is in the job."""
     global _position, queue
     with _lock:
         if _position is None and is_late():
@@ -73,6 +75,20 @@ def shutdown() -> None:
         if _runtime is not None or is_late():
             _position = None
             _leave()
+            for callback in after_shutdown:
+                callback()
+
+
+def suspend() -> None:
+    """Until `resume()`, communication raises ValueError. What is in flight goes on."""
+    global queue
+    _require_runtime()
+    queue = cast(_core.Queue, _NoQueue("Shoal is suspended; call resume() first"))
+
+
+def resume() -> None:
+    global queue
+    queue = _require_runtime().queue
 
 
 def rejoin() -> None:
@@ -138,6 +154,18 @@ def cross_size() -> int:
     return _require_position().cross_size
 
 
+def is_homogeneous() -> bool:
+    """Whether all machines hold equally many ranks, and consecutive ones."""
+    position = _require_position()
+    if _runtime is None:
+        return position.size == position.local_size * position.machine_size
+    return machines() == RankTable.filling([len(machines().nodes[0])] * position.machine_size)
+
+
+def machines() -> RankTable:
+    return _require_runtime().machines
+
+
 def engines() -> "WorkerEngines":
     return _require_runtime().engines()
 
@@ -182,6 +210,16 @@ def commits() -> CommitClient:
     if _commits is None or _commits.daemon_address != address:
         _commits = CommitClient(address, settings())
     return _commits
+
+
+def commons() -> CommonsClient:
+    global _commons
+    address = _require_runtime().daemon_address
+    if _commons is None or _commons.daemon_address != address:
+        if _commons:
+            _commons.close()
+        _commons = CommonsClient(address)
+    return _commons
 
 
 def report(stage: StageName, mark: int = 0) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._common.framework import Staged
+from shoal._common.framework import Staged, frameworks
 from shoal.runtime import _core
 
 Array = NDArray[Any]
@@ -69,3 +69,12 @@ class Arrays:
 
     def wrap(self, gathered: _core.Gathered, like: Array) -> Array:
         return np.ndarray((gathered.rows, *like.shape[1:]), like.dtype, memoryview(gathered))
+
+    def storage(self, tensor: Array) -> None:
+        return None
+
+    def move(self, tensor: Array, memory: memoryview) -> None:
+        raise TypeError("an array cannot move")
+
+
+frameworks.append((object, Arrays()))

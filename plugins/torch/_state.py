@@ -1,8 +1,8 @@
-"""Gives every rank the root's model and optimizer state."""
+"""Gives every rank the same model and optimizer state."""
 
 import io
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,14 +16,30 @@ from shoal.torch._tensors import collectives
 # Well below the limit on requests in flight, and enough for fusion.
 _BATCH = 4096
 
+_Parameters = Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]]
 
-def broadcast_parameters(
-    params: Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int
-) -> None:
+
+def broadcast_parameters(params: _Parameters, root_rank: int) -> None:
     """Overwrites the tensors with the root's.
 
     `params` is a state dict, or any iterable of tensors or of (name, tensor) pairs.
     """
+    broadcast_all(_by_name(params), root_rank)
+
+
+def allreduce_parameters(params: _Parameters) -> None:
+    """Overwrites the tensors with their means over all ranks. `params` is as above."""
+    # Tied weights appear twice in a state dict, and two requests must not write one tensor.
+    distinct = {
+        (each.data_ptr(), each.shape) if each.numel() else name: (name, each)
+        for name, each in _by_name(params).items()
+    }
+    run_all(
+        dict(distinct.values()), lambda each, name: collectives.allreduce_async_(each, None, name)
+    )
+
+
+def _by_name(params: _Parameters) -> dict[str, Tensor]:
     if isinstance(params, Tensor | str) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
     named: dict[str, Tensor] = {}
@@ -36,7 +52,7 @@ def broadcast_parameters(
             )
         if named.setdefault(str(name), tensor) is not tensor:
             raise ValueError(f"params has two tensors named {name!r}")
-    broadcast_all(named, root_rank)
+    return named
 
 
 def broadcast_optimizer_state(
@@ -110,12 +126,16 @@ def _unpickle_without_data(data: memoryview, tensors: list[Tensor], device: torc
 
 
 def broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
+    run_all(tensors, lambda tensor, name: collectives.broadcast_async_(tensor, root_rank, name))
+
+
+def run_all(tensors: dict[str, Tensor], start: Callable[[Tensor, str], int]) -> None:
     names = sorted(tensors)
-    for start in range(0, len(names), _BATCH):
+    for first in range(0, len(names), _BATCH):
         handles = []
         try:
-            for name in names[start : start + _BATCH]:
-                handles.append(collectives.broadcast_async_(tensors[name], root_rank, name))
+            for name in names[first : first + _BATCH]:
+                handles.append(start(tensors[name], name))
         finally:
             _wait_for_all(handles)
 

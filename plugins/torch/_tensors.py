@@ -1,12 +1,13 @@
 """How torch tensors reach the core, which reads them through DLPack."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal._common.collectives import Collectives
-from shoal._common.framework import Staged
+from shoal._common.framework import Staged, Storage, frameworks
 from shoal.runtime import _core
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
@@ -16,6 +17,7 @@ _REAL = frozenset(
 )
 _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _HAS_NCCL = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Without this interface, which older versions lack, a tensor that requires grad cannot be exported.
 _EXPORTS_ANY_TENSOR = (
@@ -87,8 +89,21 @@ class Tensors:
         shape = (gathered.rows, *like.shape[1:])
         if len(gathered) == 0:
             return like.new_empty(shape)
+        if len(shape) == 1:
+            return torch.frombuffer(gathered, dtype=like.dtype)
         # Detached, because autograd restricts what may be done to a view.
         return torch.frombuffer(gathered, dtype=like.dtype).view(shape).detach()
+
+    def storage(self, tensor: Tensor) -> Storage:
+        storage = tensor.untyped_storage()
+        # One that cannot be resized is borrowed, or has been lent to NumPy.
+        is_own = storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
+        return Storage(storage.data_ptr(), storage.nbytes(), _CAN_MOVE and is_own)
+
+    def move(self, tensor: Tensor, memory: memoryview) -> None:
+        new: Any = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        new.copy_(tensor.untyped_storage())
+        new._swap_data_ptr_(tensor.untyped_storage())
 
 
 def _require_dense(tensor: object) -> None:
@@ -103,7 +118,8 @@ def _require_dense(tensor: object) -> None:
 
 
 def _host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+    empty = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return empty.copy_(tensor)
 
 
 def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:
@@ -123,3 +139,4 @@ def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:
 
 
 collectives = Collectives(Tensors())
+frameworks.insert(0, (Tensor, Tensors()))

@@ -41,7 +41,7 @@ class DaemonLink:
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(encode(question))
             while True:
-                data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 2)
+                data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 3)
                 descriptors += received
                 if not data:
                     break

@@ -50,13 +50,13 @@ class Runtime:
         place = self.generation.table.position(rank)
         self.place_in_node = place.local_rank, place.local_size
         self.daemon_address = self._link.address if self._link else None
-        self.is_asked_to_regroup = False
+        self.is_asked_to_regroup = self._is_leaving = False
         try:
-            doorbell = self._doorbells[0] if self._doorbells else -1
-            self.queue = _core.Queue(descriptor, place.local_rank, doorbell)
+            self.queue = _core.Queue(descriptor, place.local_rank, *(self._doorbells or [-1, -1]))
         finally:
             os.close(descriptor)
-        self.position = self._machines().position(rank)
+        self.machines = self._machines()
+        self.position = self.machines.position(rank)
         if messages.ELASTIC_VARIABLE in os.environ:
             slot = expected_position().local_rank  # It picks the GPU, so it never changes.
             self.position = msgspec.structs.replace(self.position, local_rank=slot)
@@ -76,6 +76,7 @@ class Runtime:
 
     def leave(self) -> None:
         """Discards what is in flight. Collectives that need this rank then fail on the others."""
+        self._is_leaving = True
         self.queue.leave()
         if self._link:
             self._link.hang_up()
@@ -145,7 +146,9 @@ class Runtime:
         assert self._link
         for _ in self._link.listen():
             self.is_asked_to_regroup = True
-        self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
+        if not self._is_leaving:
+            self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
+            self.queue.segment.break_off()
 
 
 def expected_position() -> Position:

@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -28,6 +28,8 @@ class Contact(msgspec.Struct, frozen=True):
     public_key: bytes
     # The same for all nodes that share cores.
     machine: str
+    # Where a daemon takes the other nodes' parcels.
+    post_port: int = 0
 
 
 class Credentials(msgspec.Struct, frozen=True):
@@ -229,6 +231,19 @@ class Lookup(Message, frozen=True):
     generation: int
 
 
+class Allocate(Message, frozen=True):
+    """A worker wants memory for a window. It lasts as long as the worker, or the generation."""
+
+    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+    outlasts_generation: bool
+
+
+class Allocated(Message, frozen=True):
+    """It comes with the descriptor of the node's commons."""
+
+    offset: int
+
+
 StageName = Literal["entered", "synced", "committed", "finished", "erred"]
 
 
@@ -285,7 +300,7 @@ class Return(Message, frozen=True):
 # What a worker asks of the launcher. Each gets one Answer.
 Request = Prompt | Fetch | Return
 # All that passes on a worker's socket, in each direction.
-Question = Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion
-Reply = Generation | Refusal | Dismissal | Regroup | Post | Answer | Held | Denied
+Question = Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion | Allocate
+Reply = Generation | Refusal | Dismissal | Regroup | Post | Answer | Held | Denied | Allocated
 # A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
 Display = Output | Notice | Request | Outcome

@@ -18,6 +18,7 @@ from shoal.runtime.daemon.standard_input import read_message, run_daemon
 
 # Once this node's generation has ended, the others get this many seconds to finish with it.
 FAREWELL_LIMIT = 15.0
+_LOOK_INTERVAL = 0.02
 
 
 class AttachedDaemon:
@@ -41,6 +42,10 @@ class AttachedDaemon:
         self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
         watching = asyncio.create_task(self._node.watch_for_stalls())
         await self._node.wait_for_abort()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._bootstrap.settings.elastic_timeout):
+                while self._node.is_post_needed():
+                    await asyncio.sleep(_LOOK_INTERVAL)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._node.dismissed.wait(), FAREWELL_LIMIT)
         watching.cancel()

@@ -18,9 +18,14 @@ _SEND_TIMEOUT = 1.0
 OnMessage = Callable[["Client", Question], None]
 
 
-def is_own_user(connection: socket.socket) -> bool:
+def _credentials(connection: socket.socket) -> tuple[int, ...]:
+    """The peer's process, user and group."""
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
+    return _CREDENTIALS.unpack(peer)
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    return _credentials(connection)[1] == os.geteuid()
 
 
 class Client:
@@ -30,6 +35,7 @@ class Client:
         connection.settimeout(_SEND_TIMEOUT)
         self.on_close: Callable[[], None] = lambda: None
         self.closed = False
+        self.pid = _credentials(connection)[0]
         self._connection = connection
         self._on_message = on_message
         self._decoder = Decoder[Question](Question)

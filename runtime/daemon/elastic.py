@@ -26,6 +26,7 @@ from shoal.runtime.elastic.messages import (
     Status,
 )
 from shoal.runtime.elastic.staff import Slot, Staff
+from shoal.runtime.post.mesh import Endpoint
 
 # After SIGTERM, the share of the grace period for draining. The rest is for the snapshot.
 _DRAIN_SHARE = 0.8
@@ -153,6 +154,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._address = formation.seats[index].address
         self._node.address = self._address or beacon.LOOPBACK
         self._peers.hub = formation.hub, formation.seats[0].address
+        key = formation.hub.public_key  # All nodes have the job's.
+        self._peers.endpoints = [Endpoint(s.address, s.post_port, key) for s in formation.seats]
         self._peer_watch.begin(formation.seats, index)
         self._node.form(messages.Generation(formation.number, table), index, labels)
 

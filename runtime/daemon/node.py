@@ -32,14 +32,19 @@ from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.machine import usable_cores
 from shoal.runtime.network.bridge import Bridge, BridgeHooks
 from shoal.runtime.network.exchange import EXCHANGE_BYTES
-from shoal.runtime.network.messages import Holdup
+from shoal.runtime.network.messages import Departed, Holdup
 from shoal.runtime.network.star import HUB
+from shoal.runtime.post.forwarder import Forwarder
+from shoal.runtime.post.mesh import Endpoint
+from shoal.runtime.windows.commons import Commons
 
 Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request
 
+_DEPARTURES = (AbortCause.RANK_LEFT, AbortCause.RANK_DIED)
+
 
 class Node:
-    """Owns the commits, and each generation's shared memory and bridge.
+    """Owns the commits, the windows' memory, and each generation's segment and connections.
 
     `on_event` gets what it cannot decide. Workers are known by the rank that they started with.
     """
@@ -59,7 +64,11 @@ class Node:
         self._requesters: dict[int, Client] = {}
         self._segment: _core.Segment | None = None
         self._bridge: Bridge | None = None
+        self._forwarder: Forwarder | None = None
+        self._table = RankTable(())
+        self._ranks: Sequence[int] = ()
         self._board = Board(0)
+        self._commons = Commons()
         self.workers_address = self._listener.address
         self.address = LOOPBACK
         # This node's share of the machine.
@@ -86,6 +95,10 @@ class Node:
         self.commits.store.take_charge(saves=node == HUB)
         if self.peers:
             self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
+            self.peers.endpoints = [
+                Endpoint(address, contact.post_port, contact.public_key)
+                for address, contact in zip(addresses, self.peers.contacts, strict=True)
+            ]
             self.peers.load_engine()
             nearby = sum(len(table.nodes[other]) for other in self.peers.neighbours())
             self.share_cores(len(table.nodes[node]), nearby)
@@ -102,16 +115,11 @@ class Node:
             ranks, generation.table.size, self.cores, fusion_bytes, EXCHANGE_BYTES * spans_nodes
         )
         self._segment, self._board = _core.Segment(descriptor), Board(generation.number)
+        self._table, self._ranks = generation.table, ranks
+        self._commons.sweep()
         descriptors = [descriptor]
         if spans_nodes:
-            assert self.peers
-            assert self.peers.hub
-            self.peers.star.connect(node, *self.peers.hub)
-            hooks = self._hooks(generation, node)
-            self._bridge = Bridge(
-                self.peers.star, node, generation, descriptor, fusion_bytes, hooks
-            )
-            descriptors.append(self._bridge.doorbell)
+            descriptors += self._connect(generation, node, descriptor)
         for worker, rank in zip(workers or ranks, ranks, strict=True):
             self._joining.discard(worker)
             self._unasked.append(client := self._members[worker])
@@ -121,6 +129,23 @@ class Node:
             addressed = msgspec.structs.replace(generation, address=self.address, rank=rank)
             client.send(addressed, descriptors)
         os.close(descriptor)
+
+    def _connect(self, generation: Generation, node: int, segment: int) -> list[int]:
+        """Starts the threads that work with other nodes, and returns their doorbells."""
+        peers, hooks = self.peers, self._hooks(generation, node)
+        assert peers
+        assert peers.hub
+        peers.star.connect(node, *peers.hub)
+        peers.mesh.begin(peers.endpoints)
+        bridge = Bridge(peers.star, node, generation, segment, self._settings.fusion_bytes, hooks)
+        on_failure = functools.partial(self._on_loop, self._on_post_failure, self._board)
+        self._bridge, self._forwarder = (
+            bridge,
+            Forwarder(
+                peers.mesh, node, generation, segment, self._commons, bridge.post, on_failure
+            ),
+        )
+        return [bridge.doorbell.descriptor, self._forwarder.doorbell.descriptor]
 
     def ask_to_regroup(self) -> None:
         while self._unasked:
@@ -139,27 +164,35 @@ class Node:
         return self._members.pop(worker, None)
 
     def wait_signature(self) -> tuple[int, bytes] | None:
-        is_live = self._segment and not self._segment.ending()
-        return self._bridge.wait_signature() if self._bridge and is_live else None
+        if not (self._segment and self._bridge and self._forwarder) or self._segment.ending():
+            return None
+        return self._bridge.wait_signature() or self._forwarder.wait_signature()
 
     def abort(self, cause: AbortCause, rank: int = -1) -> int | None:
         """Returns the rank whose leaving ended the generation first, if one did."""
         if self._segment is None:
             return None
         self._segment.abort(cause, rank)
-        self._board.close()
-        self.commits.cancel_fetch()
-        if self._bridge:
-            self._bridge.wake()
-        else:
-            self.dismissed.set()
+        if cause not in _DEPARTURES:
+            self._segment.break_off()
+        self._pass_abort_on()
         first_cause, culprit = self._segment.ending() or (cause, rank)
-        return culprit if first_cause in (AbortCause.RANK_LEFT, AbortCause.RANK_DIED) else None
+        return culprit if first_cause in _DEPARTURES else None
 
     async def wait_for_abort(self) -> None:
         assert self._segment
         await asyncio.to_thread(self._segment.wait_for_abort)
-        self.abort(AbortCause.DAEMON_LOST)  # The first cause stands. This passes it on.
+        self._pass_abort_on()
+
+    def is_post_needed(self) -> bool:
+        """Whether ranks that are still at work, after others have left, may need this daemon."""
+        segment = self._segment
+        if not segment or segment.is_broken():
+            return False
+        own = self._ranks if segment.is_post_used() else ()
+        has_unread = self._forwarder and self._forwarder.wait_signature()
+        users = range(self._table.size) if self._commons.size or has_unread else own
+        return not all(map(segment.has_left, users))
 
     def close(self) -> None:
         self.end_generation()
@@ -176,35 +209,57 @@ class Node:
                 watch, board = StallWatch(self._settings), self._board
             holdups = [Holdup(*each) for each in self._segment.holdups()] if self._segment else []
             holdups = self._bridge.holdups(holdups) if self._bridge else holdups
+            if self._segment:
+                holdups += [Holdup(*each) for each in self._segment.noticed_waits()]
             if finding := watch.observe(holdups, self._loop.time()):
                 self._on_event(finding)
 
     def end_generation(self) -> None:
         self.abort(AbortCause.DAEMON_LOST)
+        if self._forwarder:
+            self._forwarder.stop()
         if self._bridge:
             self._bridge.stop()
-        self._segment = self._bridge = None
+        self._segment = self._bridge = self._forwarder = None
         self._unasked.clear()
         self.dismissed.clear()
 
-    def _hooks(self, generation: Generation, node: int) -> BridgeHooks:
-        def on_loop(function: Callable[..., None], *arguments: object) -> None:
-            self._loop.call_soon_threadsafe(function, *arguments)
+    def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
 
+    def _hooks(self, generation: Generation, node: int) -> BridgeHooks:
         board, connections = self._board, GlooSockets()
         where = (self.workers_address, generation.number), node, len(generation.table.nodes)
         return BridgeHooks(
             open_engine=functools.partial(open_engine, *where, self.address, connections),
             abort_engine=connections.cut,
-            on_post=functools.partial(on_loop, board.put),
-            on_abort=functools.partial(on_loop, self._on_bridge_abort, board),
-            on_failure=functools.partial(on_loop, self._on_bridge_failure, board),
-            on_dismissed=functools.partial(on_loop, self.dismissed.set),
+            on_post=functools.partial(self._on_loop, board.put),
+            on_departure=functools.partial(self._on_loop, self._on_departure, board),
+            on_abort=functools.partial(self._on_loop, self._on_bridge_abort, board),
+            on_failure=functools.partial(self._on_loop, self._on_bridge_failure, board),
+            on_dismissed=functools.partial(self._on_loop, self.dismissed.set),
         )
 
+    def _pass_abort_on(self) -> None:
+        self._board.close()
+        self.commits.cancel_fetch()
+        if self._bridge:
+            self._bridge.wake()
+        else:
+            self.dismissed.set()
+
     def _on_bridge_abort(self, board: Board) -> None:
-        if board is self._board:
-            self.abort(AbortCause.MEMBER_LOST)  # The first cause stands.
+        if board is self._board and self._segment:
+            self._pass_abort_on()
+
+    def _on_departure(self, board: Board, departed: Departed) -> None:
+        if board is self._board and self._forwarder:
+            self._forwarder.note_departure(departed)
+
+    def _on_post_failure(self, board: Board, error: Exception) -> None:
+        if board is self._board and self._segment:
+            self._on_bridge_failure(board, f"{type(error).__name__}: {error}")
+            self.abort(AbortCause.NETWORK_FAILED, self._ranks[0])
 
     def _on_bridge_failure(self, board: Board, reason: str) -> None:
         if board is self._board:
@@ -218,8 +273,11 @@ class Node:
     def _on_close(self, board: Board, rank: int) -> None:
         # The board tells this generation from a later one. A rank that left in good order has given
         # its own cause already.
-        if board is self._board:
+        if board is self._board and self._segment:
+            self._segment.note_departure(rank)
             self.abort(AbortCause.RANK_DIED, rank)
+            if self._forwarder and not self._segment.is_broken():
+                self._forwarder.note_leaver(rank)
 
     def _on_question(self, client: Client, question: messages.Question) -> None:
         match question:
@@ -240,12 +298,23 @@ class Node:
                 self._board.look_up(key, client)
             case Reserve() | Written() | Newest() | Obtain():
                 self._ask_vault(client, question)
+            case messages.Allocate():
+                self._allocate(client, question)
             case messages.Stage() | Notice():
                 self._on_event(question)
                 client.send(Held())
             case _:
                 self._requesters[question.rank] = client
                 self._on_event(question)
+
+    def _allocate(self, client: Client, wish: messages.Allocate) -> None:
+        try:
+            owner = client.pid if wish.outlasts_generation else None
+            offset = self._commons.allocate(wish.size, owner)
+        except OSError as error:
+            client.send(Refusal(-1, str(error)))
+        else:
+            client.send(messages.Allocated(offset), [self._commons.descriptor])
 
     def _ask_vault(self, client: Client, question: VaultQuestion) -> None:
         if isinstance(question, Obtain) and (not self._segment or self._segment.ending()):

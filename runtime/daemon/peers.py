@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
 import zmq
 
 from shoal.runtime.commits.courier import Courier
@@ -14,6 +15,7 @@ from shoal.runtime.control import beacon, sockets
 from shoal.runtime.control.messages import Bootstrap, Contact
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.network.star import Star
+from shoal.runtime.post.mesh import Endpoint, Mesh
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
@@ -31,10 +33,13 @@ class Peers:
         self._doorkeeper = sockets.Doorkeeper(self._context)
         self._doorkeeper.keys.add(self._keys[0])
         self.star = Star(self._context, self._keys, bootstrap.loopback)
+        self.mesh = Mesh(self._context, self._keys, bootstrap.loopback)
         self.courier = Courier(self._context, self._keys, bootstrap.loopback, vault)
         self.contacts: list[Contact] = []
         # Node 0 of the next generation, and its address.
         self.hub: tuple[Contact, str] | None = None
+        # Where each node of the next generation takes parcels.
+        self.endpoints: list[Endpoint] = []
         self._loading: threading.Thread | None = None
         self.has_engine = False
 
@@ -43,7 +48,7 @@ class Peers:
         contact, self._beacon = await beacon.open_beacon(
             self.star.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
         )
-        return contact
+        return msgspec.structs.replace(contact, post_port=self.mesh.port)
 
     async def probe(self, contacts: list[Contact]) -> list[list[str]]:
         self.contacts = contacts
@@ -79,6 +84,7 @@ class Peers:
         self._doorkeeper.stop()
         self.courier.close()
         self.star.close()
+        self.mesh.close()
         self._context.term()
 
 

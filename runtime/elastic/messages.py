@@ -108,6 +108,7 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     slots: list[int]
     address: str
     beacon_port: int
+    post_port: int
 
 
 class Formation(Message, frozen=True):

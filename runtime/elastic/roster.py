@@ -103,7 +103,8 @@ class Roster:
         seats: dict[int, Seat] = {}
         for node, worker in sorted(ready, key=_seniority):
             assert node.status
-            seat = Seat(node.id, [], node.address, node.status.contact.beacon_port)
+            contact = node.status.contact
+            seat = Seat(node.id, [], node.address, contact.beacon_port, contact.post_port)
             seats.setdefault(node.id, seat).slots.append(worker.slot)
         return list(seats.values())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from shoal.runtime import _core
 from shoal.runtime.control.messages import Generation, Post
 from shoal.runtime.errors import PeerLost
 from shoal.runtime.network import messages
+from shoal.runtime.network.doorbell import Doorbell
 from shoal.runtime.network.exchange import Inbox
 from shoal.runtime.network.hub import Hub
 from shoal.runtime.network.messages import Announcement, Holdup, Letter
@@ -42,6 +42,7 @@ class BridgeHooks:
     # Ends any wait in that engine, or for it.
     abort_engine: Callable[[], None]
     on_post: Callable[[Post], None]
+    on_departure: Callable[[messages.Departed], None]
     on_abort: Callable[[], None]
     on_failure: Callable[[str], None]
     on_dismissed: Callable[[], None]
@@ -59,7 +60,7 @@ class Bridge:
         fusion_bytes: int,
         hooks: BridgeHooks,
     ) -> None:
-        self.doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.doorbell = Doorbell()
         self._star = star
         self._ranks = generation.table.nodes[node]
         self._generation = generation
@@ -78,15 +79,12 @@ class Bridge:
         self._coming_abort: tuple[messages.Aborted, float] | None = None
         self._abort_sent = False
         self._stopping = False
-        self._doorbell_lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
         """Call this after aborting the segment."""
-        with self._doorbell_lock:
-            if self.doorbell >= 0:
-                os.eventfd_write(self.doorbell, 1)
+        self.doorbell.ring()
 
     def post(self, letter: Letter) -> None:
         self._outgoing.append(letter)
@@ -120,25 +118,26 @@ class Bridge:
         self._thread.join()
         self._hooks.abort_engine()
         self._pipeline.stop()
-        with self._doorbell_lock:
-            os.close(self.doorbell)
-            self.doorbell = -1
+        self.doorbell.close()
         # Both refer back to this, which would keep the segment mapped.
         del self._hub, self._pipeline
 
     def _serve(self) -> None:
         poller = zmq.Poller()
         poller.register(self._star.socket, zmq.POLLIN)
-        poller.register(self.doorbell, zmq.POLLIN)
-        while not self._stopping:
+        poller.register(self.doorbell.descriptor, zmq.POLLIN)
+        while True:
+            is_last_round = self._stopping
             try:
                 self._work()
             except Exception as error:
                 self._fail(error)
+            if is_last_round:
+                return
             deadline = self._coming_abort[1] if self._coming_abort else None
             timeout = max(0, math.ceil(1000 * (deadline - time.monotonic()))) if deadline else None
-            if self.doorbell in dict(poller.poll(timeout)):
-                os.eventfd_read(self.doorbell)
+            if self.doorbell.descriptor in dict(poller.poll(timeout)):
+                self.doorbell.clear()
 
     def _work(self) -> None:
         self._announce()
@@ -181,6 +180,8 @@ class Bridge:
                     self._hooks.on_post(letter)
                 case messages.Aborted():
                     self._coming_abort = (letter, time.monotonic() + _DRAIN_LIMIT)
+                case messages.Departed():
+                    self._hooks.on_departure(letter)
                 case messages.Dismissed():
                     self._hooks.on_dismissed()
 

@@ -51,7 +51,7 @@ class Hub:
             case messages.Waiting(holdups):
                 with self._lock:
                     self._sequencer.note_waiting(node, holdups)
-            case Post():
+            case Post() | messages.Departed():
                 self._publish(letter)
             case messages.Aborted():
                 self._note_abort(node, letter)

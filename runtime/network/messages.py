@@ -84,12 +84,19 @@ class Aborted(Message, frozen=True):
     transfers: Size
 
 
+class Departed(Message, frozen=True):
+    """These ranks of one node have gone, after it had sent each node so many consignments."""
+
+    ranks: Annotated[list[Size], msgspec.Meta(min_length=1)]
+    sent: dict[int, int]
+
+
 class Dismissed(Message, frozen=True):
     """Every node has aborted, so none needs another any more."""
 
 
 Decision = Outcomes | Delegate | Transfer
-Letter = Announce | Waiting | Decision | Post | Aborted | Dismissed
+Letter = Announce | Waiting | Decision | Post | Aborted | Departed | Dismissed
 
 
 class Envelope(Message, frozen=True):

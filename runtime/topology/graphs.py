@@ -1,14 +1,17 @@
 """Static topologies. An edge a→b means that a sends to b, and its weight is what b applies."""
 
+import functools
+import inspect
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, ParamSpec, TypeAlias, cast
 
 if TYPE_CHECKING:
     import networkx
 
 # networkx is imported only when a graph is built, since it takes longer than all of Shoal.
 Graph: TypeAlias = "networkx.DiGraph[int]"
+P = ParamSpec("P")
 
 
 def require(condition: object, message: str) -> None:
@@ -17,6 +20,33 @@ def require(condition: object, message: str) -> None:
         raise AssertionError(message)
 
 
+def _resizable(build: Callable[P, Graph]) -> Callable[P, Graph]:
+    """Notes how each graph was made, so that an elastic job can make it for another size."""
+
+    @functools.wraps(build)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Graph:
+        graph = build(*args, **kwargs)
+        options = inspect.signature(build).bind(*args, **kwargs).arguments
+        graph.graph["shoal"] = build.__name__, {k: v for k, v in options.items() if k != "size"}
+        return graph
+
+    return wrapper
+
+
+def recipe_of(graph: Graph) -> Callable[[int], Graph] | None:
+    """None unless one of the functions here made the graph, and it has not been changed since."""
+    name, options = graph.graph.get("shoal", ("", {}))
+
+    def build(size: int) -> Graph:
+        try:
+            return cast(Graph, globals()[name](size, **options))
+        except AssertionError:  # A grid's shape or a star's centre does not fit this size.
+            return cast(Graph, globals()[name](size))
+
+    return build if name and IsTopologyEquivalent(graph, build(len(graph))) else None
+
+
+@_resizable
 def ExponentialGraph(size: int, base: int = 2) -> Graph:
     """Each rank sends to those that are a power of `base` ahead of it."""
     return _circulant(size, _powers_below(size, base))
@@ -26,28 +56,33 @@ def ExponentialTwoGraph(size: int) -> Graph:
     return ExponentialGraph(size, 2)
 
 
+@_resizable
 def SymmetricExponentialGraph(size: int, base: int = 4) -> Graph:
     """Each rank sends to those whose distance around the ring is a power of `base`."""
     distances = [power for power in _powers_below(size, base) if 2 * power <= size]
     return _circulant(size, [*distances, *(-distance for distance in distances)])
 
 
+@_resizable
 def RingGraph(size: int, connect_style: int = 0) -> Graph:
     """Style 0 sends both ways, 1 to the rank before, and 2 to the rank after."""
     require(connect_style in (0, 1, 2), f"connect_style must be 0, 1 or 2, not {connect_style!r}")
     return _circulant(size, [(1, -1), (-1,), (1,)][connect_style])
 
 
+@_resizable
 def FullyConnectedGraph(size: int) -> Graph:
     return _circulant(size, range(_checked(size)))
 
 
+@_resizable
 def StarGraph(size: int, center_rank: int = 0) -> Graph:
     require(center_rank in range(_checked(size)), f"center_rank must be from 0 to {size - 1}")
     leaves = [rank for rank in range(size) if rank != center_rank]
     return _symmetric(size, {(center_rank, leaf): 1 / size for leaf in leaves})
 
 
+@_resizable
 def MeshGrid2DGraph(size: int, shape: tuple[int, int] | None = None) -> Graph:
     """A row-major grid that does not wrap around, with Metropolis weights."""
     if shape is None:

@@ -21,6 +21,9 @@ class State:
     together. The two arguments are accepted as in Horovod, and not needed.
     """
 
+    # The calls of `step_done` and `commit`, by which ranks that are not in step are compared.
+    _steps = 0
+
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
         # Set while `elastic.run` runs with this state.
@@ -37,6 +40,7 @@ class State:
 
     def step_done(self) -> None:
         """Call this after each step. It commits only on a timer, or before a resize."""
+        vars(self)["_steps"] = self._steps + 1  # A subclass's __setattr__ is slower.
         if pacer := self._pacer:
             pacer.countdown -= 1
             if pacer.countdown == 0 and (verdict := pacer.vote()):
@@ -46,13 +50,14 @@ class State:
 
     def commit(self) -> None:
         """Saves the state that a fault rolls back to, and then lets a pending resize happen."""
+        self._steps += 1
         self._commit()
-        if self._pacer and must_regroup():
+        if self._pacer and self._must_regroup():
             raise ResizeAfterCommit
 
     def check_host_updates(self) -> None:
         """Lets a pending resize happen, after a commit."""
-        if self._pacer and must_regroup():
+        if self._pacer and self._must_regroup():
             self._commit()
             raise ResizeAfterCommit
 
@@ -68,6 +73,19 @@ class State:
 
     def reset(self) -> None:
         pass
+
+    def _new_pacer(self) -> Pacer:
+        return Pacer()
+
+    def _must_regroup(self) -> bool:
+        return must_regroup()
+
+    def _finish(self) -> None:
+        assert self._pacer
+        others_go_on = self._pacer.finish()
+        self._commit()
+        if others_go_on:
+            raise ResizeAfterCommit
 
     def _commit(self) -> None:
         started = time.monotonic()

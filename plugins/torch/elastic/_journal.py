@@ -28,9 +28,9 @@ class Journal:
         self.name: Name = NO_COMMIT
         self.mark = 0
 
-    def write(self, packed: Packed) -> None:
-        """Returns once the commit is whole on every node."""
-        commits, (index, writers) = session.commits(), session.place_in_node()
+    def write(self, packed: Packed, alone: bool = False) -> None:
+        """Returns once the commit is whole on every node, or if `alone` on this one."""
+        commits, (index, writers) = session.commits(), (0, 1) if alone else session.place_in_node()
         layout, name = Layout.of(packed.tensors), (session.generation(), self.name[1] + 1)
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
         commit = Commit(*name, layout.data_bytes, len(header), len(objects))
@@ -39,7 +39,8 @@ class Journal:
         if index == 0:
             memory[layout.data_bytes : commit.size] = header + objects
         commits.ask(Written(name, commit if index == 0 else None))
-        meet("elastic commit")
+        if not alone:
+            meet("elastic commit")
         self.name = name
         data = memory[: layout.data_bytes]
         self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:])

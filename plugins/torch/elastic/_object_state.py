@@ -1,5 +1,6 @@
 """A state whose attributes Shoal saves, restores and shares by itself."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -8,12 +9,15 @@ import torch
 from shoal._common import objects, session
 from shoal.runtime.errors import MismatchError, StateError
 from shoal.torch._state import broadcast_all
+from shoal.torch.elastic import _decentralized as decentralized
 from shoal.torch.elastic._base import State
 from shoal.torch.elastic._journal import Journal
 from shoal.torch.elastic._packing import Layout, Packed
+from shoal.torch.elastic._votes import FreePacer, Pacer
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
+_OPTIONS = "(optimizer options)"
 
 
 class _Outline(msgspec.Struct):
@@ -36,6 +40,11 @@ class ObjectState(State):
         self._tracked = list(kwargs)
         self._journal = Journal()
         self._private: Packed | None = None
+        self._own_names: set[str] = set()
+        self._is_in_step = True
+        # Of a decentralized state: its common part at the last commit, and the steps until then.
+        self._common, self._committed_steps = Packed(), 0
+        self._is_ahead = False
         self._fetched = self._is_current = self._has_common_bulk = False
         for name, value in kwargs.items():
             if hasattr(State, name) or name in vars(self):
@@ -51,14 +60,29 @@ class ObjectState(State):
 
         def __setattr__(self, name: str, value: Any) -> None: ...
 
+    def decentralize(self, *names: str, in_step: bool = True) -> None:
+        """Makes these attributes each rank's own. A decentralized optimizer does so by itself.
+
+        After a fault or resize, survivors keep theirs as they are, and a newcomer gets their mean.
+        Give `in_step=False` if ranks may be at different steps, as with windows.
+        """
+        if unknown := sorted(set(names) - set(self._tracked)):
+            raise ValueError(f"the state has no attribute {unknown[0]!r}")
+        self._own_names, self._is_in_step = set(names), in_step
+
     def save(self) -> None:
-        if self._pacer:
+        if self._pacer and self._own():
+            self._save_without_waiting()
+        elif self._pacer:
             self._journal.write(self._pack())
             self._private = None
         else:
             self._keep_privately(self._pack())
 
     def restore(self) -> None:
+        if self._common.objects and self._pacer:
+            self._load_common(self._common)
+            return
         if not (self._private or self._journal.name[1]):
             raise StateError("there is nothing to restore yet; call commit() first")
         self._load(self._private or self._journal.read())
@@ -95,22 +119,31 @@ class ObjectState(State):
     def _install(self, name: str, packed: Packed) -> None:
         setattr(self, name, packed.value(name, borrow=False))
 
-    def _pack(self) -> Packed:
+    def _own(self) -> set[str]:
+        """The attributes in which ranks differ."""
+        return self._own_names
+
+    def _are_in_step(self) -> bool:
+        return self._is_in_step
+
+    def _pack(self, names: Iterable[str] | None = None) -> Packed:
         packed = Packed()
-        for name in self._tracked:
+        for name in self._tracked if names is None else names:
             packed.add(name, self._capture(name))
         return packed
 
     def _keep_privately(self, packed: Packed) -> None:
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in packed.tensors.items()}
-        self._private = Packed(packed.objects, copies)
+        self._private = packed.copy()
 
     def _load(self, packed: Packed) -> None:
         if packed.objects.keys() != set(self._tracked):
             raise MismatchError(
                 f"the saved state has {sorted(packed.objects)}, this one {sorted(self._tracked)}"
             )
-        for name in self._tracked:
+        self._install_all(self._tracked, packed)
+
+    def _install_all(self, names: Iterable[str], packed: Packed) -> None:
+        for name in names:
             try:
                 self._install(name, packed)
             except (RuntimeError, ValueError, KeyError) as error:
@@ -119,7 +152,21 @@ class ObjectState(State):
     def _progress_mark(self) -> int:
         return self._journal.mark
 
+    def _new_pacer(self) -> Pacer:
+        return FreePacer() if self._own() and not self._are_in_step() else Pacer()
+
+    def _must_regroup(self) -> bool:
+        if not self._own() or not self._pacer:
+            return super()._must_regroup()
+        verdict = self._pacer.vote()
+        return bool(verdict and verdict.regroup)
+
     def _fetch(self, is_ahead: bool) -> None:
+        self._is_ahead = is_ahead
+        if not self._own():
+            self._fetch_commit(is_ahead)
+
+    def _fetch_commit(self, is_ahead: bool) -> None:
         written = self._journal.name
         self._fetched = self._journal.fetch(is_ahead)
         self._is_current = written == self._journal.name
@@ -127,6 +174,12 @@ class ObjectState(State):
             self._private = None
 
     def _resume(self, is_survivor: bool, has_faulted: bool) -> None:
+        if self._own():
+            has_own = is_survivor or self._is_ahead
+            if census := decentralized.take_census(has_own, self._committed_steps):
+                self._resume_decentralized(census, has_own, is_survivor, has_faulted)
+                return
+            self._fetch_commit(is_ahead=False)
         if self._fetched and not is_survivor:
             self._load(self._journal.read())
         elif self._fetched and (has_faulted or not self._is_current):
@@ -143,6 +196,56 @@ class ObjectState(State):
             self.sync()
         finally:
             self._has_common_bulk = False
+        if self._own() and not self._common.objects:
+            self.save()
+
+    def _resume_decentralized(
+        self, census: decentralized.Census, has_own: bool, is_survivor: bool, has_faulted: bool
+    ) -> None:
+        if is_survivor and has_faulted:
+            self.restore()
+        if is_survivor:
+            self.on_reset()
+        is_source = session.rank() == census.source
+        if census.has_newcomers:
+            own = [name for name in self._tracked if name in self._own()]
+            packed = decentralized.share(self._pack(own) if is_source else None, census.source)
+            if not has_own:
+                self._install_all(own, packed)
+            averaged = [n for n in own if decentralized.optimizer_options(getattr(self, n)) is None]
+            tensors = self._pack(averaged).tensors.values()
+            decentralized.give_mean_to_newcomers(tensors, has_own, census.survivors)
+        common = decentralized.share(self._pack_common() if is_source else None, census.source)
+        if not is_source:
+            self._load_common(common)
+        self._steps = census.steps
+        self._sync_handlers()
+        self.save()
+
+    def _sync_handlers(self) -> None:
+        pass
+
+    def _save_without_waiting(self) -> None:
+        """The node's commit has one rank's model, for when no rank survives."""
+        self._common, self._committed_steps = self._pack_common().copy(), self._steps
+        if session.place_in_node()[0] == 0:
+            self._journal.write(self._pack(), alone=True)
+            self._private = None
+
+    def _pack_common(self) -> Packed:
+        own = self._own()
+        packed = self._pack(name for name in self._tracked if name not in own)
+        options = {name: decentralized.optimizer_options(getattr(self, name)) for name in own}
+        packed.add(_OPTIONS, options)
+        return packed
+
+    def _load_common(self, packed: Packed) -> None:
+        self._install_all((name for name in self._tracked if name not in self._own()), packed)
+        for name, groups in packed.value(_OPTIONS, borrow=False).items():
+            if groups is not None:
+                getattr(self, name).zero_grad()
+                for group, options in zip(getattr(self, name).param_groups, groups, strict=True):
+                    group.update(options)
 
     def _bulk_versions(self) -> list[object]:
         """A tensor over a NumPy array has no counter that lasts, and so always seems changed."""

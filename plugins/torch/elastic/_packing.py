@@ -126,6 +126,12 @@ class Packed:
         """To `borrow` is to get the tensors themselves, which the caller must only copy from."""
         return _Unpickler(self.objects[attribute], self.tensors, borrow).load()
 
+    def copy(self) -> "Packed":
+        """One that does not change with the live tensors."""
+        return Packed(
+            self.objects, {n: each.to("cpu", copy=True) for n, each in self.tensors.items()}
+        )
+
     def copy_into(self, memory: memoryview, layout: Layout, index: int, count: int) -> None:
         """Does share `index` of `count`. The first includes all small tensors."""
         low, high = (layout.bulk_bytes * bound // count for bound in (index, index + 1))

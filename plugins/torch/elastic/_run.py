@@ -8,13 +8,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shoal._common import session
 from shoal._common.objects import allgather_object
+from shoal._gossip.resizing import Resizer
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
-from shoal.torch._gradients import forget_reductions
+from shoal.torch._optimizers.hooks import forget_communication
 from shoal.torch.elastic import _termination
 from shoal.torch.elastic._base import ResizeAfterCommit, State
-from shoal.torch.elastic._votes import Pacer, meet
+from shoal.torch.elastic._votes import meet, meet_in_time
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +54,7 @@ class _Call:
         self._train = train
         # After an earlier call, the live state is newer than any commit.
         self._is_ahead = _finished_calls > 0
+        self._resizer = Resizer()
         self._is_survivor = False
         self._has_faulted = False
         # Gives what the function returned, or exits as it wanted to.
@@ -80,7 +82,7 @@ class _Call:
                 if self._ending:
                     return True  # Others have left the last barrier, and gone on to exit.
                 raise
-            forget_reductions()
+            forget_communication()
         try:
             if not self._have_others_finished():
                 self._resume(started if must_join else None)
@@ -114,10 +116,17 @@ class _Call:
 
     def _resume(self, left_at: float | None) -> None:
         state, joined_at = self._state, time.monotonic()
-        self._ending, state._pacer = None, Pacer()
+        self._ending, state._pacer = None, state._new_pacer()
+        has_trained = self._is_survivor or self._is_ahead
+        if left_at:
+            self._resizer.begin(has_trained)
         state._fetch(self._is_ahead)
         fetched_at = time.monotonic()
         state._resume(self._is_survivor, self._has_faulted)
+        if left_at:
+            self._resizer.reopen(has_trained)
+        elif not has_trained:
+            self._resizer.refill()
         self._is_ahead, self._is_survivor = False, True
         session.report("synced")
         if left_at and session.rank() == 0:
@@ -130,30 +139,25 @@ class _Call:
 
     def _train_to_the_end(self) -> None:
         try:
-            result = self._train()
-            ending = lambda: result  # noqa: E731
-        except SystemExit as request:
-            if request.code not in (None, 0) or not _do_all_exit():
-                raise
-            ending = _exit
-        assert self._state._pacer
-        self._state._pacer.settle()
-        self._state._commit()
+            ending = self._train_until_it_returns()
+            self._state._finish()
+        except ResizeAfterCommit:
+            if not self._state._pacer or self._state._pacer.gather():
+                self._resizer.hand_over()
+            raise
         self._ending = ending
         meet("the end of elastic.run")
+
+    def _train_until_it_returns(self) -> Callable[[], Any]:
+        try:
+            result = self._train()
+        except SystemExit as request:
+            # A rank that exits alone has failed, whatever its status.
+            if request.code not in (None, 0) or not meet_in_time("exit from elastic.run"):
+                raise
+            return _exit
+        return lambda: result
 
 
 def _exit() -> None:
     raise SystemExit(0)
-
-
-def _do_all_exit() -> bool:
-    """A rank that exits alone has failed, whatever its status."""
-    handle = meet("exit from elastic.run", blocking=False)
-    deadline = time.monotonic() + session.settings().heartbeat_timeout
-    while not session.queue.poll(handle):
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.005)
-    session.queue.wait(handle)
-    return True

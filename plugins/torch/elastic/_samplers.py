@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 
 from shoal._common import session
 from shoal._common.ops import Sum
-from shoal.torch._optimizer import recipe_of
+from shoal.torch._optimizers.base import Wrapper
 
 T = TypeVar("T")
 
@@ -105,20 +105,20 @@ class GlobalBatchSampler(Sampler[list[int]]):
             raise ValueError(
                 "the loader must have this sampler as its batch_sampler, and keep order"
             )
-        recipes = [recipe_of(optimizer) for optimizer in optimizers]
-        sums = {recipe.op == Sum for recipe in recipes}
-        if len(sums) != 1:
-            raise ValueError("steps needs the distributed optimizers, all with the same op")
-        scale, batches = 1 if sums.pop() else session.size(), iter(loader)
+        wrappers, sums = _distributed(optimizers)
+        scale, batches = 1 if sums else session.size(), iter(loader)
 
         def micro_batches(pieces: list[range], start: int, end: int) -> Iterator[tuple[T, float]]:
-            for piece in pieces:
-                yield next(batches), scale * len(piece) / (end - start)
+            for left in range(len(pieces), 0, -1) or [0]:
+                for each in wrappers:
+                    each._note_micro_batches_left(left)
+                if left:
+                    yield next(batches), scale * len(pieces[-left]) / (end - start)
             self._position = end
 
         for start, end, pieces in self._plan():
-            for recipe in recipes:
-                recipe.passes_per_step = max(1, len(pieces))
+            for each in wrappers:
+                each._expect_micro_batches(len(pieces))
             yield micro_batches(pieces, start, end)
             if self._position != end:
                 raise RuntimeError("every micro-batch of a step must be used before the next step")
@@ -156,6 +156,17 @@ class GlobalBatchSampler(Sampler[list[int]]):
             share = _part(range(start, end), rank, size)
             count = math.ceil(len(share) / self._cap)
             yield start, end, [_part(share, index, count) for index in range(count)]
+
+
+def _distributed(optimizers: Sequence[Optimizer]) -> tuple[list[Wrapper], bool]:
+    """And whether they sum their gradients, not average them."""
+    wrappers = [each for each in optimizers if isinstance(each, Wrapper)]
+    if len(wrappers) < len(optimizers):
+        raise ValueError("the optimizer must be one that DistributedOptimizer or its kin returned")
+    sums = {getattr(each._strategy, "op", None) == Sum for each in wrappers}
+    if len(sums) != 1:
+        raise ValueError("steps needs the distributed optimizers, all with the same op")
+    return wrappers, sums.pop()
 
 
 def _part(whole: range, index: int, count: int) -> range:

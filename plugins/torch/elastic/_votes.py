@@ -24,6 +24,9 @@ class Verdict(NamedTuple):
     step_seconds: float
 
 
+_NOTHING = Verdict(0, 0, 0)
+
+
 class Pacer:
     """Make a new one in each generation."""
 
@@ -59,6 +62,48 @@ class Pacer:
         handle, self._pending = self._pending, None
         return None if handle is None else Verdict(*session.queue.wait(handle).tolist())
 
+    def finish(self) -> bool:
+        """This rank has finished training. Returns whether the job must regroup all the same."""
+        self.settle()
+        return False
+
+    def gather(self) -> bool:
+        """Whether all ranks have stopped for the resize."""
+        return True
+
+
+class FreePacer(Pacer):
+    """For ranks that do not wait for each other, and so are at different steps.
+
+    One vote is always under way. A rank casts the next only when it has seen the last one end.
+    """
+
+    def vote(self) -> Verdict | None:
+        now, self.countdown = time.monotonic(), 1
+        is_due, regroup = now >= self._commit_at, False
+        if self._pending is not None and session.queue.poll(self._pending):
+            regroup = bool((self.settle() or _NOTHING).regroup)
+        if self._pending is None and not regroup and now >= self._voted_at + _VOTE_PERIOD:
+            self._voted_at = now
+            self._cast(is_training=True)
+        return Verdict(regroup, is_due, 0) if regroup or is_due else None
+
+    def finish(self) -> bool:
+        """A rank that has finished goes on voting until all have."""
+        verdict = self.settle()
+        while not (verdict and (verdict.regroup or not verdict.step_seconds)):
+            self._cast(is_training=False)
+            verdict = self.settle()
+        return bool(verdict.regroup and verdict.step_seconds)
+
+    def gather(self) -> bool:
+        """A rank that has not seen the verdict may be waiting in a script's own collective."""
+        return meet_in_time("elastic resize")
+
+    def _cast(self, is_training: bool) -> None:
+        ballot = Verdict(_wants_to_regroup(), 0, is_training)
+        self._pending = _submit(ballot, "elastic step", blocking=False)
+
 
 def must_regroup() -> bool:
     return bool(_submit(Verdict(_wants_to_regroup(), 0, 0), "elastic check", blocking=True)[0])
@@ -66,7 +111,19 @@ def must_regroup() -> bool:
 
 def meet(name: str, blocking: bool = True) -> Any:
     """A barrier whose name a stall warning shows."""
-    return _submit(Verdict(0, 0, 0), name, blocking)
+    return _submit(_NOTHING, name, blocking)
+
+
+def meet_in_time(name: str) -> bool:
+    """False if some rank has not come within the heartbeat timeout."""
+    handle = meet(name, blocking=False)
+    deadline = time.monotonic() + session.settings().heartbeat_timeout
+    while not session.queue.poll(handle):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.001)
+    session.queue.wait(handle)
+    return True
 
 
 def _wants_to_regroup() -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch.elastic._object_state import ObjectState
 from shoal.torch.elastic._packing import Packed
 from shoal.torch.elastic._samplers import ElasticSampler
@@ -179,9 +180,35 @@ class TorchState(ObjectState):
 
     def sync(self) -> None:
         super().sync()
+        self._sync_handlers()
+
+    def _sync_handlers(self) -> None:
         for handler in self._handlers.values():
             handler.sync()
             handler.save()
+
+    def _own(self) -> set[str]:
+        own = set(super()._own())
+        for name, optimizer in self._gossiping().items():
+            parts = {
+                id(part) for model in optimizer._models if (m := model()) for part in m.modules()
+            }
+            own |= {name} | {
+                other
+                for other, handler in self._handlers.items()
+                if isinstance(handler.value, torch.nn.Module)
+                and not parts.isdisjoint(map(id, handler.value.modules()))
+            }
+        return own
+
+    def _are_in_step(self) -> bool:
+        strategies = [optimizer._strategy for optimizer in self._gossiping().values()]
+        waits = [each.waits_for_peers or each.force_barrier for each in strategies]
+        return super()._are_in_step() and (not waits or any(waits))
+
+    def _gossiping(self) -> dict[str, Gossiping]:
+        values = {name: handler.value for name, handler in self._handlers.items()}
+        return {name: value for name, value in values.items() if isinstance(value, Gossiping)}
 
     def _assign_handler(self, name: str, value: object) -> None:
         kind = _handler_class(value)

@@ -4,13 +4,16 @@
 
 #include "base/bytes.h"
 
+// The parts of the module that have files of their own.
+
 namespace shoal {
+
+void bind_gateway(pybind11::module_& module);
+void bind_depot(pybind11::module_& module);
+void bind_windows(pybind11::module_& module);
 
 inline pybind11::bytes key_bytes(const Digest& key) {
   return {reinterpret_cast<const char*>(&key), sizeof key};
 }
-
-// What the daemon and the engines use to move data between nodes.
-void bind_gateway(pybind11::module_& module);
 
 }  // namespace shoal

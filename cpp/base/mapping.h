@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <system_error>
+
+namespace shoal {
+
+// A part of a file in shared memory. It holds no descriptor, so a process can have thousands.
+class Mapping {
+ public:
+  Mapping(int descriptor, uint64_t offset, size_t bytes)
+      : bytes_(bytes),
+        data_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor,
+                   static_cast<off_t>(offset))) {
+    check(data_);
+  }
+  ~Mapping() { munmap(data_, bytes_); }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  Mapping(Mapping&&) = delete;
+  Mapping& operator=(Mapping&&) = delete;
+
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(data_); }
+  [[nodiscard]] size_t size() const { return bytes_; }
+
+  void keep_from_children() const { madvise(data_, bytes_, MADV_DONTFORK); }
+
+  // Takes in more of the file. The memory may move.
+  void grow(size_t bytes) {
+    data_ = check(mremap(data_, bytes_, bytes, MREMAP_MAYMOVE));
+    bytes_ = bytes;
+  }
+
+  // Gives the memory back to the system, in every process. It then reads as zeros.
+  void discard() const { madvise(data_, bytes_, MADV_REMOVE); }
+
+ private:
+  static void* check(void* data) {
+    if (data == MAP_FAILED) {
+      throw std::system_error(errno, std::generic_category(),
+                              "cannot map the node's shared memory");
+    }
+    return data;
+  }
+
+  size_t bytes_;
+  void* data_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,68 @@
+#include "bindings/legs.h"
+
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "bindings/tensor_view.h"
+
+namespace py = pybind11;
+
+namespace shoal {
+namespace {
+
+// From a dict of ranks and their weights.
+template <typename Peer>
+std::vector<Peer> read_peers(py::handle weights) {
+  std::vector<Peer> peers;
+  for (const auto [rank, weight] : weights.cast<py::dict>()) {
+    peers.push_back({.rank = py::cast<int>(rank), .weight = py::cast<double>(weight)});
+  }
+  return peers;
+}
+
+Outgoing read_message(const py::tuple& fields, std::vector<py::object>& owners) {
+  TensorView view = view_tensor(fields[0], false);
+  const size_t rows = view.shape.empty() ? 1 : view.shape.front();
+  owners.push_back(std::move(view.owner));
+  Outgoing message{.data = view.data,
+                   .bytes = view.bytes,
+                   .rows = rows,
+                   .recipients = read_peers<Recipient>(fields[1]),
+                   .request = fields[2].cast<std::string>()};
+  if (message.request.size() > kMaxNoteBytes) {
+    throw std::invalid_argument("the request for a daemon is too long");
+  }
+  return message;
+}
+
+}  // namespace
+
+std::vector<Leg> read_legs(py::handle legs, std::vector<py::object>& owners) {
+  std::vector<Leg> read;
+  for (const py::handle each : legs) {
+    const auto fields = each.cast<py::tuple>();
+    Leg& leg = read.emplace_back();
+    for (const py::handle message : fields[0]) {
+      leg.messages.push_back(read_message(message.cast<py::tuple>(), owners));
+    }
+    leg.inlets = read_peers<Inlet>(fields[1]);
+    leg.mode = static_cast<Leg::Mode>(fields[2].cast<uint8_t>());
+    if (!fields[3].is_none()) {
+      TensorView view = view_tensor(fields[3], true);
+      // A null output would ask for a new one.
+      static std::byte nothing;
+      leg.output = view.bytes == 0 ? &nothing : view.data;
+      leg.output_bytes = view.bytes;
+      owners.push_back(std::move(view.owner));
+    }
+  }
+  if (read.empty()) {
+    throw std::invalid_argument("an errand needs a leg");
+  }
+  return read;
+}
+
+}  // namespace shoal

@@ -1,0 +1,92 @@
+"""Requests that go straight from rank to rank. cpp/post/leg.h says how the core runs them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shoal._common import session
+from shoal._common.framework import Framework, T, framework_of
+from shoal._common.ops import Average
+from shoal.runtime import _core
+
+# What a leg makes of the messages that it receives.
+JOIN, MIX, REDUCE = range(3)
+
+# From here on, the core's memory is faster than a framework's fresh pages.
+_RECYCLED_BYTES = 256 << 10
+
+
+class Message(NamedTuple):
+    data: Any
+    # Each rank's weight. The sender may be among them.
+    recipients: Mapping[int, float]
+    # If given, the recipient's daemon gets the message.
+    request: bytes = b""
+
+
+class Leg(NamedTuple):
+    messages: Sequence[Message]
+    sources: Mapping[int, float]
+    mode: int = JOIN
+    # None joins into new memory, which is then the result.
+    output: Any = None
+
+
+class Operand:
+    """A user's tensor as the core can use it, and the way back."""
+
+    __slots__ = ("_restore", "alias", "data", "framework", "tensor")
+
+    def __init__(self, tensor: Any, reducing: bool = True) -> None:
+        self.tensor = self.data = tensor
+        self.framework = framework_of(tensor)
+        self.alias: str | None = None
+        self._restore: Callable[[Any], Any] | None = None
+        if not self.framework.is_direct(tensor):
+            staged = self.framework.stage(tensor, reducing)
+            self.data, self.alias, self._restore = staged.data, staged.alias, staged.restore
+
+    @property
+    def is_copy(self) -> bool:
+        return self._restore is not None
+
+    def output(self, in_place: bool) -> Any:
+        """Memory for a result of the same shape."""
+        return self.data if in_place or self._restore else empty_like(self.framework, self.data)
+
+    def finisher(self, in_place: bool) -> Callable[[Any], Any] | None:
+        """Turns that memory into the user's result."""
+        if (restore := self._restore) is None:
+            return None
+        write = self.framework.writer(self.tensor, in_place)
+        return lambda result: write(restore(result))
+
+    def write_back(self) -> None:
+        if finish := self.finisher(in_place=True):
+            finish(self.data)
+
+    def from_rows(self, gathered: _core.Gathered) -> Any:
+        joined = self.framework.wrap(gathered, self.data)
+        return self._restore(joined) if self._restore else joined
+
+
+def empty_like(framework: Framework[T], data: Any) -> T:
+    if data.nbytes < _RECYCLED_BYTES:
+        return framework.empty_like(data)
+    return framework.wrap(_core.Gathered(data.nbytes, len(data)), data)
+
+
+def submit(
+    kind: _core.Kind,
+    operand: Operand,
+    legs: Sequence[Leg],
+    channel: str,
+    name: str | None,
+    finish: Callable[[Any], Any] | None,
+    blocking: bool,
+    edges: Any = None,
+) -> Any:
+    """Unnamed requests of one channel pair up in the order of each two ranks' calls."""
+    data, alias = operand.data, operand.alias
+    return session.queue.post(
+        kind, data, legs, channel, edges, Average, 1.0, 1.0, 0, name, alias, finish, blocking
+    )

@@ -1,0 +1,1 @@
+"""Internal: decentralized operations, for any framework."""

@@ -1,0 +1,186 @@
+"""What all distributed optimizers share. Each is mixed in before the user's optimizer class."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal._common import session
+from shoal.torch._optimizers.hooks import ParameterHook, Strategy, finish_all
+
+W = TypeVar("W", bound="Wrapper")
+Models = nn.Module | Iterable[nn.Module]
+
+SYNCHRONIZE_FIRST = (
+    "To clip or unscale gradients, call optimizer.synchronize() first, and then step inside "
+    "`with optimizer.skip_synchronize():`"
+)
+
+
+class Wrapper(Optimizer):
+    @classmethod
+    def around(
+        cls: type[W], optimizer: Optimizer, names: dict[Tensor, str], strategy: Strategy
+    ) -> W:
+        """An optimizer of the same class that shares the given one's parameter groups and state."""
+        base = type(optimizer)
+        wrapper: W = object.__new__(
+            type(base.__name__, (cls, base), {"__module__": base.__module__})
+        )
+        # A scheduler puts its own `step`, bound to the old optimizer, into the instance.
+        vars(wrapper).update(
+            {key: value for key, value in vars(optimizer).items() if key != "step"}
+        )
+        wrapper._adopt(optimizer, names, strategy)
+        return wrapper
+
+    def _adopt(self, optimizer: Optimizer, names: dict[Tensor, str], strategy: Strategy) -> None:
+        self._wrapped = optimizer
+        self._parameter_names = names
+        self._strategy = strategy
+        self._hooks: dict[Tensor, ParameterHook] = {}
+        self._synchronized = False
+        self._skipping = False
+        self._warned = False
+
+    def synchronize(self) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Inside this, `step` does not communicate. Use it after `synchronize`."""
+        earlier, self._skipping = self._skipping, True
+        try:
+            yield
+        finally:
+            self._skipping = earlier
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._finish_communication()
+        self._synchronized = False
+        super().load_state_dict(state_dict)
+        # Loading replaces both, and a scheduler may still hold the old optimizer.
+        self._wrapped.state, self._wrapped.param_groups = self.state, self.param_groups
+
+    def _expect_micro_batches(self, count: int) -> None:
+        """A sampler calls this at the start of each step."""
+
+    def _note_micro_batches_left(self, count: int) -> None:
+        """And this before each micro-batch, or with 0 if the step has none for this rank."""
+
+    def _finish_communication(self) -> None:
+        try:
+            finish_all([hook for hook in self._hooks.values() if self._is_due(hook)])
+        finally:
+            self._strategy.forget()
+
+    def _is_due(self, hook: ParameterHook) -> bool:
+        return True
+
+    def _synchronize_for_step(self) -> None:
+        if self._skipping:
+            return
+        if self._synchronized and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(), so it synchronizes twice",
+                stacklevel=3,
+            )
+        self.synchronize()
+
+    def _step_locally(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+        # A scheduler that was made before the wrapping looks for this on the old optimizer.
+        vars(self._wrapped)["_opt_called"] = True
+        base_step = cast(Callable[..., Any], super().step)
+        loss = base_step(**options) if closure is None else base_step(closure, **options)
+        self._synchronized = False
+        return loss
+
+    def _is_in_flight(self) -> bool:
+        return any(hook.is_in_flight for hook in self._hooks.values())
+
+    def _hook_new_parameters(self) -> None:
+        """Parameters may be unfrozen or added at any time."""
+        for parameter, default_name in parameters_of(self) if has_peers() else ():
+            if parameter.requires_grad and parameter not in self._hooks:
+                self._hook(parameter, self._parameter_names.setdefault(parameter, default_name))
+
+    def _hook(self, parameter: Tensor, name: str) -> None:
+        self._hooks[parameter] = ParameterHook.of(parameter, name, self._strategy)
+
+
+def runs_step_hooks(step: Callable[..., Any]) -> Any:
+    """Tells torch not to wrap this `step`, which sees to the optimizer's step hooks itself."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def has_peers() -> bool:
+    return session.size() > 1 or session.is_elastic()
+
+
+def require_plain(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, Wrapper):
+        raise ValueError("optimizer must be a torch optimizer that is not distributed yet")
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:
+    for number, group in enumerate(optimizer.param_groups):
+        for index, parameter in enumerate(group["params"]):
+            yield parameter, f"allreduce.noname.{number}.{index}"
+
+
+def names_from(
+    optimizer: Optimizer, named: Iterable[tuple[str, Tensor]], what: str
+) -> dict[Tensor, str]:
+    require_plain(optimizer)
+    by_name: dict[str, Tensor] = {}
+    for pair in named:
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise ValueError(f"{what} must yield (name, parameter) tuples")
+        if pair[0] in by_name:
+            raise ValueError(f"{what} has the name {pair[0]!r} twice")
+        by_name[pair[0]] = pair[1]
+    names = {parameter: name for name, parameter in by_name.items()}
+    for parameter, _ in parameters_of(optimizer):
+        if parameter not in names:
+            raise ValueError(
+                f"{what} lacks an optimized parameter of shape {tuple(parameter.shape)}"
+            )
+    return names
+
+
+def read_models(optimizer: Optimizer, model: Models) -> tuple[list[nn.Module], dict[Tensor, str]]:
+    is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
+    models: list[Any] = list(cast(Iterable[Any], model)) if is_list else [model]
+    if not all(isinstance(each, nn.Module) for each in models):
+        raise ValueError("model must be a torch.nn.Module, or a list of them")
+    named = (pair for each in models for pair in each.named_parameters())
+    return models, names_from(optimizer, named, "the model")
+
+
+def checked_passes(passes: int, what: str) -> int:
+    if not isinstance(passes, int) or passes < 1:
+        raise ValueError(f"{what} must be a whole number above zero, not {passes}")
+    return passes
+
+
+class ExtraPassWarning:
+    """BlueFog's answer to a pass too many. Its scripts filter on the first two words."""
+
+    passes_per_step: int
+    _has_warned = False
+
+    def on_extra_pass(self, name: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Unexpected behavior: {name} has had more than num_steps_per_communication "
+                f"({self.passes_per_step}) passes before step(). Raise that number to accumulate "
+                "gradients, and evaluate under torch.no_grad()",
+                stacklevel=2,
+            )

@@ -1,0 +1,154 @@
+"""Starts each parameter's communication as soon as a forward or backward pass allows it."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shoal._common import session
+
+# Waits for a parameter's communication, and puts the result in its place.
+Finish = Callable[[], None]
+
+
+class Strategy(ABC):
+    """What one optimizer communicates, and after which passes."""
+
+    # If not, a parameter's gradient counts as its pass.
+    follows_forward = False
+    # A sampler turns this off for all but a step's last micro-batch.
+    is_counting = True
+
+    def __init__(self, passes_per_step: int) -> None:
+        self.passes_per_step = passes_per_step
+
+    @abstractmethod
+    def start(self, parameter: Tensor, name: str) -> Finish: ...
+
+    @abstractmethod
+    def on_extra_pass(self, name: str) -> None:
+        """A pass has come while the parameter's communication is under way."""
+
+    def forget(self) -> None:  # noqa: B027
+        """What was under way has ended, or been lost with its generation."""
+
+
+class ParameterHook:
+    """Counts one parameter's passes, and holds its communication while that is under way.
+
+    Optimizers that share a parameter share its hook, and the newest one's strategy holds. The hook
+    is removed when the last of them goes.
+    """
+
+    def __init__(self, parameter: Tensor, name: str, strategy: Strategy) -> None:
+        self.strategy = strategy
+        self.model: weakref.ref[nn.Module] | None = None
+        self._parameter = parameter
+        self._name = name
+        self._passes = 0
+        self._finish: Finish | None = None
+        own = weakref.ref(self)
+
+        def on_gradient(_: Tensor) -> None:
+            if (hook := own()) and not hook.strategy.follows_forward:
+                hook.count_pass()
+
+        registration = parameter.register_post_accumulate_grad_hook(on_gradient)
+        weakref.finalize(self, registration.remove)
+
+    @staticmethod
+    def of(parameter: Tensor, name: str, strategy: Strategy) -> "ParameterHook":
+        # A parameter keeps its first name, so that ranks agree whenever each collects its garbage.
+        if parameter not in _known:
+            # Two models in one script, such as a GAN's, often have parameters of the same name.
+            _name_uses[name] += 1
+            suffix = f" ({_name_uses[name]})" if _name_uses[name] > 1 else ""
+            _known[parameter] = (name + suffix, lambda: None)
+        name, existing = _known[parameter]
+        hook: ParameterHook = existing() or ParameterHook(parameter, name, strategy)
+        _known[parameter] = (name, weakref.ref(hook))
+        hook.strategy = strategy
+        return hook
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self._finish is not None
+
+    def follow(self, model: nn.Module) -> None:
+        """Makes that model's calls count as this parameter's forward passes."""
+        self.model = weakref.ref(model)
+        if _on_forward not in model._forward_hooks.values():
+            model.register_forward_hook(_on_forward)
+        _followers.setdefault(model, weakref.WeakKeyDictionary())[self] = None
+
+    def count_pass(self) -> None:
+        if not self.strategy.is_counting:
+            return
+        if self._finish:
+            self.strategy.on_extra_pass(self._name)
+        else:
+            self._passes += 1
+            if self._passes >= self.strategy.passes_per_step and session.has_joined():
+                self.start()
+
+    def start(self) -> None:
+        """Does nothing if the communication has begun, or the parameter is frozen."""
+        if not self._finish and self._parameter.requires_grad:
+            self._finish = self.strategy.start(self._parameter, self._name)
+
+    def finish(self) -> None:
+        """Waits for the communication, if there is any, and starts counting passes anew."""
+        self._passes = 0
+        try:
+            if self._finish:
+                self._finish()
+        except Exception:
+            self._finish = None
+            raise
+        self._finish = None  # After an interrupt it is still under way.
+
+    def forget(self) -> None:
+        self._passes, self._finish = 0, None
+        self.strategy.forget()
+
+
+def finish_all(hooks: Iterable[ParameterHook]) -> None:
+    """Raises the first error only when nothing is in flight, so that training can go on."""
+    errors = []
+    for hook in hooks:
+        try:
+            hook.finish()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def forget_communication() -> None:
+    """Call this in a new generation, where the old handles mean nothing."""
+    for _, reference in list(_known.values()):
+        if hook := reference():
+            hook.forget()
+
+
+@_disable_dynamo
+def _on_forward(model: nn.Module, inputs: Any, output: Any) -> None:
+    """A plain function, so that a model can be copied and pickled. A copy has no followers."""
+    # A forward pass inside backward is a checkpoint's, and repeats one that has counted.
+    if model.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        for hook in list(_followers.get(model, ())):
+            if hook.strategy.follows_forward and hook.model and hook.model() is model:
+                hook.count_pass()
+
+
+# Each parameter's name, and a weak reference to its hook.
+_known = WeakIdKeyDictionary()
+_name_uses: Counter[str] = Counter()
+# Each model's hooks, in order.
+_followers = WeakIdKeyDictionary()

@@ -1,0 +1,190 @@
+"""Joins one node's post to the other nodes', for one generation."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+
+import zmq
+
+from shoal.runtime import _core
+from shoal.runtime.control.messages import Generation
+from shoal.runtime.network.doorbell import Doorbell
+from shoal.runtime.network.messages import Departed
+from shoal.runtime.post.mesh import Mesh
+from shoal.runtime.post.messages import Consignment, Label, Parcel
+from shoal.runtime.windows.commons import Commons
+from shoal.runtime.windows.service import WindowService
+
+# Small parcels for one node are sent together, up to this size.
+_BATCH_BYTES = _core.PARCEL_BYTES
+_LABEL_BYTES = 512
+# Nothing rings the doorbell when a mutex is released.
+_MUTEX_POLL_MS = 1
+
+
+class Forwarder:
+    """Runs on a thread of its own, which never waits for a rank.
+
+    A parcel stays in its sender's heap until the other node's receipt says that it has been read.
+    So senders are held back across the network as they are within a node, and that bounds all that
+    a daemon holds.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        node: int,
+        generation: Generation,
+        descriptor: int,
+        commons: Commons,
+        announce: Callable[[Departed], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self.doorbell = Doorbell()
+        self._mesh = mesh
+        self._node = node
+        self._generation = generation.number
+        self._node_of = [n for n, ranks in enumerate(generation.table.nodes) for _ in ranks]
+        self._announce = announce
+        self._on_failure = on_failure
+        self._segment = _core.Segment(descriptor)
+        self._depot = _core.Depot(descriptor, self.doorbell.descriptor)
+        self._windows = WindowService(commons, self._segment, generation.table.size)
+        self._outgoing: dict[int, list[Parcel]] = defaultdict(list)
+        self._receipts: dict[int, list[int]] = defaultdict(list)
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        # By their offsets: how many nodes have yet to read each parcel sent, oldest first, and
+        # where each delivered one came from.
+        self._unread: dict[int, int] = {}
+        self._delivered: dict[int, tuple[int, int | None]] = {}
+        self._undelivered: deque[tuple[int, Parcel]] = deque()
+        self._receipts_seen = 0
+        self._leavers: deque[int] = deque()
+        self._departures: deque[Departed] = deque()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def note_leaver(self, rank: int) -> None:
+        """One of this node's ranks has gone. Any thread may call this and the next three."""
+        self._leavers.append(rank)
+        self.doorbell.ring()
+
+    def note_departure(self, departed: Departed) -> None:
+        self._departures.append(departed)
+        self.doorbell.ring()
+
+    def wait_signature(self) -> tuple[int, bytes] | None:
+        """As the bridge's. The odd number says that any node may be the one waited for."""
+        return (2 * self._receipts_seen + 1, b"post") if self._unread else None
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.doorbell.ring()
+        self._thread.join()
+        self.doorbell.close()
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._mesh.server, zmq.POLLIN)
+        poller.register(self.doorbell.descriptor, zmq.POLLIN)
+        try:
+            while True:
+                is_last_round = self._stopping
+                self._work()
+                if is_last_round:
+                    return
+                timeout = _MUTEX_POLL_MS if self._windows.is_blocked else None
+                if self.doorbell.descriptor in dict(poller.poll(timeout)):
+                    self.doorbell.clear()
+        except Exception as error:
+            self._on_failure(error)
+
+    def _work(self) -> None:
+        # Taken first, so that all their parcels are among those below.
+        leavers = [self._leavers.popleft() for _ in range(len(self._leavers))]
+        for consignment in self._mesh.receive(self._generation):
+            self._unpack(consignment)
+        self._take_parcels()
+        for offset in self._depot.take_returns():
+            self._acknowledge(*self._delivered.pop(offset))
+        self._deliver()
+        replies, receipts = self._windows.advance()
+        for rank, reply in replies:
+            self._outgoing[self._node_of[rank]].append(reply)
+        for rank, number in receipts:
+            self._acknowledge(self._node_of[rank], number)
+        self._dispatch()
+        if leavers:
+            self._announce(Departed(leavers, dict(self._sent)))
+        self._settle_departures()
+
+    def _take_parcels(self) -> None:
+        for offset, label, recipients, data in self._depot.take():
+            by_node: dict[int, dict[int, float]] = defaultdict(dict)
+            for rank, weight in recipients.items():
+                by_node[self._node_of[rank]][rank] = weight
+            self._unread[offset] = len(by_node)
+            for node, ranks in by_node.items():
+                self._outgoing[node].append(Parcel(offset, Label(*label), ranks, data))
+
+    def _unpack(self, consignment: Consignment) -> None:
+        node = consignment.sender
+        self._received[node] += 1
+        if consignment.sequence != self._received[node]:
+            raise ConnectionError(f"messages from node {node} were lost")
+        for offset in consignment.receipts:
+            self._receipts_seen += offset == next(iter(self._unread))
+            self._unread[offset] -= 1
+            if not self._unread[offset]:
+                del self._unread[offset]
+                self._depot.release(offset)
+        for parcel in consignment.parcels:
+            if parcel.label.for_daemon:
+                self._windows.accept(parcel)
+            else:
+                self._undelivered.append((node, parcel))
+
+    def _deliver(self) -> None:
+        while self._undelivered:
+            node, parcel = self._undelivered[0]
+            offset = self._depot.deliver(parcel.label, parcel.recipients, parcel.data)
+            if offset is None:
+                return
+            self._delivered[offset] = node, parcel.number
+            self._undelivered.popleft()
+
+    def _acknowledge(self, node: int, number: int | None) -> None:
+        if number is not None:
+            self._receipts[node].append(number)
+
+    def _dispatch(self) -> None:
+        for node in self._outgoing.keys() | self._receipts.keys():
+            batch: list[Parcel] = []
+            size = 0
+            for parcel in self._outgoing.pop(node, []):
+                batch.append(parcel)
+                if (size := size + len(parcel.data) + _LABEL_BYTES) >= _BATCH_BYTES:
+                    self._send(node, batch)
+                    batch, size = [], 0
+            if batch or node in self._receipts:
+                self._send(node, batch)
+
+    def _send(self, node: int, parcels: list[Parcel]) -> None:
+        self._sent[node] += 1
+        receipts = self._receipts.pop(node, [])
+        self._mesh.send(
+            node, Consignment(self._generation, self._node, self._sent[node], parcels, receipts)
+        )
+
+    def _settle_departures(self) -> None:
+        """The news comes through the hub, and so may overtake a rank's last parcels."""
+        for _ in range(0 if self._undelivered else len(self._departures)):
+            departed = self._departures.popleft()
+            node = self._node_of[departed.ranks[0]]
+            if self._received[node] < departed.sent.get(self._node, 0):
+                self._departures.append(departed)
+            else:
+                for rank in departed.ranks:
+                    self._segment.note_departure(rank)
