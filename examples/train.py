@@ -3,12 +3,15 @@
     python examples/train.py
     launch -np 16 python examples/train.py
     launch -np 16 --min-np 4 --state-dir state python examples/train.py
+    launch -np 8 python examples/train.py --optimizer adapt-then-combine
 
 The global batch is the same at any number of ranks, so each run learns the same model, up to
-rounding. With --min-np, that holds even if workers are killed on the way.
+rounding. With --min-np, that holds even if workers are killed on the way. With any optimizer but
+allreduce, each rank keeps a model of its own, and averages it with its neighbours'.
 """
 
 import argparse
+from collections.abc import Callable
 
 import torch
 from sklearn.datasets import load_digits
@@ -20,6 +23,14 @@ import shoal.torch as hvd
 from shoal.torch import elastic
 
 TEST_IMAGES = 360
+OPTIMIZERS: dict[str, Callable[[torch.optim.Optimizer, nn.Module], torch.optim.Optimizer]] = {
+    "allreduce": lambda adam, model: hvd.DistributedOptimizer(adam, model.named_parameters()),
+    "adapt-with-combine": hvd.DistributedAdaptWithCombineOptimizer,
+    "adapt-then-combine": hvd.DistributedAdaptThenCombineOptimizer,
+    "win-put": hvd.DistributedWinPutOptimizer,
+    "pull-get": hvd.DistributedPullGetOptimizer,
+    "push-sum": hvd.DistributedPushSumOptimizer,
+}
 
 
 def load_data() -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -49,8 +60,7 @@ def build_model() -> nn.Module:
 def build_state(data: TensorDataset, options: argparse.Namespace) -> elastic.TorchState:
     torch.manual_seed(options.seed)
     model = build_model()
-    adam = torch.optim.Adam(model.parameters())
-    optimizer = hvd.DistributedOptimizer(adam, model.named_parameters())
+    optimizer = OPTIMIZERS[options.optimizer](torch.optim.Adam(model.parameters()), model)
     sampler = elastic.GlobalBatchSampler(data, options.batch_size, seed=options.seed)
     steps = options.epochs * sampler.steps_per_epoch
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, options.lr, total_steps=steps)
@@ -86,6 +96,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch-size", type=int, default=64, help="over all ranks together")
     parser.add_argument("--lr", type=float, default=0.01, help="the peak learning rate")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="allreduce")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if min(options.epochs, options.batch_size) < 1:
@@ -96,6 +107,8 @@ def main() -> None:
     data = TensorDataset(train_images, train_labels)
     state = build_state(data, options)
     train(state, data, options.epochs)
+    if options.optimizer != "allreduce":
+        hvd.allreduce_parameters(state.model.named_parameters())
     if hvd.rank() == 0:
         result = accuracy(state.model, test_images, test_labels)
         print(f"test accuracy: {result:.2%} on {hvd.size()} rank(s)")

@@ -1,19 +1,22 @@
 """What scripts/bench-network runs. It borrows the tests' hosts."""
 
+import contextlib
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from support.network import Lab
+from support.network import Lab, add_hosts
 
 LINK_BYTES_PER_SECOND = 1e9 / 8
 # The least that each of two nodes can send, as a share of the tensor.
 LEAST_SENT = {"allreduce": 1.0, "allgather": 0.5}
+EIGHT_HOSTS = [f"node{number}" for number in range(8)]
 
 
-def measure(lab: Lab, ranks: int, *flags: str) -> list[dict[str, Any]]:
-    where = ["-np", str(2 * ranks), "-H", f"a:{ranks},b:{ranks}"]
+def measure(lab: Lab, hosts: Sequence[str], ranks: int, *flags: str) -> list[dict[str, Any]]:
+    where = ["-np", str(len(hosts) * ranks), "-H", ",".join(f"{host}:{ranks}" for host in hosts)]
     command = lab.on("head", "shoal", "bench", "--json", *where, *flags)
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     results: list[dict[str, Any]] = json.loads(output)["results"]
@@ -32,15 +35,33 @@ def show(setting: str, result: dict[str, Any], is_shaped: bool) -> None:
     print(line, flush=True)
 
 
+def collectives(lab: Lab) -> None:
+    for result in measure(lab, "ab", 1, "--ops=allreduce,nonblocking", "--sizes=4K,1M,64M"):
+        show("2 x 1 ranks, unshaped", result, is_shaped=False)
+    with lab.shaped("a", "1gbit"), lab.shaped("b", "1gbit"):
+        flags = ["--ops=allreduce,allgather", "--sizes=64M", "--rounds=2"]
+        for result in measure(lab, "ab", 4, *flags):
+            show("2 x 4 ranks, 1 Gbit/s", result, is_shaped=True)
+
+
+def gossip(lab: Lab) -> None:
+    with contextlib.ExitStack() as shaping:
+        for host in EIGHT_HOSTS:
+            shaping.enter_context(lab.shaped(host, "100mbit"))
+        for result in measure(lab, EIGHT_HOSTS, 1, "--ops=gossip", "--seconds=8", "--rounds=1"):
+            show("8 x 1 ranks, 100 Mbit/s", result, is_shaped=False)
+
+
 def main() -> None:
+    suites = {suite.__name__: suite for suite in (collectives, gossip)}
+    if not set(sys.argv[1:]) <= suites.keys():
+        sys.exit(f"usage: scripts/bench-network [{' | '.join(suites)}]")
     if reason := Lab.why_unavailable():
         sys.exit(reason)
+    add_hosts(*EIGHT_HOSTS)
     with Lab() as lab:
-        for result in measure(lab, 1, "--ops=allreduce,nonblocking", "--sizes=4K,1M,64M"):
-            show("2 x 1 ranks, unshaped", result, is_shaped=False)
-        with lab.shaped("a", "1gbit"), lab.shaped("b", "1gbit"):
-            for result in measure(lab, 4, "--ops=allreduce,allgather", "--sizes=64M", "--rounds=2"):
-                show("2 x 4 ranks, 1 Gbit/s", result, is_shaped=True)
+        for name in sys.argv[1:] or suites:
+            suites[name](lab)
 
 
 if __name__ == "__main__":

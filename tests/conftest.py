@@ -12,6 +12,8 @@ from support.training import Training
 
 # Jobs call `launch` and `python` by name, as users do.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# Or each of the thousands of processes would compile Shoal anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,3 +46,12 @@ def lab():
 @pytest.fixture
 def training(jobs):
     return Training(jobs)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests on one layout run together, so that its job starts only once."""
+
+    def layout(item):
+        return str(item.callspec.params["layout"]) if "rank_pools" in item.fixturenames else ""
+
+    items.sort(key=layout)

@@ -183,6 +183,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_queue(module);
   shoal::bind_gateway(module);
   shoal::bind_depot(module);
+  shoal::bind_timeline(module);
   shoal::bind_windows(module);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;

@@ -229,11 +229,15 @@ py::object PythonQueue::result_of(Operation& operation) {
 }
 
 py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blocking) {
+  const int64_t handle = next_handle();
+  // A window's own spans cover its requests.
+  if (current_timeline() && operation->request.signature.kind != Kind::kWindow) {
+    operation->trace.emplace(current_timeline(), operation->request, handle);
+  }
   if (blocking) {
     return run(std::move(operation));
   }
   submit(*operation);
-  const int64_t handle = next_handle();
   pending_.emplace(handle, std::move(operation));
   return py::int_(handle);
 }

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "bindings/tracing.h"
 #include "post/messenger.h"
 #include "queue/queue.h"
 #include "transfers/widening.h"
@@ -104,6 +105,7 @@ class PythonQueue {
     std::optional<Messenger::Order> order;
     std::vector<pybind11::object> owners;
     std::unique_ptr<Operation> edges;
+    std::optional<RequestTrace> trace;
   };
   using Operations = std::unordered_map<int64_t, std::unique_ptr<Operation>>;
 

@@ -32,7 +32,8 @@ void mix_backward(DType dtype, std::vector<const std::byte*>& from, std::span<co
   while (bytes > 0) {
     const size_t piece = ((bytes - 1) % kPieceBytes) + 1;
     shift(-static_cast<ptrdiff_t>(piece));
-    kernels().mix({.dtype = dtype, .sources = from, .outputs = to, .bytes = piece, .weights = weights});
+    kernels().mix(
+        {.dtype = dtype, .sources = from, .outputs = to, .bytes = piece, .weights = weights});
     bytes -= piece;
   }
 }

@@ -21,7 +21,7 @@ Parcel* Counter::send(const Label& label, std::span<const Recipient> recipients,
                       std::string_view note, const std::byte* data) {
   const size_t own_bytes = sizeof(Parcel) + (recipients.size() * sizeof(Address)) + note.size();
   const auto place = allocator_.allocate(own_bytes);
-  const auto room = place ? allocator_.allocate(label.bytes) : std::nullopt;
+  const auto room = place ? take_room(label.bytes) : std::nullopt;
   if (!place || !room) {
     if (place) {
       allocator_.release(*place, own_bytes);
@@ -31,7 +31,7 @@ Parcel* Counter::send(const Label& label, std::span<const Recipient> recipients,
   bytes_out_ += own_bytes + label.bytes;
   auto* parcel = new (heaps_ + own_heap_ + *place)
       Parcel{.label = label,
-             .data = own_heap_ + *room,
+             .data = *room,
              .address_count = static_cast<uint32_t>(recipients.size()),
              .note_bytes = static_cast<uint32_t>(note.size())};
   std::ranges::copy(note, parcel->note_start());
@@ -71,8 +71,12 @@ std::span<Address* const> Counter::collect() {
   return collected_;
 }
 
-void Counter::release(Parcel& parcel) const {
+void Counter::release(Parcel& parcel) {
   if (--parcel.readers == 0) {
+    if (parcel.label.bytes == kParcelBytes && rooms_.size() < kRoomsAdopted) {
+      rooms_.push_back(parcel.data);
+      parcel.is_emptied = true;
+    }
     const auto sender = static_cast<int>(offset_of(&parcel) / segment_.geometry().heap_bytes);
     push(segment_.desk(sender).returns, parcel.next, &parcel, sender);
   }
@@ -91,9 +95,23 @@ void Counter::push(std::atomic<uint64_t>& list, uint64_t& next, const void* item
   }
 }
 
+std::optional<uint64_t> Counter::take_room(size_t bytes) {
+  if (bytes == kParcelBytes && !rooms_.empty()) {
+    const uint64_t room = rooms_.back();
+    rooms_.pop_back();
+    return room;
+  }
+  const auto offset = allocator_.allocate(bytes);
+  return offset ? std::optional(own_heap_ + *offset) : std::nullopt;
+}
+
 void Counter::free(Parcel& parcel) {
   bytes_out_ -= parcel.own_bytes() + parcel.label.bytes;
-  allocator_.release(parcel.data - own_heap_, parcel.label.bytes);
+  if (parcel.label.bytes < kParcelBytes) {
+    allocator_.release(parcel.data - own_heap_, parcel.label.bytes);
+  } else if (!parcel.is_emptied) {
+    rooms_.push_back(parcel.data);
+  }
   allocator_.release(offset_of(&parcel) - own_heap_, parcel.own_bytes());
 }
 

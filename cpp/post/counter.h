@@ -28,7 +28,7 @@ class Counter {
   std::span<Address* const> collect();
 
   // Every reader must call this once for each parcel that it has collected.
-  void release(Parcel& parcel) const;
+  void release(Parcel& parcel);
 
   // Frees the parcels that all their readers have released, after showing each to `visit`.
   template <typename Visit>
@@ -57,7 +57,11 @@ class Counter {
   [[nodiscard]] Desk& desk() const { return desk_; }
 
  private:
+  // A reader keeps the room of a full parcel for its own next one, since its cache has those lines.
+  static constexpr size_t kRoomsAdopted = 4;
+
   void push(std::atomic<uint64_t>& list, uint64_t& next, const void* item, int owner) const;
+  std::optional<uint64_t> take_room(size_t bytes);
   void free(Parcel& parcel);
 
   const Segment& segment_;
@@ -67,6 +71,8 @@ class Counter {
   const int doorbell_;
   Desk& desk_;
   StashAllocator allocator_;
+  // Free rooms for full parcels, in any heap of the node.
+  std::vector<uint64_t> rooms_;
   size_t bytes_out_ = 0;
   std::vector<Address*> collected_;
 };

@@ -42,7 +42,11 @@ void short_circuit(Leg& leg, int own_rank) {
 }  // namespace
 
 Errand::Errand(Request& request, std::vector<Leg> legs, const Geometry& geometry, int own_rank)
-    : request_(request), legs_(std::move(legs)), budget_(geometry.post_bytes), keeps_pace_(!geometry.crowded), own_rank_(own_rank) {
+    : request_(request),
+      legs_(std::move(legs)),
+      budget_(geometry.post_bytes),
+      keeps_pace_(!geometry.crowded),
+      own_rank_(own_rank) {
   for (Leg& leg : legs_) {
     if (leg.mode != Leg::Mode::kJoin && leg.inlets.empty()) {
       throw std::invalid_argument("there is nothing to combine");
@@ -181,7 +185,7 @@ bool Errand::receive(Counter& counter) {
   return false;
 }
 
-void Errand::begin_reading(const Counter& counter) {
+void Errand::begin_reading(Counter& counter) {
   const Signature& ours = request_.signature;
   for (const Inlet& inlet : legs_[leg_].inlets) {
     if (const auto& theirs = inlet.message->signature;

@@ -57,7 +57,7 @@ class Errand {
   bool spoil(Counter& counter, Outgoing& message);
   bool send(Counter& counter, bool& is_held_back);
   bool receive(Counter& counter);
-  void begin_reading(const Counter& counter);
+  void begin_reading(Counter& counter);
   void fail(Request::Status status, std::string reason);
   [[nodiscard]] bool has_failed() const { return outcome_ != Request::Status::kDone; }
   [[nodiscard]] bool is_leg_done() const;

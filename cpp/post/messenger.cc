@@ -155,7 +155,9 @@ bool Messenger::advance() {
   const size_t unfinished = entries_.size();
   open_errands();
   while (Entry* entry = next_entry()) {
+    entry->errand.request().note_start();
     const Errand::Step step = entry->errand.step(counter_);
+    entry->errand.request().note_progress();
     if (step == Errand::Step::kMoved) {
       return true;
     }

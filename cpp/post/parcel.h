@@ -58,6 +58,8 @@ struct Parcel {
   uint32_t address_count = 0;
   uint32_t note_bytes = 0;
   std::atomic<uint32_t> readers{0};
+  // Its last reader has kept the room in which the data lay.
+  bool is_emptied = false;
 
   [[nodiscard]] std::span<Address> addresses() {
     return {reinterpret_cast<Address*>(this + 1), address_count};

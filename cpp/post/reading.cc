@@ -18,8 +18,7 @@ namespace {
 
 }  // namespace
 
-Reading::Reading(Leg& leg, Request& request, const Counter& counter)
-    : leg_(leg), counter_(counter) {
+Reading::Reading(Leg& leg, Request& request, Counter& counter) : leg_(leg), counter_(counter) {
   if (leg.mode == Leg::Mode::kJoin) {
     prepare_join(request);
     return;

@@ -13,7 +13,7 @@ namespace shoal {
 class Reading {
  public:
   // Throws Mismatch if the messages' sizes do not fit the output, and std::bad_alloc.
-  Reading(Leg& leg, Request& request, const Counter& counter);
+  Reading(Leg& leg, Request& request, Counter& counter);
 
   // False if it needs parcels that have not come, or would overwrite what has not been sent.
   bool step();
@@ -29,7 +29,7 @@ class Reading {
   void pass(Inlet& inlet, size_t bytes) const;
 
   Leg& leg_;
-  const Counter& counter_;
+  Counter& counter_;
   Reduction reduction_;
   size_t total_bytes_ = 0;
   size_t read_bytes_ = 0;

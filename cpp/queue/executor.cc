@@ -57,6 +57,7 @@ std::optional<Executor::Obstacle> Executor::start_plan() {
 
   const LogRecord& record = segment_.record(position_);
   requests_.look_up(position_, record.plan_length, running_);
+  std::ranges::for_each(running_, &Request::note_start);
   route_ = record.route;
   begin({.segment = segment_,
          .me = static_cast<size_t>(local_rank_),
@@ -138,6 +139,7 @@ void Executor::run_eager(const Plan& plan) {
 
 void Executor::finish_plan(Request::Status status) {
   const size_t length = running_.size();
+  std::ranges::for_each(running_, &Request::note_progress);
   if (is_urgent(route_)) {
     urgent_done_ += length;
   }

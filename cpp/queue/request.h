@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/bell.h"
 #include "base/block.h"
 #include "base/bytes.h"
 #include "kernels/types.h"
@@ -104,9 +105,24 @@ struct Request {
   uint64_t number = 0;
   uint32_t slot = 0;
   std::string failure;
+  // The two times are noted only if this is set.
+  bool is_timed = false;
+  Clock::time_point started_at;
+  Clock::time_point finished_at;
   std::atomic<Status> status{Status::kPending};
 
   [[nodiscard]] bool finished() const { return status.load() != Status::kPending; }
+  // Call these before and after each step that moves its data.
+  void note_start() {
+    if (is_timed && started_at == Clock::time_point()) {
+      started_at = Clock::now();
+    }
+  }
+  void note_progress() {
+    if (is_timed) {
+      finished_at = Clock::now();
+    }
+  }
   void throw_if_failed() const;
   [[nodiscard]] std::string describe() const;
 };

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 _NO_CYCLE = "requests run as soon as they match"
 _HIERARCHICAL = "collectives between nodes are always hierarchical"
 _UNTUNED = "there is nothing to autotune"
-_NO_TIMELINE = "no timeline is written"
 _OWN_CHOICE = "Shoal makes that choice itself"
 
 # Each entry has the spellings, the number of values, and why the flag does nothing.
@@ -22,8 +21,7 @@ _IGNORED: list[tuple[str, int, str]] = [
     ("--autotune-steps-per-sample", 1, _UNTUNED),
     ("--autotune-bayes-opt-max-samples", 1, _UNTUNED),
     ("--autotune-gaussian-process-noise", 1, _UNTUNED),
-    ("--timeline-filename", 1, _NO_TIMELINE),
-    ("--timeline-mark-cycles --no-timeline-mark-cycles", 0, _NO_TIMELINE),
+    ("--timeline-mark-cycles --no-timeline-mark-cycles", 0, _NO_CYCLE),
     ("--mpi-threads-disable --no-mpi-threads-disable", 0, _OWN_CHOICE),
     ("--num-nccl-streams", 1, _OWN_CHOICE),
     ("--thread-affinity", 1, _OWN_CHOICE),

@@ -84,6 +84,12 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     )
     group.add_argument("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     group.add_argument(
+        "--timeline-filename",
+        action=sets_variable("TIMELINE"),
+        metavar="PREFIX",
+        help="each rank writes a Chrome trace to PREFIX<rank>.json",
+    )
+    group.add_argument(
         "--log-level",
         action=sets_variable("LOG_LEVEL"),
         metavar="LEVEL",

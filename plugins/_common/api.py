@@ -19,6 +19,7 @@ from shoal._common.session import (
     size,
     suspend,
 )
+from shoal._common.timeline import timeline_context, timeline_end_activity, timeline_start_activity
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost
 
 __all__ = [
@@ -49,5 +50,8 @@ __all__ = [
     "size",
     "suspend",
     "synchronize",
+    "timeline_context",
+    "timeline_end_activity",
+    "timeline_start_activity",
     "wait",
 ]

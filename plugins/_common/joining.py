@@ -1,7 +1,10 @@
 """`init()`, which joins the job and sets up what its arguments ask for."""
 
-from shoal._common import session
+import os
+
+from shoal._common import session, timeline
 from shoal._gossip import topology
+from shoal.runtime.control.messages import RANK_VARIABLE
 
 
 def init(topology_fn: topology.Recipe | None = None, is_weighted: bool = False) -> None:
@@ -14,4 +17,6 @@ def init(topology_fn: topology.Recipe | None = None, is_weighted: bool = False) 
     if topology_fn is not None and not callable(topology_fn):
         raise TypeError(f"topology_fn must be a function, not {type(topology_fn).__name__}")
     session.init()
+    # In an elastic job, the rank that it started with.
+    timeline.start(session.settings().timeline, int(os.environ.get(RANK_VARIABLE, session.rank())))
     topology.reset(topology_fn, is_weighted)

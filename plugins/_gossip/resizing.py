@@ -92,7 +92,7 @@ class Resizer:
                 _restart(window, is_survivor, has_newcomers=survivors < session.size())
             window.has_mass = window in with_mass
             window.open()
-            window.set_p(p)
+            window.p = p
             if window.keeper:
                 window.keeper.store(window)
 
@@ -131,7 +131,7 @@ def _restore_mass(window: Window, before: tuple[Any, float] | None, survivors: i
     if before:
         share = 1 / survivors
         _assign(window, [(None, 1.0), (before[0], share), (total, -share)])
-        window.set_p(window.p + share * (before[1] - total_p))
+        window.p = window.p + share * (before[1] - total_p)
     total, total_p = _totals(window, takes_part=before is not None)
     if before:
         return window.p
@@ -143,8 +143,7 @@ def _restart(window: Window, is_survivor: bool, has_newcomers: bool) -> None:
     """After a fault some mass is lost, so each rank starts again from its own estimate."""
     if is_survivor and window.p not in (0, 1):
         _assign(window, [(None, 1 / window.p)])
-    if window.last_site:
-        window.set_p(1.0)
+    window.p = 1.0
     if has_newcomers:
         total, count = _totals(window, is_survivor)
         if not is_survivor:

@@ -68,7 +68,6 @@ class Site:
         # The thread that holds each mutex through `win_mutex`, by host and peer.
         self.holders: dict[tuple[int, int], int] = {}
         self._moved = operand if self.is_home(operand.data) else None
-        self.own.ledger.set_p(self.rank, 1.0)
         self.publish(operand.data)
         if not zero_init:
             self.fill(operand.data)

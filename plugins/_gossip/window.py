@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from shoal._common import session
+from shoal._common import session, timeline
 from shoal._common.framework import dtype_name
 from shoal._common.post import Operand
 from shoal._gossip import topology
@@ -22,6 +22,10 @@ _DTYPES = ("float", "bfloat", "complex", "int32", "int64")
 _MOST_IN_FLIGHT = 16
 # Smaller tensors are copied sooner than a thread wakes.
 _BACKGROUND_BYTES = 128 << 10
+
+
+def _spans(action: str) -> list[str]:
+    return [f"ENQUEUE_WIN_{action}", f"WIN_{action}", f"MPI_WIN_{action}", "COMMUNICATE"]
 
 
 class Keeper(Protocol):
@@ -46,9 +50,11 @@ class Window:
         self.keeper: Keeper | None = None
         # Whether it has been used with its associated p, as in push-sum.
         self.has_mass = False
+        self.p = 1.0
         self.last_site: Site | None = None
         self._in_flight: deque[Transfer] = deque()
 
+    @timeline.traced(lambda: ["WIN_CREATE"])
     def open(self) -> None:
         self.last_site = Site(self.name, Operand(self.tensor), self.zero_init)
 
@@ -60,21 +66,13 @@ class Window:
             raise RuntimeError(f"window {self.name!r} is closed until elastic.run has resumed")
         return site
 
-    @property
-    def p(self) -> float:
-        site = self.last_site
-        return site.own.ledger.p(site.rank) if site else 1.0
-
-    def set_p(self, p: float) -> None:
-        assert self.last_site
-        self.last_site.own.ledger.set_p(self.last_site.rank, p)
-
     def put_quickly(self, tensor: Any) -> bool:
         """The plainest put, in a third of the time. False if it takes `send`."""
         site = self.site
         while self._in_flight and self._in_flight[0].poll():
             self._in_flight.popleft()
-        if self._in_flight or not site.as_moved(tensor) or (outlets := site.outlets) is None:
+        is_plain = not self._in_flight and not timeline.is_on and site.as_moved(tensor)
+        if not is_plain or (outlets := site.outlets) is None:
             return False
         site.require_alive()
         for ledger, buffer in outlets:
@@ -82,6 +80,7 @@ class Window:
             ledger.count_version(site.rank)
         return True
 
+    @timeline.traced(lambda _, adds, *__, **___: _spans("ACCUMULATE" if adds else "PUT"))
     def send(
         self,
         tensor: Any,
@@ -121,11 +120,12 @@ class Window:
         self._copy(transfer, site, weights, copy_to, [Lock.MUTEX] * is_guarded, blocking)
         if p is not None:
             self.has_mass = True
-            self.set_p(p * kept)
+            self.p = p * kept
         if kept != 1:
             transfer.conclude = lambda: self._scale(site, operand, kept)
         return transfer
 
+    @timeline.traced(lambda *_, **__: _spans("GET"))
     def get(self, src_weights: Any, is_guarded: bool, blocking: bool) -> Transfer:
         site = self.site
         given = site.sources if src_weights is None else src_weights
@@ -147,6 +147,7 @@ class Window:
         transfer.conclude = count_versions
         return transfer
 
+    @timeline.traced(lambda *_, **__: ["WIN_SYNC_COMPUTE_AVERAGE", "COMPUTE_AVERAGE"])
     def update(
         self,
         self_weight: Any,
@@ -187,7 +188,7 @@ class Window:
         _core.mix(site.dtype, sources, [own, *weights.values()], outputs)
         if with_p:
             self.has_mass = True
-            self.set_p(own * self.p + sum(w * ledger.p(peer) for peer, w in weights.items()))
+            self.p = own * self.p + sum(w * ledger.p(peer) for peer, w in weights.items())
         for peer in weights if reset else ():
             site.clear(peer)
             if with_p:

@@ -203,11 +203,12 @@ def win_associated_p(name: str) -> float:
 def free(windows: list[Window]) -> None:
     for window in windows:
         window.settle()
-    if any(window.last_site for window in windows):
+    if is_collective := any(window.last_site for window in windows):
         allgather_object(None, "win_free")
-        _retired.clear()
     for window in windows:
         drop(window)
+    if is_collective:
+        _retired.clear()
 
 
 def drop(window: Window) -> None:

@@ -57,6 +57,8 @@ class Settings(msgspec.Struct, frozen=True):
     preemption_endpoint: str = ""
     # The modules that workers are forked with.
     preload: tuple[str, ...] = ()
+    # Each rank writes a trace to this, followed by its number and ".json".
+    timeline: str = ""
 
     @property
     def is_on_loopback(self) -> bool:
@@ -115,6 +117,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
     "PRELOAD": ("preload", _words),
+    "TIMELINE": ("timeline", str),
 }
 
 
@@ -123,6 +126,8 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     fields = {}
     for prefix in reversed(PREFIXES):
         for suffix, (field, parse) in _VARIABLES.items():
+            if prefix + suffix == "HOROVOD_TIMELINE":
+                continue  # It names one file in another form, and is no prefix.
             if text := environment.get(prefix + suffix, "").strip():
                 try:
                     fields[field] = parse(text)

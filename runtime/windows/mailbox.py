@@ -16,7 +16,7 @@ class Plot(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Mailbox:
-    """A ledger, and a buffer for each in-neighbour. The host's own account holds its p."""
+    """A ledger, and a buffer for each in-neighbour."""
 
     def __init__(self, memory: _core.Mapping, ranks: int, dtype: str, tensor_bytes: int) -> None:
         self.memory = memory

@@ -29,7 +29,7 @@ def test_the_table(jobs):
     assert "200 x 4 KiB" in table
 
 
-@pytest.mark.parametrize("operation", ["allreduce", "broadcast", "allgather", "train"])
+@pytest.mark.parametrize("operation", ["allreduce", "broadcast", "allgather", "neighbor", "train"])
 def test_a_wrong_result_is_caught(operation):
     class Idle:
         rank, size = 1, 2
@@ -37,9 +37,9 @@ def test_a_wrong_result_is_caught(operation):
         def allreduce(self, tensor):
             return lambda: torch.cat([tensor, tensor])
 
-        broadcast = allgather = allreduce
+        broadcast = allgather = neighbor = allreduce
 
-        def distribute(self, model, optimizer):
+        def distribute(self, model, optimizer, how):
             return model, optimizer
 
     with pytest.raises(RuntimeError, match="wrong result"):

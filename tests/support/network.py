@@ -21,8 +21,17 @@ from support.jobs import wait_until
 SSHD = "/usr/sbin/sshd"
 # Each host's link has another name. "locked" wants a password, and "bare" lacks Shoal.
 LINKS = {"a": "eth0", "b": "ens5", "c": "enp1s0", "locked": "eth0", "bare": "eth0", "mute": "eth0"}
-ADDRESSES = {name: f"10.213.0.{number}" for number, name in enumerate(["head", *LINKS], 1)}
-IPV6 = {name: f"fd00:213::{number}" for number, name in enumerate(ADDRESSES, 1)}
+ADDRESSES, IPV6 = {}, {}
+
+
+def add_hosts(*names):
+    """Call this before making a Lab."""
+    LINKS.update(dict.fromkeys(names, "eth0"))
+    for number, name in enumerate(["head", *LINKS], 1):
+        ADDRESSES[name], IPV6[name] = f"10.213.0.{number}", f"fd00:213::{number}"
+
+
+add_hosts()
 
 
 def run(*command, **options):

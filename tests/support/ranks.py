@@ -12,8 +12,8 @@ import pytest
 
 from support.jobs import CHECKOUT, Job
 
-TIMEOUT = 150
-MAX_RANKS = 40
+TIMEOUT = int(os.environ.get("T", 150))
+MAX_RANKS = 16
 
 
 def on_ranks(*layouts):
@@ -48,7 +48,7 @@ class Pool:
         size = sum(slots)
         where = ["-np", str(size)] if engine == "mpi" else ["-H", logical_nodes(slots)]
         address = f"shoal-test-{os.getpid()}-{layout}"
-        where += [] if engine == "mpi" else ["--preload=torch,pytest"]
+        where += [] if engine == "mpi" else ["--preload=torch,torch._dynamo,networkx,pytest"]
         command = ["launch", *where, sys.executable, "-m", "support.ranks", address]
         variables = {"PYTHONPATH": str(CHECKOUT / "tests"), "SHOAL_ENGINE": engine}
         with socket.create_server("\0" + address, family=socket.AF_UNIX) as server:

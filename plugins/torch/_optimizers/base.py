@@ -2,14 +2,16 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import session
+from shoal._common import session, timeline
 from shoal.torch._optimizers.hooks import ParameterHook, Strategy, finish_all
+from shoal.torch._optimizers.tracing import PassTracer
 
 W = TypeVar("W", bound="Wrapper")
 Models = nn.Module | Iterable[nn.Module]
@@ -23,7 +25,11 @@ SYNCHRONIZE_FIRST = (
 class Wrapper(Optimizer):
     @classmethod
     def around(
-        cls: type[W], optimizer: Optimizer, names: dict[Tensor, str], strategy: Strategy
+        cls: type[W],
+        optimizer: Optimizer,
+        names: dict[Tensor, str],
+        strategy: Strategy,
+        models: Iterable[nn.Module] = (),
     ) -> W:
         """An optimizer of the same class that shares the given one's parameter groups and state."""
         base = type(optimizer)
@@ -34,10 +40,20 @@ class Wrapper(Optimizer):
         vars(wrapper).update(
             {key: value for key, value in vars(optimizer).items() if key != "step"}
         )
-        wrapper._adopt(optimizer, names, strategy)
+        wrapper._adopt(optimizer, names, strategy, models)
+        wrapper._hook_new_parameters()
+        wrapper.turn_on_timeline()
         return wrapper
 
-    def _adopt(self, optimizer: Optimizer, names: dict[Tensor, str], strategy: Strategy) -> None:
+    def _adopt(
+        self,
+        optimizer: Optimizer,
+        names: dict[Tensor, str],
+        strategy: Strategy,
+        models: Iterable[nn.Module],
+    ) -> None:
+        self._models = [weakref.ref(each) for each in models]
+        self._tracer: PassTracer | None = None
         self._wrapped = optimizer
         self._parameter_names = names
         self._strategy = strategy
@@ -57,6 +73,16 @@ class Wrapper(Optimizer):
             yield
         finally:
             self._skipping = earlier
+
+    def turn_on_timeline(self) -> None:
+        """Shows each parameter's passes, if the job writes a timeline. It is on at the start."""
+        if timeline.is_on and not self._tracer:
+            self._tracer = PassTracer([model for each in self._models if (model := each())])
+
+    def turn_off_timeline(self) -> None:
+        if self._tracer:
+            self._tracer.remove()
+            self._tracer = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._finish_communication()

@@ -61,9 +61,7 @@ class Gossiping(Wrapper):
     @classmethod
     def over(cls, optimizer: Optimizer, model: Models, strategy: Gossip[Any]) -> Self:
         models, names = base.read_models(optimizer, model)
-        wrapper = cls.around(optimizer, names, strategy)
-        wrapper._follow(models)
-        return wrapper
+        return cls.around(optimizer, names, strategy, models)
 
     @property
     def schedule(self) -> Any:
@@ -109,21 +107,16 @@ class Gossiping(Wrapper):
         finally:
             strategy.is_counting = was_counting
 
-    def _follow(self, models: list[nn.Module]) -> None:
-        self._models = [weakref.ref(each) for each in models]
-        self._owners: dict[Tensor, weakref.ref[nn.Module]] = {}
-        self._hook_new_parameters()
-
     def _hook(self, parameter: Tensor, name: str) -> None:
-        if parameter not in self._owners:
+        owners: dict[Tensor, weakref.ref[nn.Module]] = vars(self).setdefault("_owners", {})
+        if parameter not in owners:
             for reference in reversed(self._models):
                 model = reference()
-                self._owners |= dict.fromkeys(model.parameters() if model else (), reference)
-        model = self._owners[parameter]() if parameter in self._owners else None
+                owners |= dict.fromkeys(model.parameters() if model else (), reference)
+        model = owners[parameter]() if parameter in owners else None
         if model is None:
-            raise ValueError(
-                f"the model lacks an optimized parameter of shape {tuple(parameter.shape)}"
-            )
+            shape = tuple(parameter.shape)
+            raise ValueError(f"the model lacks an optimized parameter of shape {shape}")
         super()._hook(parameter, name)
         self._hooks[parameter].follow(model)
 

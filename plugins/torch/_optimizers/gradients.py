@@ -110,11 +110,9 @@ class Reducing(Wrapper):
         self._refuse_while_reducing("GradScaler.step() was called")
         return bool(vars(self).get("_step_supports_amp_scaling"))
 
-    def _adopt(self, optimizer: Optimizer, names: dict[Tensor, str], strategy: Strategy) -> None:
-        super()._adopt(optimizer, names, strategy)
-        self._hook_new_parameters()
-        if base.has_peers():
-            split_compiled_backward()
+    def _hook(self, parameter: Tensor, name: str) -> None:
+        super()._hook(parameter, name)
+        split_compiled_backward()
 
     def _expect_micro_batches(self, count: int) -> None:
         self._strategy.passes_per_step = max(1, count)
@@ -180,8 +178,10 @@ def DistributedGradientAllreduceOptimizer(
         else backward_passes_per_step
     )
     passes = base.checked_passes(given, "num_steps_per_communication")
-    _, names = base.read_models(optimizer, model)
-    return Reducing.around(optimizer, names, _MeanOfCopies(passes, Compression.none, Average, 1.0))
+    models, names = base.read_models(optimizer, model)
+    return Reducing.around(
+        optimizer, names, _MeanOfCopies(passes, Compression.none, Average, 1.0), models
+    )
 
 
 def _dense_gradient(parameter: Tensor, name: str) -> Tensor:
