@@ -12,7 +12,7 @@ import pytest
 
 from support.jobs import CHECKOUT, Job
 
-TIMEOUT = int(os.environ.get("T", 150))
+TIMEOUT = 150
 MAX_RANKS = 16
 
 
