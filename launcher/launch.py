@@ -22,6 +22,7 @@ from shoal.launcher.spec import JobSpec, OutputSpec
 from shoal.launcher.starters import SshOptions
 from shoal.runtime import _core
 from shoal.runtime.control.settings import Settings, read_settings
+from shoal.runtime.daemon.environment import compat_variables
 from shoal.runtime.daemon.forks import split_python_command
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -166,6 +167,7 @@ def _become_mpirun(
     if reason := mpirun.why_unavailable():
         raise ValueError(f"cannot use MPI: {reason}")
     environment = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | environment
+    environment |= compat_variables(environment)
     interfaces = read_settings(environment).interfaces
     words = mpirun.command_for(placed, environment, ssh, interfaces, arguments.mpi_args or [])
     words += ["--prefix", arguments.prefix] if arguments.prefix else []

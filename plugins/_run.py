@@ -1,4 +1,4 @@
-"""`shoal.run`. Importing `shoal` imports this, so it stays light."""
+"""`shoal.run`, which starts a job from Python."""
 
 import os
 import pickle

@@ -10,6 +10,7 @@
 #include "bindings/tensor_view.h"
 #include "gateway/gateway.h"
 #include "kernels/kernels.h"
+#include "queue/vacancies.h"
 
 namespace py = pybind11;
 
@@ -58,7 +59,17 @@ py::tuple announcement(const Matched& matched) {
   return py::make_tuple(key_bytes(matched.key), matched.what, matched.properties,
                         static_cast<int>(summary.route), static_cast<int>(summary.kind),
                         info(summary.dtype).name, static_cast<int>(summary.op), matched.bytes,
-                        matched.rows, py::bytes(matched.payload));
+                        matched.rows, py::bytes(matched.payload), py::bytes(matched.submission));
+}
+
+void show_vacancy(const Gateway& gateway, std::string_view key, std::string_view submission) {
+  Vacancy vacancy;
+  if (key.size() != sizeof vacancy.key || submission.size() != sizeof vacancy.submission) {
+    throw std::invalid_argument("another node runs a different version of Shoal");
+  }
+  key.copy(reinterpret_cast<char*>(&vacancy.key), key.size());
+  submission.copy(reinterpret_cast<char*>(&vacancy.submission), submission.size());
+  open_vacancy(gateway.segment(), vacancy);
 }
 
 }  // namespace
@@ -81,6 +92,7 @@ void bind_gateway(py::module_& module) {
   py::class_<Gateway>(module, "Gateway", py::buffer_protocol())
       .def(py::init([](int descriptor) { return Gateway(std::make_shared<Segment>(descriptor)); }))
       .def("take_matched", &Gateway::take_matched, Released())
+      .def("open_vacancy", show_vacancy, Released())
       .def("append", append, Released())
       .def("wait_until_run", &Gateway::wait_until_run, Released())
       .def_buffer([](const Gateway& gateway) {

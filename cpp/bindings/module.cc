@@ -114,7 +114,10 @@ void bind_queue(const py::module_& module) {
       .value("NEIGHBOR_ALLGATHER", Kind::kNeighborAllgather)
       .value("HIERARCHICAL_NEIGHBOR_ALLREDUCE", Kind::kHierarchicalNeighborAllreduce)
       .value("PAIR_GOSSIP", Kind::kPairGossip)
-      .value("WINDOW", Kind::kWindow);
+      .value("WINDOW", Kind::kWindow)
+      .value("ALLTOALL", Kind::kAlltoall)
+      .value("REDUCESCATTER", Kind::kReducescatter)
+      .value("SEND", Kind::kSend);
 
   py::class_<Gathered>(module, "Gathered", py::buffer_protocol())
       .def(py::init([](size_t bytes, size_t rows) {
@@ -131,6 +134,16 @@ void bind_queue(const py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(gathered.block.data()),
                                static_cast<py::ssize_t>(gathered.block.size()));
       });
+
+  py::class_<Vacancy>(module, "Vacancy").def("for_engine", [](const Vacancy& vacancy) {
+    const Submission& theirs = vacancy.submission;
+    const Signature& signature = theirs.signature;
+    const std::tuple work(signature.alias.view(), theirs.tensor_bytes,
+                          static_cast<int>(signature.op));
+    const bool is_wanted =
+        theirs.summary.route == Route::kDelegated && signature.kind == Kind::kAllreduce;
+    return is_wanted ? std::optional(work) : std::nullopt;
+  });
 
   py::class_<PythonQueue>(module, "Queue")
       .def(py::init<int, int, int, int>())
@@ -164,8 +177,14 @@ void bind_queue(const py::module_& module) {
                                {name, alias, finish, blocking});
            })
       .def(
-          "next_delegated", [](PythonQueue& queue) { return queue.outbox().take(); },
+          "next_delegated", [](PythonQueue& queue) { return queue.queue().outbox().take(); },
           py::call_guard<py::gil_scoped_release>())
+      .def("count_join", [](PythonQueue& queue) { return queue.queue().count_join(); })
+      .def("vacancies",
+           [](PythonQueue& queue, uint64_t joins) { return queue.queue().vacancies(joins); })
+      .def("senders", &PythonQueue::senders)
+      .def("fill", &PythonQueue::fill)
+      .def("is_idle", [](PythonQueue& queue) { return queue.queue().is_idle(); })
       .def("barrier", &PythonQueue::barrier)
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)

@@ -42,7 +42,8 @@ ReduceOp op_of(int number) {
 // Returns allgather's rows, of which a scalar counts as one.
 size_t set_shape(Signature& signature, std::span<const int64_t> shape) {
   size_t rows = 0;
-  if (signature.kind == Kind::kAllgather || signature.kind == Kind::kNeighborAllgather) {
+  if (signature.kind == Kind::kAllgather || signature.kind == Kind::kNeighborAllgather ||
+      signature.kind == Kind::kAlltoall) {
     rows = shape.empty() ? 1 : static_cast<size_t>(shape.front());
     shape = shape.subspan(shape.empty() ? 0 : 1);
     signature.shape.append(Shape::kAny);
@@ -105,6 +106,17 @@ py::object PythonQueue::delegate(const Delegation& delegation, const Call& call)
   return start(std::move(operation), call.blocking);
 }
 
+py::object PythonQueue::fill(const Vacancy& vacancy, std::optional<uint64_t> ticket,
+                             py::handle finish) {
+  auto operation = begin(Kind::kJoin, {py::none(), py::none(), finish, false});
+  Request& request = operation->request;
+  stand_in(request, vacancy);
+  request.ticket = ticket;
+  operation->zeros.resize(ticket ? 0 : request.bytes);
+  request.input = request.output = operation->zeros.data();
+  return start(std::move(operation), false);
+}
+
 py::object PythonQueue::post(const Posting& posting, const Call& call) {
   auto operation = begin(posting.kind, call);
   Signature& signature = operation->request.signature;
@@ -124,8 +136,8 @@ py::object PythonQueue::post(const Posting& posting, const Call& call) {
   operation->gathers = order.legs.back().output == nullptr;
   operation->result = posting.legs[py::int_(-1)][py::int_(3)];
   if (!posting.edges.is_none()) {
-    const py::object name = call.name.is_none() ? py::object(py::none())
-                                                : py::str("the neighbours in {}").format(call.name);
+    const py::object name =
+        call.name.is_none() ? py::object(py::none()) : py::str("the peers in {}").format(call.name);
     operation->edges = describe(Kind::kAllgather, posting.edges, py::none(),
                                 {name, py::none(), py::none(), false});
     order.edges = &operation->edges->request;

@@ -67,7 +67,11 @@ class PythonQueue {
     uint64_t ticket;
   };
   pybind11::object delegate(const Delegation& delegation, const Call& call);
-  [[nodiscard]] Outbox& outbox() { return queue_.outbox(); }
+
+  // Adds zeros to the request, or with a ticket leaves that to an engine. Returns a handle.
+  pybind11::object fill(const Vacancy& vacancy, std::optional<uint64_t> ticket,
+                        pybind11::handle finish);
+  [[nodiscard]] Queue& queue() { return queue_; }
 
   // A request that travels by post.
   struct Posting {
@@ -85,6 +89,8 @@ class PythonQueue {
   };
   pybind11::object post(const Posting& posting, const Call& call);
 
+  std::vector<int> senders(std::string_view channel) { return messenger().senders(channel); }
+
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
   pybind11::object wait(int64_t handle);
@@ -100,6 +106,7 @@ class PythonQueue {
     pybind11::object result;
     pybind11::object finish;
     std::optional<Widening> widening;
+    std::vector<std::byte> zeros;
     bool gathers = false;
     // Only for the post. The order is used up at the start.
     std::optional<Messenger::Order> order;

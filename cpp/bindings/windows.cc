@@ -18,25 +18,6 @@ namespace {
 
 // Below this, letting go of the GIL costs more than the arithmetic.
 constexpr size_t kQuickBytes = 64 * kKiB;
-constexpr size_t kPieceBytes = 128 * kKiB;
-
-// A put has usually just run through the same memory forward, and the next will again. Going the
-// other way starts with what is still in the cache, and leaves there what is wanted next.
-void mix_backward(DType dtype, std::vector<const std::byte*>& from, std::span<const double> weights,
-                  std::vector<std::byte*>& to, size_t bytes) {
-  const auto shift = [&](ptrdiff_t distance) {
-    std::ranges::for_each(from, [&](auto& each) { each += distance; });
-    std::ranges::for_each(to, [&](auto& each) { each += distance; });
-  };
-  shift(static_cast<ptrdiff_t>(bytes));
-  while (bytes > 0) {
-    const size_t piece = ((bytes - 1) % kPieceBytes) + 1;
-    shift(-static_cast<ptrdiff_t>(piece));
-    kernels().mix(
-        {.dtype = dtype, .sources = from, .outputs = to, .bytes = piece, .weights = weights});
-    bytes -= piece;
-  }
-}
 
 // Each output becomes the weighted sum of the sources, as elements of the named dtype.
 void mix(std::string_view dtype, const py::list& sources, const std::vector<double>& weights,
@@ -65,7 +46,8 @@ void mix(std::string_view dtype, const py::list& sources, const std::vector<doub
   if (from.size() == 1 && to.size() == 1 && weights[0] == 1 && bytes > 0) {
     std::memmove(to[0], from[0], bytes);
   } else {
-    mix_backward(known, from, weights, to, bytes);
+    kernels().mix(
+        {.dtype = known, .sources = from, .outputs = to, .bytes = bytes, .weights = weights});
   }
 }
 

@@ -45,6 +45,7 @@ void Gateway::describe(Matched& matched) const {
   const Submission& first = segment_->submission(0, matched.parts[0].slot);
   matched.what = shoal::describe(first);
   matched.properties = properties_of(first.signature);
+  matched.submission.assign(reinterpret_cast<const char*>(&first), sizeof first);
   matched.result_bytes = first.tensor_bytes;
   if (matched.summary.route == Route::kMismatch) {
     matched.payload = describe_mismatch(*segment_, matched.parts);

@@ -20,6 +20,8 @@ struct Matched {
   Summary summary;
   std::string what;
   Properties properties;
+  // A Submission as it lies in memory, for a node whose ranks have all joined.
+  std::string submission;
   // What the node sends: one tensor's worth for an allreduce, and otherwise its ranks' inputs
   // joined.
   size_t bytes = 0;

@@ -96,7 +96,9 @@ class Loop {
     const size_t rest = reduction.bytes % kTileBytes;
     const size_t whole = reduction.bytes - rest;
     // With no test of the factors inside the loop, the tiles stay in registers.
-    if (kMixes || !loop.prescale_.changes()) {
+    if (loop.weigh_pair(whole)) {
+      // That was the commonest case, which needs no loop over the sources.
+    } else if (kMixes || !loop.prescale_.changes()) {
       for (size_t offset = 0; offset < whole; offset += kTileBytes) {
         loop.template reduce_tile<false, false>(offset, kTileBytes);
       }
@@ -130,6 +132,27 @@ class Loop {
         value = by(value);
       }
     }
+  }
+
+  [[nodiscard]] bool weigh_pair(size_t bytes) const {
+    if constexpr (std::is_same_v<Op, Weigh> && std::is_same_v<Value, typename Format::Stored>) {
+      if (sources_.size() == 2 && outputs_.size() == 1) {
+        const std::array from{sources_[0], sources_[1]};
+        const std::array weights{static_cast<Value>(weights_[0]), static_cast<Value>(weights_[1])};
+        std::byte* const to = outputs_[0];
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC ivdep
+#pragma GCC unroll 4
+#endif
+        for (size_t i = 0; i < bytes / sizeof(Value); ++i) {
+          formats::write(to, i,
+                         (formats::read<Value>(from[0], i) * weights[0]) +
+                             (formats::read<Value>(from[1], i) * weights[1]));
+        }
+        return true;
+      }
+    }
+    return false;
   }
 
   // The last, short tile is padded, so that every loop has a fixed length.

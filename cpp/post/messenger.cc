@@ -48,6 +48,21 @@ Messenger::Messenger(Queue& queue, int local_rank, int doorbell)
 
 Messenger::~Messenger() { leave(); }
 
+std::vector<int> Messenger::senders(std::string_view channel) {
+  const std::scoped_lock lock(mutex_);
+  if (segment_.is_broken() || !lost_because_.empty()) {
+    throw PeerLost("nothing can be received: " + segment_.abort_reason());
+  }
+  take_in_parcels();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < segment_.geometry().job_ranks; ++rank) {
+    if (sorter_.holds(Digest{}.add(channel), rank)) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
 void Messenger::submit(Request& request, Order order) {
   const Caller caller(*this);
   enqueue(request, std::move(order));
@@ -109,7 +124,7 @@ void Messenger::enqueue(Request& request, Order order) {
   if (request.name) {
     names_.insert(request.key);
   } else if (order.edges != nullptr) {
-    request.key.add(++checked_);
+    request.key.add(order.edges->number);
   }
   serials_ += entry.errand.message_count() + 1;
   ++in_flight_;
@@ -224,7 +239,7 @@ Request::Status Messenger::check_edges(Entry& entry) {
   --unchecked_;
   Request& request = entry.errand.request();
   if (edges.status.load() != Request::Status::kDone) {
-    request.failure = edges.failure;
+    request.failure = request.describe() + " cannot start: " + edges.failure;
     return edges.status.load();
   }
   const auto* gathered = reinterpret_cast<const Edge*>(edges.gathered.data());

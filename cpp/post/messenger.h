@@ -44,6 +44,9 @@ class Messenger {
   Messenger(Messenger&&) = delete;
   Messenger& operator=(Messenger&&) = delete;
 
+  // The ranks from which an unnamed message on the channel waits to be received.
+  std::vector<int> senders(std::string_view channel);
+
   // These four are as the queue's.
   void submit(Request& request, Order order);
   bool poll(const Request& request);
@@ -101,7 +104,6 @@ class Messenger {
   std::deque<uint64_t> held_back_;
   std::unordered_set<Digest, Digest::Hash> names_;
   uint64_t serials_ = 1;
-  uint64_t checked_ = 0;
   bool is_wait_published_ = false;
   std::string lost_because_;
 

@@ -47,6 +47,11 @@ Errand* Sorter::sort(const Address& address) {
   return message->reader;
 }
 
+bool Sorter::holds(Digest key, int source) const {
+  const auto entry = unpaired_.find(key.add(source));
+  return entry != unpaired_.end() && entry->second.front()->is_open;
+}
+
 std::shared_ptr<Incoming> Sorter::pair_up(Digest key, int source, bool is_opener) {
   const auto entry = unpaired_.try_emplace(key.add(source)).first;
   auto& waiting = entry->second;

@@ -42,6 +42,9 @@ class Sorter {
   // Returns the errand that waits for the parcel, if there is one.
   Errand* sort(const Address& address);
 
+  // Whether such a message has arrived that nobody expects yet.
+  [[nodiscard]] bool holds(Digest key, int source) const;
+
  private:
   std::shared_ptr<Incoming> pair_up(Digest key, int source, bool is_opener);
 

@@ -29,6 +29,21 @@ const Match* MatchTable::arrive(const Digest& key, int local_rank, Part part) {
   return &match;
 }
 
+const Match* MatchTable::open(const Digest& key) {
+  for (uint32_t at = header_.first_matched; at != kNone; at = segment_.match(at).next) {
+    if (segment_.match(at).key == key) {
+      return nullptr;
+    }
+  }
+  uint32_t& link = find(key);
+  if (link != kNone) {
+    return nullptr;
+  }
+  link = allocate(key);
+  ++header_.unmatched;
+  return &segment_.match(link);
+}
+
 bool MatchTable::withdraw(const Digest& key, int local_rank) {
   uint32_t& link = find(key);
   if (link == kNone) {

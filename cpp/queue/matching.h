@@ -19,6 +19,9 @@ class MatchTable {
   // Returns the request if this was the last rank missing. Throws QueueFull.
   const Match* arrive(const Digest& key, int local_rank, Part part);
 
+  // Adds a request that no rank has submitted. Null if the key is here already, matched or not.
+  const Match* open(const Digest& key);
+
   // Takes a submission back. False if it has matched already.
   bool withdraw(const Digest& key, int local_rank);
 

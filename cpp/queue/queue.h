@@ -10,6 +10,7 @@
 #include "queue/outbox.h"
 #include "queue/request.h"
 #include "queue/request_table.h"
+#include "queue/vacancies.h"
 #include "segment/segment.h"
 
 namespace shoal {
@@ -44,6 +45,16 @@ class Queue {
 
   // Takes back a request that not every rank has submitted yet. False if it is too late.
   bool withdraw(Request& request);
+
+  // These three serve `join`. Vacancies are those from before the call that gave `joins`.
+  uint64_t count_join() { return requests_.count_join(); }
+  [[nodiscard]] std::vector<Vacancy> vacancies(uint64_t joins) const {
+    return find_vacancies(segment_, local_rank_, joins);
+  }
+  bool is_idle() {
+    run_eager_plans();
+    return requests_.in_flight() == 0;
+  }
 
   // Aborts the generation and finishes every request. Calling it again is harmless.
   void leave();

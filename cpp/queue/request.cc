@@ -26,7 +26,11 @@ std::string_view name_of(Kind kind) {
                               "neighbor_allgather",
                               "hierarchical_neighbor_allreduce",
                               "pair_gossip",
-                              "window transfer"};
+                              "window transfer",
+                              "alltoall",
+                              "reducescatter",
+                              "send",
+                              "join"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

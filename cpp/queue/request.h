@@ -28,6 +28,11 @@ enum class Kind : uint8_t {
   kHierarchicalNeighborAllreduce,
   kPairGossip,
   kWindow,
+  kAlltoall,
+  kReducescatter,
+  kSend,
+  // What a rank that has joined makes of a request that it cannot take part in.
+  kJoin,
 };
 
 std::string_view name_of(Kind kind);
@@ -95,6 +100,8 @@ struct Request {
   // Set on a delegated request, which has no memory here. It finishes once it has been ordered, and
   // the ticket then comes out of the Outbox.
   std::optional<uint64_t> ticket;
+  // If so, its key and number are another rank's.
+  bool is_stand_in = false;
 
   Block gathered;
   size_t gathered_rows = 0;

@@ -1,5 +1,6 @@
 #include "queue/request_table.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -33,8 +34,12 @@ Part RequestTable::admit(Request& request) {
   if (in_flight_ >= geometry.max_in_flight) {
     throw QueueFull::of_rank(in_flight_);
   }
-  request.number = request.name ? 0 : ++counter_for(request);
-  request.key = key_of(request);
+  if (request.is_stand_in) {
+    counter_for(request) = std::max(counter_for(request), request.number);
+  } else {
+    request.number = request.name ? 0 : ++counter_for(request);
+    request.key = key_of(request);
+  }
   if (request.name && !names_.insert(request.key).second) {
     throw name_in_flight(request);
   }
@@ -68,6 +73,7 @@ void RequestTable::publish(const Request& request, size_t sent_bytes, bool eager
   submission.tensor_bytes = request.bytes;
   submission.rows = request.rows;
   submission.number = request.number;
+  submission.joins = request.is_stand_in ? joins_ - 1 : joins_;
   submission.named = request.name.has_value();
   submission.signature = signature;
   if (request.name) {
@@ -121,6 +127,16 @@ void RequestTable::abort_all(const std::string& reason) {
       request->status.store(Request::Status::kAborted, std::memory_order_release);
     }
   }
+}
+
+uint64_t RequestTable::count_join() {
+  const std::scoped_lock lock(mutex_);
+  return ++joins_;
+}
+
+size_t RequestTable::in_flight() {
+  const std::scoped_lock lock(mutex_);
+  return in_flight_;
 }
 
 uint64_t& RequestTable::counter_for(const Request& request) {

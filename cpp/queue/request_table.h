@@ -36,6 +36,10 @@ class RequestTable {
 
   void abort_all(const std::string& reason);
 
+  // Returns how often this rank has now called `join`.
+  uint64_t count_join();
+  size_t in_flight();
+
  private:
   struct Slot {
     Request* request = nullptr;
@@ -66,6 +70,7 @@ class RequestTable {
   size_t in_flight_ = 0;
   uint64_t unnamed_ = 0;
   uint64_t barriers_ = 0;
+  uint64_t joins_ = 0;
 };
 
 }  // namespace shoal

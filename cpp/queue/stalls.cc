@@ -54,7 +54,9 @@ std::vector<Holdup> find_holdups(const Segment& segment) {
   const NodeLock lock(segment, NodeLock::kDaemon, Clock::now() + std::chrono::milliseconds(50));
   if (lock.held()) {
     MatchTable(segment, lock).for_each_unmatched([&](Match& match) {
-      holdups.push_back(unmatched_request(segment, match));
+      if (match.arrived > 0) {
+        holdups.push_back(unmatched_request(segment, match));
+      }
     });
   } else if (const auto holder = static_cast<int>(segment.header().lock.load());
              holder > 0 && holder <= segment.ranks()) {

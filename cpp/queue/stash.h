@@ -26,6 +26,8 @@ class StashAllocator {
       used_ = 0;
     }
     if (spare.empty()) {
+      // A copy between different places in a page is slower.
+      used_ = size >= kAlignedFrom ? round_up(used_, 4 * kKiB) : used_;
       if (used_ + size > capacity_) {
         return std::nullopt;
       }
@@ -44,6 +46,8 @@ class StashAllocator {
   }
 
  private:
+  static constexpr size_t kAlignedFrom = 64 * kKiB;
+
   static size_t size_class(size_t bytes) { return std::bit_width(std::max(bytes, kCacheLine) - 1); }
 
   size_t capacity_;

@@ -108,6 +108,7 @@ struct alignas(kCacheLine) Submission {
   uint64_t tensor_bytes = 0;
   uint64_t rows = 0;
   uint64_t number = 0;
+  uint64_t joins = 0;  // How often its rank had called `join`.
   bool named = false;
   Signature signature;
   FixedText<190> name;

@@ -16,7 +16,7 @@ namespace shoal {
 namespace {
 
 // Raise the last byte with any change to layout.h, so that mixed installations refuse each other.
-constexpr uint64_t kFormat = 0x53484F414C000002;
+constexpr uint64_t kFormat = 0x53484F414C000003;
 // The largest that Linux uses, so that the heaps can be mapped apart anywhere.
 constexpr size_t kLargestPage = 64 * kKiB;
 constexpr size_t kPage = 4 * kKiB;
@@ -91,7 +91,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   chunks = reserve(ranks * kChunksPerRank * geometry.chunk_bytes);
   exchange = reserve(geometry.exchange_bytes);
   matches = reserve(geometry.slots() * match_stride);
-  submissions = reserve(ranks * geometry.slots() * sizeof(Submission));
+  submissions = reserve((ranks + 1) * geometry.slots() * sizeof(Submission));
   stashes = reserve(ranks * geometry.stash_bytes);
   end = round_up(end, kLargestPage);
 }

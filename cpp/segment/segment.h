@@ -53,6 +53,10 @@ class Segment {
     return {reinterpret_cast<Part*>(&owner + 1), static_cast<size_t>(ranks())};
   }
 
+  [[nodiscard]] uint32_t index_of(const Match& match) const {
+    const auto offset = static_cast<size_t>(reinterpret_cast<const std::byte*>(&match) - base_);
+    return static_cast<uint32_t>((offset - offsets_.matches) / offsets_.match_stride);
+  }
   [[nodiscard]] Submission& submission(size_t local_rank, uint32_t slot) const {
     return at<Submission>(offsets_.submissions)[(local_rank * geometry_.slots()) + slot];
   }

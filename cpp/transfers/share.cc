@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/streaming.h"
+
 namespace shoal {
 namespace {
 
@@ -70,7 +72,8 @@ void StreamedShare::stage(size_t chunk) const {
       std::memcpy(buffer + (piece.in_stream - begin), input + piece.in_tensor, piece.bytes);
     }
     if (destination != nullptr && destination != input) {
-      std::memcpy(destination + piece.in_tensor, input + piece.in_tensor, piece.bytes);
+      copy_to_output(destination + piece.in_tensor, input + piece.in_tensor, piece.bytes,
+                     us.stream.size());
     }
   });
 }
@@ -81,7 +84,8 @@ void StreamedShare::collect(size_t chunk, size_t rank) const {
   const std::byte* buffer = plan_.segment.chunk(rank, first_chunk_ + chunk);
   sender.stream.for_each_piece(begin, begin + chunk_bytes_, [&](const Stream::Piece& piece) {
     if (std::byte* destination = sender.destinations[piece.tensor]) {
-      std::memcpy(destination + piece.in_tensor, buffer + (piece.in_stream - begin), piece.bytes);
+      copy_to_output(destination + piece.in_tensor, buffer + (piece.in_stream - begin), piece.bytes,
+                     sender.stream.size());
     }
   });
 }

@@ -55,6 +55,13 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
         help="import these once on each node, and fork the workers from there; such as: torch",
     )
     group.add_argument(
+        "--compat",
+        action=sets_variable("COMPAT"),
+        nargs=0,
+        const=1,
+        help="make 'import horovod.torch' and 'import bluefog.torch' give Shoal",
+    )
+    group.add_argument(
         "--slots-per-host",
         type=values.positive_integer,
         metavar="N",

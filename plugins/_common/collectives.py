@@ -8,9 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic
 
-from shoal._common import session
+from shoal._common import adasum, session
 from shoal._common.framework import Framework, T
-from shoal._common.ops import resolve_op
+from shoal._common.ops import Adasum, resolve_op
+from shoal._common.process_sets import ProcessSet, global_process_set, members_of
+from shoal._common.team import Reducing, team_of
 from shoal.runtime._core import Kind
 
 
@@ -27,13 +29,27 @@ class Collectives(Generic[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        is_hierarchical_local: bool = False,
     ) -> T:
-        """Returns postscale_factor * op(prescale_factor * tensor) over all ranks.
+        """Returns postscale_factor * op(prescale_factor * tensor) over the set's ranks.
 
-        The default op is Average. Every rank gets the same bits.
+        The default op is Average. Every rank gets the same bits. `is_hierarchical_local` keeps it
+        within each machine.
         """
-        op = resolve_op(average, op)
-        result: T = self._reduce(tensor, name, op, prescale_factor, postscale_factor, False, True)
+        result: T = self._reduce(
+            tensor,
+            average,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            is_hierarchical_local,
+            False,
+            True,
+        )
         return result
 
     def allreduce_(
@@ -44,10 +60,23 @@ class Collectives(Generic[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        is_hierarchical_local: bool = False,
     ) -> T:
         """As `allreduce`, but overwrites the tensor and returns it."""
-        op = resolve_op(average, op)
-        result: T = self._reduce(tensor, name, op, prescale_factor, postscale_factor, True, True)
+        result: T = self._reduce(
+            tensor,
+            average,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            is_hierarchical_local,
+            True,
+            True,
+        )
         return result
 
     def allreduce_async(
@@ -58,13 +87,24 @@ class Collectives(Generic[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        is_hierarchical_local: bool = False,
     ) -> int:
         """Starts `allreduce` and returns a handle."""
-        op = resolve_op(average, op)
-        handle: int = self._reduce(
-            tensor, name, op, prescale_factor, postscale_factor, False, False
+        result: int = self._reduce(
+            tensor,
+            average,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            is_hierarchical_local,
+            False,
+            False,
         )
-        return handle
+        return result
 
     def allreduce_async_(
         self,
@@ -74,55 +114,112 @@ class Collectives(Generic[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        is_hierarchical_local: bool = False,
     ) -> int:
         """Starts `allreduce_` and returns a handle."""
-        op = resolve_op(average, op)
-        handle: int = self._reduce(tensor, name, op, prescale_factor, postscale_factor, True, False)
-        return handle
+        result: int = self._reduce(
+            tensor,
+            average,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            is_hierarchical_local,
+            True,
+            False,
+        )
+        return result
 
-    def broadcast(self, tensor: T, root_rank: int, name: str | None = None) -> T:
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
         """Returns the root's tensor. Shape and dtype must be the same on all ranks."""
-        result: T = self._broadcast(tensor, root_rank, name, False, True)
+        result: T = self._broadcast(tensor, root_rank, name, process_set, False, True)
         return result
 
-    def broadcast_(self, tensor: T, root_rank: int, name: str | None = None) -> T:
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
         """As `broadcast`, but overwrites the tensor and returns it."""
-        result: T = self._broadcast(tensor, root_rank, name, True, True)
+        result: T = self._broadcast(tensor, root_rank, name, process_set, True, True)
         return result
 
-    def broadcast_async(self, tensor: T, root_rank: int, name: str | None = None) -> int:
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
         """Starts `broadcast` and returns a handle."""
-        handle: int = self._broadcast(tensor, root_rank, name, False, False)
+        handle: int = self._broadcast(tensor, root_rank, name, process_set, False, False)
         return handle
 
-    def broadcast_async_(self, tensor: T, root_rank: int, name: str | None = None) -> int:
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
         """Starts `broadcast_` and returns a handle."""
-        handle: int = self._broadcast(tensor, root_rank, name, True, False)
+        handle: int = self._broadcast(tensor, root_rank, name, process_set, True, False)
         return handle
 
-    def allgather(self, tensor: T, name: str | None = None) -> T:
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> T:
         """Joins the ranks' tensors along dimension 0, in which they may differ, in rank order.
 
         A scalar counts as one row.
         """
-        result: T = self._gather(tensor, name, True)
+        result: T = self._gather(tensor, name, process_set, True)
         return result
 
-    def allgather_async(self, tensor: T, name: str | None = None) -> int:
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> int:
         """Starts `allgather` and returns a handle."""
-        handle: int = self._gather(tensor, name, False)
+        handle: int = self._gather(tensor, name, process_set, False)
         return handle
 
     def _reduce(
         self,
         tensor: T,
-        name: str | None,
-        op: int,
+        average: bool | None,
+        name: Any,
+        op: Any,
         prescale: float,
         postscale: float,
+        process_set: ProcessSet,
+        is_local: bool,
         in_place: bool,
         blocking: bool,
     ) -> Any:
+        if name is True or name is False:  # BlueFog's order.
+            is_local, name, op = name, op, None
+        op = resolve_op(average, op, stacklevel=4)
+        if process_set is not global_process_set or is_local or op == Adasum:
+            ranks = (
+                session.machines().nodes[session.machine_rank()]
+                if is_local
+                else members_of(process_set)
+            )
+            how = Reducing(op, prescale, postscale)
+            if op == Adasum:
+                return adasum.start(tensor, ranks, how, name, in_place, blocking)
+            return team_of(ranks).allreduce(tensor, how, name, in_place, blocking)
         if session.host_uses_queue and self._is_direct(tensor):
             output = tensor if in_place else self._framework.empty_like(tensor)
             alias = finish = None
@@ -136,8 +233,18 @@ class Collectives(Generic[T]):
         )
 
     def _broadcast(
-        self, tensor: T, root: int, name: str | None, in_place: bool, blocking: bool
+        self,
+        tensor: T,
+        root: int,
+        name: str | None,
+        process_set: ProcessSet,
+        in_place: bool,
+        blocking: bool,
     ) -> Any:
+        if process_set is not global_process_set:
+            return team_of(members_of(process_set)).broadcast(
+                tensor, root, name, in_place, blocking
+            )
         if session.host_uses_queue and self._is_direct(tensor):
             output = tensor if in_place else self._framework.empty_like(tensor)
             alias = finish = None
@@ -148,7 +255,9 @@ class Collectives(Generic[T]):
             output = tensor
         return session.queue.broadcast(tensor, output, root, name, alias, finish, blocking)
 
-    def _gather(self, tensor: T, name: str | None, blocking: bool) -> Any:
+    def _gather(self, tensor: T, name: str | None, process_set: ProcessSet, blocking: bool) -> Any:
+        if process_set is not global_process_set:
+            return team_of(members_of(process_set)).allgather(tensor, name, blocking)
         wrap = self._framework.wrap
         if session.host_uses_queue and self._is_direct(tensor):
             return session.queue.allgather(
@@ -191,24 +300,11 @@ class Collectives(Generic[T]):
         return functools.partial(engines.submit, operation, finish=finish)
 
 
-def barrier() -> None:
+def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until every rank has called it. Requests in flight neither delay it nor wait for it."""
     for callback in session.before_barrier:
         callback()
-    session.queue.barrier()
-
-
-def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once. An unknown handle raises ValueError."""
-    return session.queue.poll(handle)
-
-
-def wait(handle: int) -> Any:
-    """Waits, uses the handle up and returns the result. An unknown handle raises ValueError."""
-    return session.queue.wait(handle)
-
-
-def synchronize(handle: int) -> Any:
-    """As `wait`, but returns None for a handle that is unknown or used up, as Horovod does."""
-    queue = session.queue
-    return queue.wait(handle) if queue.knows(handle) else None
+    if process_set is global_process_set:
+        session.queue.barrier()
+    else:
+        team_of(members_of(process_set)).barrier()

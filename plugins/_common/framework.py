@@ -50,6 +50,15 @@ class Framework(Protocol[T]):
     def wrap(self, gathered: _core.Gathered, like: T) -> T:
         """The gathered rows, without a copy, with the dtype and further dimensions of `like`."""
 
+    def flat(self, tensor: T) -> T:
+        """A one-dimensional view of a direct tensor, outside autograd."""
+
+    def dot(self, first: T, second: T) -> float:
+        """Of two flat tensors, in float64."""
+
+    def counts(self, values: list[int]) -> T:
+        """As int32."""
+
     def storage(self, tensor: T) -> Storage | None:
         """Of a direct tensor. None if the framework does not tell."""
 

@@ -4,6 +4,7 @@ import warnings
 
 Average = 0
 Sum = 1
+Adasum = 2
 Min = 3
 Max = 4
 Product = 5

@@ -64,9 +64,15 @@ class Operand:
         if finish := self.finisher(in_place=True):
             finish(self.data)
 
+    def flat(self, data: Any) -> Any:
+        return self.framework.flat(data)
+
+    def restore(self, result: Any) -> Any:
+        """To the user's dtype and device."""
+        return self._restore(result) if self._restore else result
+
     def from_rows(self, gathered: _core.Gathered) -> Any:
-        joined = self.framework.wrap(gathered, self.data)
-        return self._restore(joined) if self._restore else joined
+        return self.restore(self.framework.wrap(gathered, self.data))
 
 
 def empty_like(framework: Framework[T], data: Any) -> T:

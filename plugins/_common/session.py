@@ -55,6 +55,7 @@ _commons: CommonsClient | None = None
 _lock = threading.RLock()
 # What other modules want done at those moments.
 before_barrier: list[Callable[[], None]] = []
+after_rejoining: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
 
 
@@ -100,6 +101,8 @@ def rejoin() -> None:
         _position, queue = _runtime.position, _runtime.queue
         engine_devices = _runtime.engine_devices
         host_uses_queue = "cpu" not in engine_devices
+        for callback in after_rejoining:
+            callback()
 
 
 def _leave() -> None:
@@ -164,6 +167,11 @@ def is_homogeneous() -> bool:
 
 def machines() -> RankTable:
     return _require_runtime().machines
+
+
+def nodes() -> RankTable:
+    """The ranks by daemon. Settings may make `machines` differ from it."""
+    return _require_runtime().generation.table
 
 
 def engines() -> "WorkerEngines":

@@ -70,6 +70,15 @@ class Arrays:
     def wrap(self, gathered: _core.Gathered, like: Array) -> Array:
         return np.ndarray((gathered.rows, *like.shape[1:]), like.dtype, memoryview(gathered))
 
+    def flat(self, tensor: Array) -> Array:
+        return tensor.reshape(-1)
+
+    def dot(self, first: Array, second: Array) -> float:
+        return float(first.astype(np.float64) @ second.astype(np.float64))
+
+    def counts(self, values: list[int]) -> Array:
+        return np.array(values, np.int32)
+
     def storage(self, tensor: Array) -> None:
         return None
 

@@ -4,7 +4,9 @@ from shoal.common.topology_util import *  # noqa: F403
 from shoal.torch import elastic as elastic
 from shoal.torch._compression import Compression as Compression
 from shoal.torch._optimizers.gradients import DistributedOptimizer as DistributedOptimizer
+from shoal.torch._optimizers.sharded import ShardedOptimizer as ShardedOptimizer
 from shoal.torch.mpi_ops import *  # noqa: F403
 from shoal.torch.optimizers import *  # noqa: F403
+from shoal.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 from shoal.torch.topology_util import *  # noqa: F403
 from shoal.torch.utility import *  # noqa: F403

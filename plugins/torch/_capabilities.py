@@ -1,8 +1,59 @@
 """What this installation can do, by the names that scripts ask for."""
 
+import importlib.util
+
 import torch
 
-__all__ = ["mpi_threads_supported", "nccl_built", "unified_mpi_window_model_supported"]
+from shoal._common import session
+
+__all__ = [
+    "ccl_built",
+    "cuda_built",
+    "ddl_built",
+    "gloo_built",
+    "gloo_enabled",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rocm_built",
+    "unified_mpi_window_model_supported",
+]
+
+
+def mpi_built() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def mpi_enabled() -> bool:
+    """Whether MPI moves this job's host tensors."""
+    return session.settings().engine == "mpi"
+
+
+def gloo_built() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_gloo_available()
+
+
+def gloo_enabled() -> bool:
+    return gloo_built() and not mpi_enabled()
+
+
+def cuda_built() -> bool:
+    return torch.version.cuda is not None
+
+
+def rocm_built() -> bool:
+    return torch.version.hip is not None
+
+
+def ccl_built() -> bool:
+    """Shoal has no engine for Intel's oneCCL."""
+    return False
+
+
+def ddl_built() -> bool:
+    """Nor for IBM's DDL."""
+    return False
 
 
 def nccl_built() -> int:

@@ -31,3 +31,4 @@ class Compression:
 
     none: Compressor = _Cast(None)
     fp16: Compressor = _Cast(torch.float16)
+    bf16: Compressor = _Cast(torch.bfloat16)

@@ -9,7 +9,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from shoal._common import objects, session
+from shoal._common import handles, objects, session
 from shoal.runtime.errors import MismatchError
 from shoal.torch._tensors import collectives
 
@@ -132,21 +132,9 @@ def broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
 def run_all(tensors: dict[str, Tensor], start: Callable[[Tensor, str], int]) -> None:
     names = sorted(tensors)
     for first in range(0, len(names), _BATCH):
-        handles = []
+        started = []
         try:
             for name in names[first : first + _BATCH]:
-                handles.append(start(tensors[name], name))
+                started.append(start(tensors[name], name))
         finally:
-            _wait_for_all(handles)
-
-
-def _wait_for_all(handles: list[int]) -> None:
-    """Raises the first mismatch only when nothing is in flight any more."""
-    mismatches = []
-    for handle in handles:
-        try:
-            session.queue.wait(handle)
-        except MismatchError as error:
-            mismatches.append(error)
-    if mismatches:
-        raise mismatches[0]
+            handles.wait_for_all(started)

@@ -94,6 +94,15 @@ class Tensors:
         # Detached, because autograd restricts what may be done to a view.
         return torch.frombuffer(gathered, dtype=like.dtype).view(shape).detach()
 
+    def flat(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().view(-1)
+
+    def dot(self, first: Tensor, second: Tensor) -> float:
+        return float(first.double() @ second.double())
+
+    def counts(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cpu")
+
     def storage(self, tensor: Tensor) -> Storage:
         storage = tensor.untyped_storage()
         # One that cannot be resized is borrowed, or has been lent to NumPy.

@@ -1,9 +1,11 @@
 """Recognises torchrun, mpirun and srun by the variables that they set."""
 
+import contextlib
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from shoal.runtime.control.slurm import expand_hosts
 
@@ -23,11 +25,32 @@ class ForeignJob:
     # Tells nodes apart that the launcher put on one machine.
     node: str = ""
     is_mpi: bool = False
-    # Where the ranks can meet without MPI.
-    store: StoreAddress | None = None
+    # Where the ranks can meet without MPI: an address, or a torch store.
+    store: StoreAddress | Any = None
+
+
+_offered: list[ForeignJob] = []
+
+
+@contextlib.contextmanager
+def offering(job: ForeignJob) -> Iterator[None]:
+    """For ranks that a script has spawned itself, of which no variable tells."""
+    _offered.append(job)
+    try:
+        yield
+    finally:
+        _offered.pop()
 
 
 def detect(environment: Mapping[str, str]) -> ForeignJob | None:
+    job = _read(environment)
+    for offered in _offered:
+        if not job or (job.rank, job.size) != (offered.rank, offered.size):
+            return offered
+    return job
+
+
+def _read(environment: Mapping[str, str]) -> ForeignJob | None:
     """Slurm comes last, since launchers that run inside a Slurm job inherit its variables."""
     get = environment.get
     if all(map(get, ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 
+import msgspec
 import zmq
 import zmq.asyncio
 
@@ -55,7 +56,7 @@ class Courier:
                 if len(piece) != min(_PIECE_BYTES, commit.size - offset):
                     raise PeerLost(f"{source.address} stopped sending the state")
                 os.pwrite(self._vault.descriptors[buffer], piece, offset)
-        self._vault.install(commit, buffer)
+        self._vault.install(msgspec.structs.replace(commit, parts=(), snapshot_id=""), buffer)
 
     def close(self) -> None:
         self._serving.cancel()

@@ -12,10 +12,21 @@ Name = tuple[int, int]
 NO_COMMIT: Name = (0, 0)
 
 
+class Part(msgspec.Struct, frozen=True):
+    """One rank's shards, as a safetensors file in the commit's buffer."""
+
+    owner: Size
+    offset: Size
+    size: Size
+    is_copy: bool = False
+
+
 class Commit(msgspec.Struct, frozen=True):
     """Its buffer holds the tensors' data, then their safetensors header, then the other objects.
 
-    One that was read from storage has generation 0.
+    One that was read from storage has generation 0. If the state is sharded, some of the job's
+    `part_count` parts follow. Then each node writes its own to a snapshot, so the ranks choose the
+    commits for that, and give them a `snapshot_id`.
     """
 
     generation: int
@@ -23,6 +34,9 @@ class Commit(msgspec.Struct, frozen=True):
     data_bytes: Size
     header_bytes: Size
     object_bytes: Size
+    part_count: Size = 0
+    parts: tuple[Part, ...] = ()
+    snapshot_id: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{8})?$")] = ""
 
     @property
     def name(self) -> Name:
@@ -30,6 +44,7 @@ class Commit(msgspec.Struct, frozen=True):
 
     @property
     def size(self) -> int:
+        """Without the parts."""
         return self.data_bytes + self.header_bytes + self.object_bytes
 
 
@@ -58,7 +73,24 @@ class Written(Message, frozen=True):
 
 
 class Newest(Message, frozen=True):
-    or_snapshot: bool = False
+    pass
+
+
+class Load(Message, frozen=True):
+    """Replaces the node's commits by the newest snapshot, or the newest before a sequence number.
+
+    Each of `nodes` reads its share of the parts.
+    """
+
+    node: Size
+    nodes: Size
+    before: int | None = None
+
+
+class Revert(Message, frozen=True):
+    """Drops the newest commit, which is not whole on other nodes, for the one before it."""
+
+    name: Name
 
 
 class Obtain(Message, frozen=True):
@@ -72,6 +104,11 @@ class Held(Message, frozen=True):
     commit: Commit | None = None
     buffer: int | None = None
     source: Source | None = None
+    previous: Commit | None = None
+    is_leaving: bool = False
+    # Whether a snapshot of the next commit would be written at once, or must be.
+    may_save: bool = False
+    must_save: bool = False
 
 
 class Denied(Message, frozen=True):
@@ -81,4 +118,9 @@ class Denied(Message, frozen=True):
     reason: str
 
 
-VaultQuestion = Reserve | Written | Newest | Obtain
+VaultQuestion = Reserve | Written | Newest | Obtain | Load | Revert
+
+
+def aligned(offset: int) -> int:
+    """Where a part may begin."""
+    return offset + -offset % 64

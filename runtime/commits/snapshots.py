@@ -7,16 +7,19 @@ import re
 import secrets
 import struct
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Annotated, TypeVar
 
 import fsspec
 import msgspec
 
-from shoal.runtime.commits.messages import Commit, Size
+from shoal.runtime.commits.messages import Commit, Load, Part, Size, aligned
 from shoal.runtime.commits.vault import Vault
 
-FORMAT_VERSION = 1
+# Version 2 adds parts. A state that has none is still written as version 1.
+FORMAT_VERSION = 2
 MANIFEST, TENSORS, OBJECTS = "manifest.json", "tensors.safetensors", "objects.msgpack"
+
+T = TypeVar("T")
 
 _FOLDER = re.compile(r"commit-(\d{12})-[0-9a-f]{8}")
 _KEPT = 2
@@ -42,8 +45,9 @@ class _File(msgspec.Struct):
     sha256: str
 
 
-class _Manifest(_Version):
+class _Manifest(_Version, omit_defaults=True):
     files: dict[str, _File]
+    parts: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
 
 
 class Snapshots:
@@ -62,21 +66,18 @@ class Snapshots:
         self._files.rm(probe)
 
     def write(self, commit: Commit, descriptor: int) -> None:
-        folder = f"{self._root}/commit-{commit.sequence:012}-{secrets.token_hex(4)}"
-        header_end = commit.data_bytes + commit.header_bytes
-
-        def tensors() -> Iterator[bytes]:
-            yield _LENGTH.pack(commit.header_bytes)
-            yield from _pieces(descriptor, commit.data_bytes, header_end)
-            yield from _pieces(descriptor, 0, commit.data_bytes)
-
-        contents = {TENSORS: tensors(), OBJECTS: _pieces(descriptor, header_end, commit.size)}
+        """Of a sharded commit, this node's parts. The node that has part 0 adds the rest."""
+        identity = commit.snapshot_id or secrets.token_hex(4)
+        folder = f"{self._root}/commit-{commit.sequence:012}-{identity}"
+        parts = [part for part in commit.parts if not part.is_copy]
         try:
             self._files.makedirs(folder, exist_ok=True)
-            files = {name: self._put(f"{folder}/{name}", each) for name, each in contents.items()}
-            manifest = msgspec.json.encode(_Manifest(FORMAT_VERSION, files))
-            self._put(f"{folder}/{MANIFEST}.partial", iter([msgspec.json.format(manifest)]))
-            self._files.mv(f"{folder}/{MANIFEST}.partial", f"{folder}/{MANIFEST}")
+            for part in parts:
+                data = _pieces(descriptor, part.offset, part.offset + part.size)
+                path = f"{folder}/{_part_name(part.owner)}"
+                self._seal(f"{path}.json", self._put(f"{path}.safetensors", data))
+            if not commit.part_count or any(part.owner == 0 for part in parts):
+                self._write_common(folder, commit, descriptor)
             self._sync_folders(folder, self._root)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -85,12 +86,14 @@ class Snapshots:
         with contextlib.suppress(FileNotFoundError):  # Another node was pruning too.
             self._prune(commit.sequence)
 
-    def load(self, vault: Vault, warn: Callable[[str], None]) -> None:
+    def load(self, vault: Vault, warn: Callable[[str], None], wish: Load) -> None:
         """Installs the newest good snapshot. If there are only bad ones, that is an error."""
         problems = []
         for sequence, folder in self._listing():
+            if wish.before is not None and sequence >= wish.before:
+                continue
             try:
-                vault.install(*self._read(sequence, folder, vault))
+                vault.install(*self._read(sequence, folder, vault, wish))
             except (SnapshotError, FileNotFoundError) as error:
                 warn(f"skipping the snapshot {folder}: {error}")
                 problems += [] if isinstance(error, _Torn) else [f"{folder}: {error}"]
@@ -103,6 +106,23 @@ class Snapshots:
                 + "\n".join(problems)
             )
 
+    def _write_common(self, folder: str, commit: Commit, descriptor: int) -> None:
+        header_end = commit.data_bytes + commit.header_bytes
+
+        def tensors() -> Iterator[bytes]:
+            yield _LENGTH.pack(commit.header_bytes)
+            yield from _pieces(descriptor, commit.data_bytes, header_end)
+            yield from _pieces(descriptor, 0, commit.data_bytes)
+
+        contents = {TENSORS: tensors(), OBJECTS: _pieces(descriptor, header_end, commit.size)}
+        files = {name: self._put(f"{folder}/{name}", each) for name, each in contents.items()}
+        version = FORMAT_VERSION if commit.part_count else 1
+        self._seal(f"{folder}/{MANIFEST}", _Manifest(version, files, commit.part_count))
+
+    def _seal(self, path: str, description: object) -> None:
+        self._put(f"{path}.partial", iter([msgspec.json.format(msgspec.json.encode(description))]))
+        self._files.mv(f"{path}.partial", path)
+
     def _listing(self) -> list[tuple[int, str]]:
         """Newest first."""
         try:
@@ -113,41 +133,56 @@ class Snapshots:
         return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
     def _manifest(self, folder: str) -> _Manifest:
+        if (version := self._parse(folder, MANIFEST, _Version).format_version) > FORMAT_VERSION:
+            raise SnapshotError(
+                f"it has format version {version}, and this Shoal reads up to {FORMAT_VERSION}"
+            )
+        manifest = self._parse(folder, MANIFEST, _Manifest)
+        if manifest.files.keys() != {TENSORS, OBJECTS}:
+            raise SnapshotError("its manifest is corrupt: it lists the wrong files")
+        if manifest.parts:
+            present = {path.rpartition("/")[2] for path in self._files.ls(folder, detail=False)}
+            for name in map(_part_name, range(manifest.parts)):
+                if f"{name}.json" not in present:
+                    raise _Torn(f"it is torn: it has no {name}")
+        return manifest
+
+    def _parse(self, folder: str, name: str, kind: type[T]) -> T:
         try:
-            with self._files.open(f"{folder}/{MANIFEST}", "rb") as file:
-                text = file.read(_MAX_MANIFEST_BYTES)
-            if (
-                version := msgspec.json.decode(text, type=_Version).format_version
-            ) > FORMAT_VERSION:
-                raise SnapshotError(
-                    f"it has format version {version}, and this Shoal reads up to {FORMAT_VERSION}"
-                )
-            manifest = msgspec.json.decode(text, type=_Manifest)
+            with self._files.open(f"{folder}/{name}", "rb") as file:
+                return msgspec.json.decode(file.read(_MAX_MANIFEST_BYTES), type=kind)
         except FileNotFoundError:
             raise _Torn("it is torn: it has no manifest") from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise SnapshotError(f"its manifest is corrupt: {error}") from None
-        if manifest.files.keys() != {TENSORS, OBJECTS}:
-            raise SnapshotError("its manifest is corrupt: it lists the wrong files")
-        return manifest
 
-    def _read(self, sequence: int, folder: str, vault: Vault) -> tuple[Commit, int]:
-        files = self._manifest(folder).files
+    def _read(self, sequence: int, folder: str, vault: Vault, wish: Load) -> tuple[Commit, int]:
+        manifest = self._manifest(folder)
+        files, parts = manifest.files, {}
+        tensor_bytes = files[TENSORS].size - _LENGTH.size
+        end = max(0, tensor_bytes) + files[OBJECTS].size
+        for owner in range(wish.node, manifest.parts, wish.nodes):
+            name = f"{_part_name(owner)}.safetensors"
+            files[name] = self._parse(folder, f"{_part_name(owner)}.json", _File)
+            parts[name] = Part(owner, aligned(end), files[name].size)
+            end = aligned(end) + files[name].size
         for name, expected in files.items():
             if (size := self._files.size(f"{folder}/{name}")) != expected.size:
                 raise SnapshotError(f"{name} is corrupt: it has {size} bytes, not {expected.size}")
-        tensor_bytes = files[TENSORS].size - _LENGTH.size
-        buffer = vault.blank(max(0, tensor_bytes) + files[OBJECTS].size)
+        buffer = vault.blank(end)
         descriptor = vault.descriptors[buffer]
         with self._checked(folder, TENSORS, files) as (file, note):
             note(prefix := file.read(_LENGTH.size))
             header_bytes = min(int.from_bytes(prefix, "little"), max(0, tensor_bytes))
             _copy_in(file, note, descriptor, tensor_bytes - header_bytes, header_bytes)
             _copy_in(file, note, descriptor, 0, tensor_bytes - header_bytes)
-        with self._checked(folder, OBJECTS, files) as (file, note):
-            _copy_in(file, note, descriptor, tensor_bytes, files[OBJECTS].size)
+        for name, start in (
+            {OBJECTS: tensor_bytes} | {n: p.offset for n, p in parts.items()}
+        ).items():
+            with self._checked(folder, name, files) as (file, note):
+                _copy_in(file, note, descriptor, start, files[name].size)
         sizes = (tensor_bytes - header_bytes, header_bytes, files[OBJECTS].size)
-        return Commit(0, sequence, *sizes), buffer
+        return Commit(0, sequence, *sizes, manifest.parts, tuple(parts.values())), buffer
 
     @contextlib.contextmanager
     def _checked(
@@ -197,6 +232,10 @@ class Snapshots:
                 with contextlib.suppress(FileNotFoundError):
                     self._files.rm(f"{folder}/{MANIFEST}")
                 self._files.rm(folder, recursive=True)
+
+
+def _part_name(owner: int) -> str:
+    return f"shards-{owner:05}"
 
 
 def _pieces(descriptor: int, start: int, end: int) -> Iterator[bytes]:

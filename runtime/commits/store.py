@@ -4,7 +4,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from shoal.runtime.commits.messages import NO_COMMIT, Denied, Held, Name, Newest, Reserve, Written
+from shoal.runtime.commits.messages import (
+    NO_COMMIT,
+    Commit,
+    Denied,
+    Held,
+    Load,
+    Name,
+    Newest,
+    Reserve,
+    Revert,
+    Written,
+)
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control.settings import Settings
 
@@ -13,7 +24,7 @@ _SNAPSHOT_GAP = 5.0
 
 
 class CommitStore:
-    """`warn` may be called from any thread. Of all nodes, only the one that `saves` writes."""
+    """`warn` may be called from any thread. Only the node that `saves` writes, but for shards."""
 
     def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
         self.vault = Vault(settings.commit_memory, bool(settings.state_dir))
@@ -22,6 +33,8 @@ class CommitStore:
         self._saves = False
         self._hurried = False
         self._attempted = NO_COMMIT
+        self._last_start = -_SNAPSHOT_GAP
+        self.is_leaving = False
         self._snapshots = None
         if settings.state_dir:
             from shoal.runtime.commits.snapshots import Snapshots
@@ -34,7 +47,7 @@ class CommitStore:
         newest = self.vault.newest
         return newest[0].name if newest else NO_COMMIT
 
-    def answer(self, question: Reserve | Written | Newest) -> Held | Denied:
+    def answer(self, question: Reserve | Written | Newest | Load | Revert) -> Held | Denied:
         """Blocks only if it is asked for a snapshot."""
         try:
             match question:
@@ -44,9 +57,20 @@ class CommitStore:
                     self.vault.note_written(question)
                     self._wake()
                     return Held()
-                case Newest(or_snapshot=True) if self._snapshots and not self.vault.newest:
-                    self._snapshots.load(self.vault, self._warn)
-            return Held(*self.vault.newest or ())
+                case Revert(name):
+                    self.vault.revert(name)
+                case Load() if self._snapshots:
+                    self.vault.revert(None)
+                    self._snapshots.load(self.vault, self._warn, question)
+            commit, buffer = self.vault.newest or (None, None)
+            return Held(
+                commit,
+                buffer,
+                previous=self.vault.previous[0] if self.vault.previous else None,
+                is_leaving=self.is_leaving,
+                may_save=bool(self._snapshots) and not self._is_due() and not self._time_to_wait(),
+                must_save=bool(self._snapshots) and self._hurried,
+            )
         except Exception as error:  # Storage libraries raise whatever they like.
             return Denied(type(error).__name__, str(error))
 
@@ -70,27 +94,38 @@ class CommitStore:
             self._changed.notify_all()
 
     def _is_due(self) -> bool:
+        newest = self.vault.newest
+        return bool(self._snapshots and newest and self._is_wanted(newest[0]))
+
+    def _is_wanted(self, commit: Commit) -> bool:
         # A commit of generation 0 came from storage.
-        name = self.newest_name
-        return bool(self._snapshots and self._saves and name[0] and name != self._attempted)
+        is_ours = commit.snapshot_id if commit.part_count else self._saves and commit.generation
+        return bool(is_ours) and commit.name != self._attempted
+
+    def _time_to_wait(self) -> float:
+        return max(0, self._last_start + _SNAPSHOT_GAP - time.monotonic())
+
+    def _is_urgent(self) -> bool:
+        newest = self.vault.newest
+        return self._hurried or bool(newest and newest[0].snapshot_id and self._is_due())
 
     def _save_in_background(self) -> None:
         assert self._snapshots
-        last_start, last_problem = -_SNAPSHOT_GAP, ""
+        last_problem = ""
         while True:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._hurried, last_start + _SNAPSHOT_GAP - time.monotonic()
-                )
+                self._changed.wait_for(self._is_urgent, self._time_to_wait())
                 self._changed.wait_for(self._is_due)
-            last_start, problem = time.monotonic(), ""
-            with self.vault.pin() as (commit, descriptor):
+            self._last_start, problem = time.monotonic(), ""
+            with self.vault.pin() as pinned:
+                if not pinned or not self._is_wanted(pinned[0]):
+                    continue
                 try:
-                    self._snapshots.write(commit, descriptor)
+                    self._snapshots.write(*pinned)
                 except Exception as error:
                     problem = getattr(error, "strerror", None) or repr(error)
             if problem and (problem != last_problem or self._hurried):
                 where = self._snapshots.location
                 self._warn(f"cannot write a snapshot to {where}: {problem}; earlier ones stand")
-            last_problem, self._attempted = problem, commit.name
+            last_problem, self._attempted = problem, pinned[0].name
             self._wake()

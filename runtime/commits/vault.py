@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shoal.runtime.commits.messages import Commit, Reserve, Written
+from shoal.runtime.commits.messages import Commit, Name, Reserve, Written
 from shoal.runtime.errors import MismatchError
 from shoal.runtime.machine import available_memory
 
@@ -35,6 +35,8 @@ class Vault:
         self.descriptors: list[int] = []
         # With the number of its buffer.
         self.newest: tuple[Commit, int] | None = None
+        # Good until the next is begun, which is only once the newest is whole on every node.
+        self.previous: tuple[Commit, int] | None = None
 
     def reserve(self, request: Reserve) -> int:
         draft = self._draft
@@ -55,7 +57,7 @@ class Vault:
 
     def blank(self, size: int) -> int:
         """A buffer that may be overwritten. Raises MemoryError if commits this large cannot fit."""
-        self._draft = None
+        self._draft = self.previous = None
         with self._lock:
             busy = (self._pinned, self.newest and self.newest[1])
         buffer = next(number for number in range(3) if number not in busy)
@@ -66,17 +68,24 @@ class Vault:
 
     def install(self, commit: Commit, buffer: int) -> None:
         with self._lock:
-            self.newest, self._draft = (commit, buffer), None
+            self.previous, self.newest, self._draft = self.newest, (commit, buffer), None
+
+    def revert(self, name: Name | None) -> None:
+        """None drops both commits."""
+        with self._lock:
+            if name is None:
+                self.newest = self.previous = None
+            elif self.previous and self.previous[0].name == name:
+                self.newest, self.previous = self.previous, None
 
     @contextlib.contextmanager
-    def pin(self) -> Iterator[tuple[Commit, int]]:
+    def pin(self) -> Iterator[tuple[Commit, int] | None]:
         """Lends one other thread the newest commit and its descriptor."""
         with self._lock:
-            assert self.newest
-            commit, self._pinned = self.newest
-            descriptor = self.descriptors[self._pinned]
+            newest = self.newest
+            self._pinned = newest[1] if newest else None
         try:
-            yield commit, descriptor
+            yield (newest[0], self.descriptors[newest[1]]) if newest else None
         finally:
             self._pinned = None
 

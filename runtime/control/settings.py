@@ -59,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True):
     preload: tuple[str, ...] = ()
     # Each rank writes a trace to this, followed by its number and ".json".
     timeline: str = ""
+    compat: bool = False
 
     @property
     def is_on_loopback(self) -> bool:
@@ -117,6 +118,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
     "PRELOAD": ("preload", _words),
+    "COMPAT": ("compat", _one_of(_SWITCHES)),
     "TIMELINE": ("timeline", str),
 }
 

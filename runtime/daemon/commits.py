@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from shoal.runtime.commits.courier import Courier
-from shoal.runtime.commits.messages import Denied, Held, Newest, Obtain, Source, VaultQuestion
+from shoal.runtime.commits.messages import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.settings import Settings
@@ -34,7 +34,7 @@ class CommitService:
     def ask(
         self, client: Client, question: VaultQuestion, courier: Courier | None, at: str
     ) -> None:
-        if isinstance(question, Newest | Obtain):
+        if isinstance(question, Newest | Obtain | Load):
             task = asyncio.create_task(self._answer_slowly(client, question, courier, at))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -46,13 +46,17 @@ class CommitService:
             self._fetch.cancel()
 
     async def _answer_slowly(
-        self, client: Client, question: Newest | Obtain, courier: Courier | None, address: str
+        self,
+        client: Client,
+        question: Newest | Obtain | Load,
+        courier: Courier | None,
+        address: str,
     ) -> None:
         async with self._turn:
             if isinstance(question, Obtain):
                 assert courier
                 reply = await self._obtain(question, courier)
-            elif question.or_snapshot:
+            elif isinstance(question, Load):
                 reply = await asyncio.to_thread(self.store.answer, question)
             else:
                 reply = self.store.answer(question)

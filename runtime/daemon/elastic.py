@@ -113,6 +113,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._staff.is_finishing = directive.is_finishing
         allow_descriptors(len(directive.slots), directive.job_size)
         self._node.share_cores(len(directive.slots), directive.nearby)
+        is_leaving = self._is_preempted or directive.leave or not directive.slots
+        self._node.commits.store.is_leaving = is_leaving
         if directive.saves:
             self._node.commits.store.take_charge(saves=True)
         if directive.has_peers:
@@ -278,6 +280,7 @@ class ElasticDaemon(LaunchedDaemon):
         if not self._is_preempted:
             self._is_preempted = True
             self._relay.send(Notice(f"{self._bootstrap.host} is draining after {what}"))
+            self._node.commits.store.is_leaving = True
             self._node.commits.store.hurry()
             self._node.ask_to_regroup()
             self._refresh()

@@ -1,5 +1,6 @@
 """The variables that a worker starts with."""
 
+import importlib.resources
 import os
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import msgspec
 from shoal.runtime.control.beacon import local_addresses
 from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Program, Start
 from shoal.runtime.control.ranks import Position
+from shoal.runtime.control.settings import read_settings
 
 if TYPE_CHECKING:
     from shoal.runtime.daemon.node import Node
@@ -101,7 +103,18 @@ def worker_environment(
         "ROLE_WORLD_SIZE": position.size,
         **always,
     }
-    return _encoded(unless_set) | program.environment | _encoded(always)
+    given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
+    return (
+        _encoded(unless_set) | program.environment | _encoded({**compat_variables(given), **always})
+    )
+
+
+def compat_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """What `--compat` adds: a folder in which `horovod` and `bluefog` are found."""
+    if not read_settings(environment).compat:
+        return {}
+    folders = [str(importlib.resources.files("shoal") / "_compat"), environment.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def _encoded(variables: Variables) -> dict[bytes, bytes]:

@@ -66,6 +66,9 @@ def main(descriptor: str, modules: str, target: str, *arguments: str) -> None:
     gc.freeze()
     serve(socket.socket(fileno=int(descriptor)))
     reseed()
+    # A worker that restarts itself needs the command that it stands for.
+    own_words = sys.orig_argv[: sys.orig_argv.index("shoal.runtime.daemon.fork_server") - 2]
+    sys.orig_argv = [*own_words, target, *arguments]
     sys.argv = [target, *arguments[0 if is_script else 1 :]]
     if is_script:
         runpy.run_path(target, run_name="__main__")

@@ -10,15 +10,7 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import AbortCause
-from shoal.runtime.commits.messages import (
-    Denied,
-    Held,
-    Newest,
-    Obtain,
-    Reserve,
-    VaultQuestion,
-    Written,
-)
+from shoal.runtime.commits.messages import Denied, Held, Obtain, VaultQuestion
 from shoal.runtime.control import messages
 from shoal.runtime.control.beacon import LOOPBACK
 from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Notice, Refusal
@@ -296,7 +288,7 @@ class Node:
                 client.send(question)
             case messages.Lookup(key):
                 self._board.look_up(key, client)
-            case Reserve() | Written() | Newest() | Obtain():
+            case _ if isinstance(question, VaultQuestion):
                 self._ask_vault(client, question)
             case messages.Allocate():
                 self._allocate(client, question)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shoal.runtime.control.messages import Notice, Stalled
 from shoal.runtime.control.ranks import describe_ranks
 from shoal.runtime.control.settings import Settings
-from shoal.runtime.network.messages import Holdup
+from shoal.runtime.network.messages import JOIN_BEGINS, Holdup, allreduce_named
 
 _NAMES_SHOWN = 5
 _GROUPS_SHOWN = 8
@@ -35,7 +35,10 @@ class StallWatch:
         for identity, _, what, missing in holdups:
             since = earlier[identity].since if identity in earlier else now
             self._waits[identity] = _Wait(since, what, tuple(missing))
-        if self._limit and (description := self._describe(self._limit, now)):
+        # A rank may wait in `join()` for as long as the others have work.
+        if self._limit and (
+            description := self._describe(self._limit, now, allreduce_named(JOIN_BEGINS))
+        ):
             return Stalled(f"stalled past the limit of {self._limit:g} s:\n{description}")
         if not self._warning or now < self._quiet_until:
             return None
@@ -44,10 +47,10 @@ class StallWatch:
             return Notice(f"stall warning:\n{description}")
         return None
 
-    def _describe(self, age: float, now: float) -> str:
+    def _describe(self, age: float, now: float, excused: str = "") -> str:
         groups = defaultdict(list)
         for wait in sorted(self._waits.values(), key=lambda wait: (wait.since, wait.what)):
-            if now - wait.since >= age:
+            if now - wait.since >= age and wait.what != excused:
                 groups[wait.missing].append(wait)
         lines = []
         for missing, waits in list(groups.items())[:_GROUPS_SHOWN]:

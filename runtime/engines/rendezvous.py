@@ -27,10 +27,10 @@ class StoreRendezvous:
     """
 
     def __init__(self, job: ForeignJob, settings: Settings) -> None:
-        assert job.store
         self._job = job
         self._settings = settings
-        self._store = PrefixStore("shoal", _open(job.store, job.rank))
+        store = _open(job.store, job.rank) if isinstance(job.store, StoreAddress) else job.store
+        self._store = PrefixStore("shoal", store)
 
     def allgather(self, payload: bytes) -> list[bytes]:
         entry = secrets.token_bytes(_TOKEN_BYTES) + payload

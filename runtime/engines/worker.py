@@ -99,6 +99,21 @@ class WorkerEngines:
                 self._jobs.pop(ticket, None)
             raise
 
+    def fill(self, vacancy: _core.Vacancy, alias: str, size: int, op: int) -> int:
+        """Adds zeros to another rank's allreduce, and returns the handle."""
+        dtype_name, device, _ = alias.split()
+        zeros = torch.zeros(size, dtype=torch.uint8, device=device.removeprefix("("))
+        if zeros.is_cuda:
+            self._stream = self._stream or torch.cuda.Stream(zeros.device)
+        operation = Operation(_core.Kind.ALLREDUCE, zeros.view(getattr(torch, dtype_name)), op)
+        ticket = next(self._tickets)
+        self._jobs[ticket] = job = _Job(operation, lambda _: None)
+        try:
+            return self._queue.fill(vacancy, ticket, job)
+        except ValueError:
+            del self._jobs[ticket]
+            raise
+
     def close(self) -> None:
         """Call this after the queue's `leave`."""
         self._runner.join(_DRAIN_LIMIT)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _DRAIN_LIMIT = 10.0
 # With more than one transfer queued the link never idles; with fewer, more requests fuse.
 _TRANSFERS_AHEAD = 2
-_ANNOUNCEMENT_OVERHEAD = 512
+_ANNOUNCEMENT_OVERHEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Bridge:
     ) -> None:
         self.doorbell = Doorbell()
         self._star = star
+        self._node = node
         self._ranks = generation.table.nodes[node]
         self._generation = generation
         self._hooks = hooks
@@ -176,6 +177,8 @@ class Bridge:
                     self._gateway.append(_core.Route.DELEGATED, windows)
                 case messages.Transfer(items):
                     self._pipeline.submit(letter, [take(item.key) for item in items])
+                case messages.Wanted(requests, nodes) if self._node in nodes:
+                    self._open_vacancies(requests)
                 case Post():
                     self._hooks.on_post(letter)
                 case messages.Aborted():
@@ -184,6 +187,11 @@ class Bridge:
                     self._hooks.on_departure(letter)
                 case messages.Dismissed():
                     self._hooks.on_dismissed()
+
+    def _open_vacancies(self, requests: list[tuple[bytes, bytes]]) -> None:
+        for key, submission in requests:
+            if key not in self._announced:
+                self._gateway.open_vacancy(key, submission)
 
     def _follow_aborts(self) -> None:
         if self._coming_abort:

@@ -9,6 +9,14 @@ from shoal.runtime.control.wire import Message
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
+# The names of the two allreduces with which `join()` begins and ends.
+JOIN_BEGINS, JOIN_ENDS = "join()", "the end of join()"
+
+
+def allreduce_named(name: str) -> str:
+    """As the core describes it."""
+    return f'allreduce "{name}"'
+
 
 class Announcement(msgspec.Struct, frozen=True, array_like=True):
     """A request that all of one node's ranks have submitted, as the core describes it."""
@@ -23,6 +31,7 @@ class Announcement(msgspec.Struct, frozen=True, array_like=True):
     size: Size
     rows: Size
     payload: bytes
+    submission: bytes = b""
 
 
 class Holdup(NamedTuple):
@@ -76,6 +85,13 @@ class Transfer(Message, frozen=True):
     op: int | None
 
 
+class Wanted(Message, frozen=True):
+    """Requests that wait for nodes whose ranks have all joined. Each is a key and a submission."""
+
+    requests: list[tuple[bytes, bytes]]
+    nodes: list[int]
+
+
 class Aborted(Message, frozen=True):
     """The sender's generation has ended, after `transfers` of them had crossed the network."""
 
@@ -95,7 +111,7 @@ class Dismissed(Message, frozen=True):
     """Every node has aborted, so none needs another any more."""
 
 
-Decision = Outcomes | Delegate | Transfer
+Decision = Outcomes | Delegate | Transfer | Wanted
 Letter = Announce | Waiting | Decision | Post | Aborted | Departed | Dismissed
 
 

@@ -21,12 +21,14 @@ _BATCH_BYTES = 2 << 20
 _NO_KEY = bytes(16)
 _EAGER, _DELEGATED = int(_core.Route.EAGER), int(_core.Route.DELEGATED)
 _MISMATCH, _ALLREDUCE = int(_core.Route.MISMATCH), int(_core.Kind.ALLREDUCE)
+_JOIN_BEGINS, _JOIN_ENDS = map(messages.allreduce_named, (messages.JOIN_BEGINS, messages.JOIN_ENDS))
 
 
 @dataclass
 class _Pending:
     serial: int
     nodes: dict[int, Announcement] = field(default_factory=dict)
+    invited: set[int] = field(default_factory=set)
 
 
 class Sequencer:
@@ -38,6 +40,7 @@ class Sequencer:
         # Large requests wait here while the engine is busy, which is what lets them fuse.
         self._large: dict[tuple[str, int | None], list[Item]] = {}
         self._waiting: dict[int, list[Holdup]] = {}
+        self._joined: set[int] = set()
 
     def announce(self, node: int, announcements: list[Announcement]) -> list[messages.Decision]:
         outcomes, delegated = [], []
@@ -47,8 +50,12 @@ class Sequencer:
                 self._pending[key] = _Pending(next(self._serials))
             nodes = self._pending[key].nodes
             nodes[node] = announcement
+            if announcement.what == _JOIN_BEGINS:
+                self._joined.add(node)
             if len(nodes) < len(self._table.nodes):
                 continue
+            if announcement.what == _JOIN_ENDS:
+                self._joined.clear()
             del self._pending[key]
             parts = [part for _, part in sorted(nodes.items())]
             if refusal := self._refusal(parts):
@@ -64,7 +71,7 @@ class Sequencer:
         ]
         for plan in batches(delegated, lambda each: each.size, self._fusion_bytes):
             decisions.append(messages.Delegate([each.key for each in plan]))
-        return decisions
+        return decisions + self._invitations() if self._joined else decisions
 
     def next_transfer(self) -> Transfer | None:
         """The oldest large request, fused with the others of its dtype and op."""
@@ -106,6 +113,21 @@ class Sequencer:
             ]
             found.append(Holdup(identity, key, what, missing))
         return found
+
+    def _invitations(self) -> list[messages.Decision]:
+        """No rank on a node that has joined would otherwise learn of these requests."""
+        wanted: dict[tuple[int, ...], list[tuple[bytes, bytes]]] = {}
+        for key, pending in self._pending.items():
+            first = next(iter(pending.nodes.values()))
+            nodes = self._joined - pending.nodes.keys() - pending.invited
+            if nodes and first.what not in (_JOIN_BEGINS, _JOIN_ENDS):
+                pending.invited |= nodes
+                wanted.setdefault(tuple(nodes), []).append((key, first.submission))
+        return [
+            messages.Wanted(batch, list(nodes))
+            for nodes, requests in wanted.items()
+            for batch in batches(requests, lambda each: len(each[1]))
+        ]
 
     def _refusal(self, parts: list[Announcement]) -> bytes | None:
         for part in parts:

@@ -4,7 +4,8 @@ import msgspec
 
 from shoal.runtime import _core
 
-_ALIGNMENT = 64
+# A copy is a fifth slower if its target lies a little further into a page than its source.
+_PAGE, _LINE = 4096, 64
 
 
 class Plot(msgspec.Struct, frozen=True, array_like=True):
@@ -23,12 +24,13 @@ class Mailbox:
         self.ledger = _core.Ledger(memory, ranks)
         self._dtype = dtype
         self._bytes = tensor_bytes
-        self._stride = _aligned(tensor_bytes)
-        self._buffers = memoryview(memory)[_core.Ledger.bytes_for(ranks) :]
+        self._stride = _aligned(tensor_bytes, tensor_bytes)
+        self._buffers = memoryview(memory)[_aligned(_core.Ledger.bytes_for(ranks), tensor_bytes) :]
 
     @staticmethod
     def bytes_for(ranks: int, buffers: int, tensor_bytes: int) -> int:
-        return _core.Ledger.bytes_for(ranks) + buffers * _aligned(tensor_bytes)
+        ledger = _aligned(_core.Ledger.bytes_for(ranks), tensor_bytes)
+        return ledger + buffers * _aligned(tensor_bytes, tensor_bytes)
 
     def buffer(self, index: int) -> memoryview:
         return self._buffers[index * self._stride :][: self._bytes]
@@ -48,5 +50,6 @@ class Mailbox:
             self.ledger.count_version(sender)
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _aligned(size: int, tensor_bytes: int) -> int:
+    unit = _PAGE if tensor_bytes >= _PAGE else _LINE
+    return -(-size // unit) * unit

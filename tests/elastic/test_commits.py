@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from shoal.launcher.elastic import key_file
 from shoal.launcher.elastic.host_pool import HostPool
 from shoal.launcher.options.hosts import Host
-from shoal.runtime.commits.messages import Commit, Reserve, Written
+from shoal.runtime.commits.messages import Commit, Load, Reserve, Written
 from shoal.runtime.commits.snapshots import MANIFEST, TENSORS, SnapshotError, Snapshots
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.errors import MismatchError
@@ -59,7 +59,7 @@ def save(location, *sequences):
 
 def load(location):
     vault, notes = Vault(0, True), []
-    Snapshots(str(location)).load(vault, notes.append)
+    Snapshots(str(location)).load(vault, notes.append, Load(0, 1))
     return vault.newest and read(vault), "\n".join(notes)
 
 
@@ -130,7 +130,7 @@ def flip_a_bit(path):
 DAMAGE = {
     "it is torn": lambda folder: (folder / MANIFEST).unlink(),
     "its manifest is corrupt": lambda folder: (folder / MANIFEST).write_text('{"format_ver'),
-    "format version 2": lambda folder: (folder / MANIFEST).write_text('{"format_version": 2}'),
+    "format version 3": lambda folder: (folder / MANIFEST).write_text('{"format_version": 3}'),
     "tensors.safetensors is corrupt: its checksum": lambda folder: flip_a_bit(folder / TENSORS),
     "objects.msgpack is corrupt": lambda folder: flip_a_bit(folder / "objects.msgpack"),
     "it has 9 bytes": lambda folder: os.truncate(folder / TENSORS, 9),

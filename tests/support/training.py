@@ -22,7 +22,17 @@ def build():
 hvd.init()
 data = torch.linspace(-1, 1, 50 * 8).double().view(50, 8).sin()
 model, optimizer = build()
-optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+layer = model
+if KIND in ("DistributedOptimizer", "ShardedOptimizer"):
+    reducer = optimizer = getattr(hvd, KIND)(optimizer, model.named_parameters())
+elif KIND == "DDP":
+    torch.distributed.init_process_group("shoal")
+    reducer = model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
+else:
+    from torch.distributed.fsdp import fully_shard
+    torch.distributed.init_process_group("shoal")
+    reducer = fully_shard(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
 sampler = elastic.GlobalBatchSampler(data, 7, max_micro_batch=3)
 state = elastic.TorchState(model, optimizer, sampler=sampler, steps=0, **EXTRA())
 
@@ -31,7 +41,7 @@ def train(state):
     print("enter", os.getpid(), os.getppid(), hvd.rank(), hvd.size(), hvd.local_rank(), state.steps)
     loader, first = DataLoader(data, batch_sampler=sampler, num_workers=LOADERS), state.steps
     while True:
-        for step in sampler.steps(loader, optimizer):
+        for step in sampler.steps(loader, reducer):
             for batch, weight in step:
                 ((model(batch) - 1).square().mean() * weight).backward()
             HOOK(state)
@@ -53,8 +63,10 @@ for epoch in range(sampler.epoch):
         adam.zero_grad()
         (alone(batch) - 1).square().mean().backward()
         adam.step()
-assert state.steps == 8 * sampler.epoch == optimizer.state[model.weight]["step"]
-assert torch.allclose(model.weight, alone.weight, rtol=0, atol=1e-10)
+kept = getattr(optimizer, "consolidate_state_dict", optimizer.state_dict)()["state"][0]
+assert state.steps == 8 * sampler.epoch == kept["step"]
+weight = layer.weight.full_tensor() if KIND == "FSDP" else layer.weight
+assert torch.allclose(weight, alone.weight, rtol=0, atol=1e-10)
 print("verified")
 """
 
@@ -67,8 +79,9 @@ class Training:
         self.folder = jobs.folder
         (self.folder / "steps").touch()
 
-    def command(self, hook="pass", width=4, loaders=0, extra=""):
+    def command(self, hook="pass", width=4, loaders=0, extra="", kind="DistributedOptimizer"):
         options = f"WIDTH, LOADERS, EXTRA = {width}, {loaders}, lambda: dict({extra})\n"
+        options += f"KIND = {kind!r}\n"
         return ["python", self._jobs.script(f"{options}def HOOK(state):\n    {hook}\n{TRAINER}")]
 
     def launch(self, flags, env=None, **options):

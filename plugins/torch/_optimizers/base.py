@@ -160,6 +160,13 @@ def parameters_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:
             yield parameter, f"allreduce.noname.{number}.{index}"
 
 
+def names_of(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
+    require_plain(optimizer)
+    if named is None:
+        return dict(parameters_of(optimizer))
+    return names_from(optimizer, named, "named_parameters")
+
+
 def names_from(
     optimizer: Optimizer, named: Iterable[tuple[str, Tensor]], what: str
 ) -> dict[Tensor, str]:

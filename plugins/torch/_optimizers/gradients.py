@@ -2,77 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common import session
-from shoal._common.ops import Average
+from shoal._common.ops import Adasum, Average
+from shoal._common.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._optimizers import base
-from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, ExtraPassWarning, Models, Wrapper
+from shoal.torch._optimizers.adasum import Merging
+from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Models, Wrapper
 from shoal.torch._optimizers.compiling import split_compiled_backward
-from shoal.torch._optimizers.hooks import Finish, Strategy
+from shoal.torch._optimizers.reduction import MeanOfCopies, Reduction
 from shoal.torch._tensors import collectives
-
-
-class Reduction(Strategy):
-    """Reduces each gradient in place, where autograd left it. A missing one counts as zeros."""
-
-    def __init__(self, passes: int, compression: Compressor, op: int, predivide: float) -> None:
-        super().__init__(passes)
-        self.op = op
-        self._compression = compression
-        self._factors = (1 / predivide, predivide)
-        # Each gradient is kept until its successor exists. If zero_grad() freed them all at once,
-        # malloc would return the memory to the kernel, and faulting it in again takes longer than
-        # reducing it.
-        self._previous: dict[str, Tensor] = {}
-
-    def start(self, parameter: Tensor, name: str) -> Finish:
-        gradient = _dense_gradient(parameter, name)
-        data, context = self._compression.compress(gradient)
-        handle = collectives.allreduce_async_(data, None, name, self.op, *self._factors)
-        version = gradient._version
-        if gradient.is_cpu:
-            self._previous[name] = gradient
-
-        def finish() -> None:
-            reduced = session.queue.wait(handle)
-            if gradient._version != version:
-                raise AssertionError(
-                    f"the gradient of {name} was changed while it was being reduced. "
-                    + SYNCHRONIZE_FIRST
-                )
-            result = self._compression.decompress(reduced, context)
-            if result is not gradient:
-                gradient.detach().copy_(result)
-            parameter.grad = gradient
-
-        return finish
-
-    def on_extra_pass(self, name: str) -> None:
-        raise AssertionError(
-            f"the gradient of {name} was computed more than backward_passes_per_step "
-            f"({self.passes_per_step}) times before step(). Raise that number to accumulate "
-            "gradients. If checkpointed segments share this parameter, checkpoint with "
-            "use_reentrant=False"
-        )
-
-
-class _MeanOfCopies(ExtraPassWarning, Reduction):
-    """BlueFog lets a pass too many go by, so autograd must not find the data that is in flight."""
-
-    def start(self, parameter: Tensor, name: str) -> Finish:
-        gradient = _dense_gradient(parameter, name)
-        handle = collectives.allreduce_async_(gradient.detach().clone(), None, name)
-
-        def finish() -> None:
-            parameter.grad = session.queue.wait(handle)
-
-        return finish
 
 
 class Reducing(Wrapper):
@@ -127,9 +71,12 @@ class Reducing(Wrapper):
         def run() -> Any:
             loss = closure()
             self.synchronize()
-            if isinstance(self, torch.optim.LBFGS):
+            among = self._strategy.process_set
+            if isinstance(self, torch.optim.LBFGS) and among.included():
                 # Its line search must take the same decisions on every rank.
-                return collectives.allreduce(torch.as_tensor(loss).detach(), op=self._strategy.op)
+                return collectives.allreduce(
+                    torch.as_tensor(loss).detach(), op=self._strategy.op, process_set=among
+                )
             return loss
 
         return run
@@ -142,25 +89,32 @@ def DistributedOptimizer(
     backward_passes_per_step: int = 1,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
 ) -> Reducing:
     """Returns an optimizer of the same class that steps on gradients reduced over all ranks.
 
     It shares the given one's parameter groups and state. Each gradient is reduced in the background
     once `backward_passes_per_step` passes have added to it. `named_parameters` puts the model's own
     names into warnings and errors. With `gradient_predivide_factor`, gradients are divided by it
-    before they are summed, and multiplied by it afterwards.
+    before they are summed, and multiplied by it afterwards. Ranks outside `process_set` step alone.
+    Groups are only checked, since the queue fuses whichever gradients are ready.
     """
+    _check_groups(num_groups or None if groups is None else groups)
     base.require_plain(optimizer)
     if not 0 < gradient_predivide_factor < math.inf:
         raise ValueError("gradient_predivide_factor must be above zero")
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     passes = base.checked_passes(backward_passes_per_step, "backward_passes_per_step")
-    if named_parameters is None:
-        names = dict(base.parameters_of(optimizer))
-    else:
-        names = base.names_from(optimizer, named_parameters, "named_parameters")
-    strategy = Reduction(passes, compression, op, gradient_predivide_factor)
+    names = base.names_of(optimizer, named_parameters)
+    strategy = Reduction(
+        passes, compression, op, gradient_predivide_factor, sparse_as_dense, process_set
+    )
+    if op == Adasum and base.has_peers():
+        return cast(Reducing, Merging.around(optimizer, names, strategy))
     return Reducing.around(optimizer, names, strategy)
 
 
@@ -179,14 +133,14 @@ def DistributedGradientAllreduceOptimizer(
     )
     passes = base.checked_passes(given, "num_steps_per_communication")
     models, names = base.read_models(optimizer, model)
-    return Reducing.around(
-        optimizer, names, _MeanOfCopies(passes, Compression.none, Average, 1.0), models
-    )
+    return Reducing.around(optimizer, names, MeanOfCopies(passes), models)
 
 
-def _dense_gradient(parameter: Tensor, name: str) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    if parameter.grad.is_sparse:
-        raise ValueError(f"the gradient of {name} is sparse, which is not supported")
-    return parameter.grad
+def _check_groups(groups: Any) -> None:
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    if not isinstance(groups, list) or not all(isinstance(each, list | tuple) for each in groups):
+        raise ValueError("groups must be a number above zero, or a list of lists of parameters")
+    members = [member for each in groups for member in each]
+    if not all(isinstance(each, Tensor) for each in members) or len(set(members)) < len(members):
+        raise ValueError("groups must hold only parameters, each once")

@@ -23,6 +23,7 @@ class State:
 
     # The calls of `step_done` and `commit`, by which ranks that are not in step are compared.
     _steps = 0
+    _is_finishing = False
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -83,7 +84,11 @@ class State:
     def _finish(self) -> None:
         assert self._pacer
         others_go_on = self._pacer.finish()
-        self._commit()
+        self._is_finishing = True
+        try:
+            self._commit()
+        finally:
+            self._is_finishing = False
         if others_go_on:
             raise ResizeAfterCommit
 
@@ -98,6 +103,10 @@ class State:
     def _progress_mark(self) -> int:
         """Differs between two commits if training has advanced."""
         return secrets.randbits(32)
+
+    def _is_bound_to_ranks(self) -> bool:
+        """Whether its values can be given another number of ranks only by making them anew."""
+        return False
 
     def _fetch(self, is_ahead: bool) -> None:
         """Brings the job's newest commit to this node, unless rank 0's live state `is_ahead`."""

@@ -10,13 +10,17 @@ from shoal.runtime.commits.messages import (
     NO_COMMIT,
     Commit,
     Held,
+    Load,
     Name,
     Newest,
     Obtain,
     Reserve,
+    Revert,
     Written,
 )
+from shoal.runtime.errors import StateError
 from shoal.torch.elastic._packing import Layout, Packed
+from shoal.torch.elastic._parts import PartReader, PartWriter
 from shoal.torch.elastic._votes import meet
 
 _SAMPLE_BYTES = 16 << 10
@@ -28,13 +32,19 @@ class Journal:
         self.name: Name = NO_COMMIT
         self.mark = 0
 
-    def write(self, packed: Packed, alone: bool = False) -> None:
+    def write(self, packed: Packed, alone: bool = False, is_last: bool = False) -> None:
         """Returns once the commit is whole on every node, or if `alone` on this one."""
         commits, (index, writers) = session.commits(), (0, 1) if alone else session.place_in_node()
         layout, name = Layout.of(packed.tensors), (session.generation(), self.name[1] + 1)
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
         commit = Commit(*name, layout.data_bytes, len(header), len(objects))
-        _, memory = commits.ask(Reserve(name, commit.size, layout.bulk_digest(), writers))
+        parts = PartWriter(packed.pieces, commit.size, is_last) if packed.pieces else None
+        size = max(commit.size, parts.end if parts else 0)
+        _, memory = commits.ask(Reserve(name, size, layout.bulk_digest(), writers))
+        if parts:
+            parts.write(memory)
+            placed = {"parts": tuple(parts.parts.values()), "snapshot_id": parts.snapshot_id}
+            commit = msgspec.structs.replace(commit, part_count=session.size(), **placed)
         packed.copy_into(memory, layout, index, writers)
         if index == 0:
             memory[layout.data_bytes : commit.size] = header + objects
@@ -43,10 +53,14 @@ class Journal:
             meet("elastic commit")
         self.name = name
         data = memory[: layout.data_bytes]
-        self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:])
+        shards = memory[commit.size : size][-_SAMPLE_BYTES:]
+        self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
 
     def read(self) -> Packed:
-        """Its tensors lie in the node's buffer, and are good until the commit after the next."""
+        """Its tensors lie in the node's buffer, and are good until the commit after the next.
+
+        With shards, this and loading it are collective.
+        """
         held, memory = session.commits().ask(Newest())
         assert held.commit
         header_end = held.commit.data_bytes + held.commit.header_bytes
@@ -54,29 +68,83 @@ class Journal:
         objects = msgspec.msgpack.decode(
             memory[header_end : held.commit.size], type=dict[str, bytes]
         )
-        return Packed(objects, layout.views(memory))
+        fill = PartReader(held.commit, memory).fill if held.commit.part_count else None
+        return Packed(objects, layout.views(memory), fill=fill)
 
-    def fetch(self, is_ahead: bool) -> bool:
-        """Brings the newest commit to the nodes that lack it. False if there is none to resume."""
-        for or_snapshot in (False, True):
-            own, _ = session.commits().ask(Newest(or_snapshot))
-            ahead, holdings = zip(
-                *allgather_object((is_ahead, own), "elastic commits"), strict=True
-            )
-            names = [_name(held) for held in holdings]
-            if (best := max(names)) != NO_COMMIT:
-                break
-        self.name = best
-        if best == NO_COMMIT or ahead[0]:
-            return False
-        if min(names) != best:
-            if _name(own) != best and session.place_in_node()[0] == 0:
-                holders = [held for held in holdings if _name(held) == best]
-                holder = holders[session.rank() % len(holders)]
-                session.commits().ask(Obtain(holder.commit, holder.source))
-            meet("elastic state transfer")
-        return True
+    def fetch(self, is_ahead: bool) -> Commit | None:
+        """Brings the newest whole commit to nodes that lack it. None if none is to be used."""
+        is_first = session.place_in_node()[0] == 0
+        holdings, is_ahead = _take_stock(Newest() if is_first else None, is_ahead)
+        best = _newest_whole(holdings) or _load_snapshot(holdings)
+        self.name = best.name if best else NO_COMMIT
+        if best is None or is_ahead:
+            return None
+        if any(_name(held.commit) != best.name for held in holdings.values()):
+            for step in (_revert, _obtain):
+                if is_first:
+                    step(best, holdings)
+                meet("elastic state transfer")
+        return best
 
 
-def _name(held: Held) -> Name:
-    return held.commit.name if held.commit else NO_COMMIT
+_Holdings = dict[int, Held]
+
+
+def _take_stock(question: Newest | Load | None, is_ahead: bool = False) -> tuple[_Holdings, bool]:
+    """What each node holds, by its first rank, and whether rank 0 is ahead."""
+    own = session.commits().ask(question)[0] if question else None
+    everyone = allgather_object((own, is_ahead), "elastic commits")
+    return {rank: held for rank, (held, _) in enumerate(everyone) if held}, everyone[0][1]
+
+
+def _commits_in(held: Held) -> list[Commit]:
+    return [each for each in (held.commit, held.previous) if each]
+
+
+def _newest_whole(holdings: _Holdings) -> Commit | None:
+    commits = [each for held in holdings.values() for each in _commits_in(held)]
+    owners: dict[Name, set[int]] = {each.name: set() for each in commits}
+    for commit in commits:
+        owners[commit.name].update(part.owner for part in commit.parts)
+    whole = (each for each in commits if len(owners[each.name]) >= each.part_count)
+    return max(whole, key=_name, default=None)
+
+
+def _load_snapshot(holdings: _Holdings) -> Commit | None:
+    """Updates `holdings`. Each node checks only its own parts, so it may take several tries."""
+    # A first commit that was cut short had nothing to lose.
+    is_lost = any(_name(held.commit)[1] > 1 for held in holdings.values())
+    nodes, before = list(holdings), None
+    while session.settings().state_dir:
+        own = nodes.index(session.rank()) if session.rank() in nodes else None
+        holdings |= _take_stock(None if own is None else Load(own, len(nodes), before))[0]
+        if best := _newest_whole(holdings):
+            return best
+        if not (before := max(_name(held.commit)[1] for held in holdings.values())):
+            break
+        is_lost = True
+    if is_lost:
+        raise StateError(
+            "some of the state's shards are lost, since the nodes that had them and their copies "
+            "went at once, and no --state-dir has a whole snapshot"
+        )
+    return None
+
+
+def _revert(best: Commit, holdings: _Holdings) -> None:
+    if _name(holdings[session.rank()].previous) == best.name:
+        session.commits().ask(Revert(best.name))
+
+
+def _obtain(best: Commit, holdings: _Holdings) -> None:
+    holders = {
+        r: held for r, held in holdings.items() if best.name in map(_name, _commits_in(held))
+    }
+    if session.rank() not in holders:
+        source = list(holders.values())[session.rank() % len(holders)].source
+        assert source
+        session.commits().ask(Obtain(best, source))
+
+
+def _name(commit: Commit | None) -> Name:
+    return commit.name if commit else NO_COMMIT

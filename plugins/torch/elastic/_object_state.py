@@ -1,5 +1,6 @@
 """A state whose attributes Shoal saves, restores and shares by itself."""
 
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,11 @@ from shoal._common import objects, session
 from shoal.runtime.errors import MismatchError, StateError
 from shoal.torch._state import broadcast_all
 from shoal.torch.elastic import _decentralized as decentralized
+from shoal.torch.elastic import _termination
 from shoal.torch.elastic._base import State
 from shoal.torch.elastic._journal import Journal
 from shoal.torch.elastic._packing import Layout, Packed
-from shoal.torch.elastic._votes import FreePacer, Pacer
+from shoal.torch.elastic._votes import FreePacer, Pacer, are_all_present
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
@@ -51,7 +53,8 @@ class ObjectState(State):
                 raise ValueError(f"{name!r} cannot be part of a state, which uses that name itself")
             setattr(self, name, value)
         packed = self._pack()
-        if sum(tensor.nbytes for tensor in packed.tensors.values()) <= _SAVED_AT_ONCE:
+        tensors = [*packed.tensors.values(), *(each.tensor for each in packed.pieces.values())]
+        if sum(tensor.nbytes for tensor in tensors) <= _SAVED_AT_ONCE:
             self._keep_privately(packed)
 
     if TYPE_CHECKING:
@@ -73,11 +76,14 @@ class ObjectState(State):
     def save(self) -> None:
         if self._pacer and self._own():
             self._save_without_waiting()
-        elif self._pacer:
-            self._journal.write(self._pack())
-            self._private = None
-        else:
+        elif not self._pacer:
             self._keep_privately(self._pack())
+        elif are_all_present():
+            is_last = self._is_finishing or _termination.is_requested
+            self._journal.write(
+                self._pack(), is_last=is_last and bool(session.settings().state_dir)
+            )
+            self._private = None
 
     def restore(self) -> None:
         if self._common.objects and self._pacer:
@@ -85,7 +91,7 @@ class ObjectState(State):
             return
         if not (self._private or self._journal.name[1]):
             raise StateError("there is nothing to restore yet; call commit() first")
-        self._load(self._private or self._journal.read())
+        self._load(self._private or self._read_commit())
 
     def sync(self) -> None:
         """Gives every rank the live state of rank 0."""
@@ -109,8 +115,8 @@ class ObjectState(State):
             broadcast_all({f"elastic state {name}": tensor for name, tensor in bulk.items()}, 0)
         if not is_root and (roots != outline or not has_common_bulk):
             small = root_layout.views(memoryview(roots.small_data), root_layout.bulk_bytes)
-            self._load(Packed(roots.objects, bulk | small))
-        if not has_common_bulk:
+            self._load(Packed(roots.objects, bulk | small, own.pieces, own.meshes))
+        if not has_common_bulk or own.pieces:  # Shards need new copies.
             self.save()
 
     def _capture(self, name: str) -> object:
@@ -131,6 +137,15 @@ class ObjectState(State):
         for name in self._tracked if names is None else names:
             packed.add(name, self._capture(name))
         return packed
+
+    def _read_commit(self) -> Packed:
+        packed = self._journal.read()
+        if packed.fill:
+            packed.meshes = self._pack().meshes
+        return packed
+
+    def _is_bound_to_ranks(self) -> bool:
+        return "torch.distributed.tensor" in sys.modules and bool(self._pack().meshes)
 
     def _keep_privately(self, packed: Packed) -> None:
         self._private = packed.copy()
@@ -168,8 +183,9 @@ class ObjectState(State):
 
     def _fetch_commit(self, is_ahead: bool) -> None:
         written = self._journal.name
-        self._fetched = self._journal.fetch(is_ahead)
-        self._is_current = written == self._journal.name
+        commit = self._journal.fetch(is_ahead)
+        self._fetched = commit is not None
+        self._is_current = written == self._journal.name and not (commit and commit.part_count)
         if self._fetched:
             self._private = None
 
@@ -181,7 +197,7 @@ class ObjectState(State):
                 return
             self._fetch_commit(is_ahead=False)
         if self._fetched and not is_survivor:
-            self._load(self._journal.read())
+            self._load(self._read_commit())
         elif self._fetched and (has_faulted or not self._is_current):
             self.restore()
         # All ranks now hold the commit's bulk, unless a callback changes it.

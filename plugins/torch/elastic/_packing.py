@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,8 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
+
+from shoal.torch.elastic._shards import FlatShard, Piece, Recipe, make_blank, take_apart
 
 # Ranks share the copying of tensors from this size up, and are taken to hold the same values.
 # Smaller ones, such as counters and batch-norm statistics, come from one rank.
@@ -113,24 +115,40 @@ class Packed:
 
     objects: dict[str, bytes] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    # This rank's pieces of the sharded tensors, and the meshes of those that are DTensors.
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    meshes: dict[object, Any] = field(default_factory=dict)
+    # Fills pieces from a commit, as a collective. Without it they come from `pieces`.
+    fill: Callable[[list[tuple[str, Piece]]], None] | None = None
 
     def add(self, attribute: str, value: object) -> None:
         stream = io.BytesIO()
         try:
-            _Pickler(stream, attribute, value, self.tensors).dump(value)
+            _Pickler(stream, attribute, value, self).dump(value)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise TypeError(f"cannot save the state's {attribute!r}: {error}") from error
         self.objects[attribute] = stream.getvalue()
 
     def value(self, attribute: str, borrow: bool) -> Any:
         """To `borrow` is to get the tensors themselves, which the caller must only copy from."""
-        return _Unpickler(self.objects[attribute], self.tensors, borrow).load()
+        unpickler = _Unpickler(self.objects[attribute], self, borrow)
+        value = unpickler.load()
+        if unpickler.blanks:
+            (self.fill or self._fill_from_own)(unpickler.blanks)
+        return value
 
     def copy(self) -> "Packed":
         """One that does not change with the live tensors."""
-        return Packed(
-            self.objects, {n: each.to("cpu", copy=True) for n, each in self.tensors.items()}
-        )
+        tensors = {name: each.to("cpu", copy=True) for name, each in self.tensors.items()}
+        pieces = {n: Piece(at, each.to("cpu", copy=True)) for n, (at, each) in self.pieces.items()}
+        return Packed(self.objects, tensors, pieces, self.meshes)
+
+    def _fill_from_own(self, blanks: list[tuple[str, Piece]]) -> None:
+        for name, (offset, tensor) in blanks:
+            own = self.pieces.get(name)
+            if own is None or (own.offset, own.tensor.shape) != (offset, tensor.shape):
+                raise ValueError(f"this rank does not have its shard of {name}")
+            tensor.copy_(own.tensor)
 
     def copy_into(self, memory: memoryview, layout: Layout, index: int, count: int) -> None:
         """Does share `index` of `count`. The first includes all small tensors."""
@@ -158,19 +176,17 @@ class Packed:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Snapshots hold these references, so their form is part of the format."""
 
-    def __init__(
-        self, stream: io.BytesIO, attribute: str, value: object, tensors: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, stream: io.BytesIO, attribute: str, value: object, packed: Packed) -> None:
         super().__init__(stream)
         self._attribute = attribute
         self._paths = dict(_paths(value, attribute))
-        self._tensors = tensors
+        self._packed, self._tensors = packed, packed.tensors
         # Tied weights are kept once.
         self._names: dict[object, str] = {}
 
-    def persistent_id(self, obj: Any) -> _Reference | None:
+    def persistent_id(self, obj: Any) -> _Reference | tuple[str, Recipe] | None:
         if (tensor := _as_plain_tensor(obj)) is None:
-            return None
+            return self._refer_to_shards(obj) if isinstance(obj, Tensor | FlatShard) else None
         place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if place not in self._names:
             name = self._paths.get(id(obj), self._attribute)
@@ -181,15 +197,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         strides = torch.empty_like(tensor, device="meta").stride()
         return self._names[place], tensor.device.type, strides, obj.requires_grad
 
+    def _refer_to_shards(self, obj: object) -> tuple[str, Recipe] | None:
+        if (parts := take_apart(obj, self._packed.meshes)) is None:
+            return None
+        name, pieces = self._paths.get(id(obj), self._attribute), self._packed.pieces
+        name = f"{name}#{len(pieces)}" if name in pieces else name
+        recipe, pieces[name] = parts
+        if pieces[name].tensor.dtype not in _CODES:
+            raise TypeError(f"shards of {pieces[name].tensor.dtype} are not supported")
+        return name, recipe
+
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: dict[str, Tensor], borrow: bool) -> None:
+    def __init__(self, data: bytes, packed: Packed, borrow: bool) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+        self._tensors, self._meshes = packed.tensors, packed.meshes
         self._borrow = borrow
         self._made: dict[_Reference, object] = {}
+        self.blanks: list[tuple[str, Piece]] = []
 
-    def persistent_load(self, reference: _Reference) -> object:
+    def persistent_load(self, reference: Any) -> object:
+        if len(reference) == 2:
+            tensor, piece = make_blank(reference[1], self._meshes)
+            self.blanks.append((reference[0], piece))
+            return tensor
         if reference not in self._made:
             self._made[reference] = self._make(*reference)
         return self._made[reference]
@@ -220,7 +251,7 @@ def _as_plain_tensor(obj: object) -> Tensor | None:
 
 def _paths(value: object, path: str, depth: int = 6) -> Iterator[tuple[int, str]]:
     """Names such as "model.fc.weight", for whoever opens a snapshot."""
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray | FlatShard):
         yield id(value), path
     elif isinstance(value, dict) and depth:
         for key, item in value.items():

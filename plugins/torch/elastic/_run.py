@@ -8,12 +8,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shoal._common import session
 from shoal._common.objects import allgather_object
+from shoal._common.uneven import after_join
 from shoal._gossip.resizing import Resizer
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
 from shoal.torch._optimizers.hooks import forget_communication
-from shoal.torch.elastic import _termination
+from shoal.torch.elastic import _restart, _termination
 from shoal.torch.elastic._base import ResizeAfterCommit, State
 from shoal.torch.elastic._votes import meet, meet_in_time
 
@@ -38,11 +39,13 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
             raise RuntimeError("elastic.run cannot be nested")
         can_resume = session.is_elastic() or session.settings().state_dir
         _is_running = True
+        after_join.append(lambda: state._pacer.restart() if state._pacer else None)
         try:
             with _termination.deferred() if can_resume else contextlib.nullcontext():
                 result: R = _Call(state, lambda: func(state, *args, **kwargs)).complete()
         finally:
             _is_running, state._pacer = False, None
+            after_join.pop()
         return result
 
     return cast(Callable[Concatenate[S, P], R], wrapper)
@@ -75,16 +78,13 @@ class _Call:
 
     def _attempt(self, must_join: bool) -> bool:
         started = time.monotonic()
-        if must_join:
-            try:
-                session.rejoin()
-            except PeerLost:
-                if self._ending:
-                    return True  # Others have left the last barrier, and gone on to exit.
-                raise
-            forget_communication()
+        must_restart = must_join and self._state._is_bound_to_ranks()
+        if must_join and not self._rejoin(must_restart):
+            return True
         try:
             if not self._have_others_finished():
+                if must_restart:
+                    _restart.restart()
                 self._resume(started if must_join else None)
                 self._train_to_the_end()
         except HostsUpdatedInterrupt as interrupt:
@@ -101,6 +101,19 @@ class _Call:
         else:
             return True
         return False
+
+    def _rejoin(self, must_restart: bool) -> bool:
+        """False if the others have left the last barrier, and gone on to exit."""
+        if must_restart and not self._ending and _restart.is_wanted_again():
+            _restart.restart()
+        try:
+            session.rejoin()
+        except PeerLost:
+            if self._ending:
+                return False
+            raise
+        forget_communication()
+        return True
 
     def _have_others_finished(self) -> bool:
         """A fault in the last barrier may have let only some ranks through."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import Sampler
 
@@ -86,18 +87,22 @@ class GlobalBatchSampler(Sampler[list[int]]):
         self.epoch = 0
         # The samples of this epoch that all ranks together have used.
         self._position = 0
+        self._is_padded = False
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self._end() / self._batch_size)
 
     def steps(
-        self, loader: Iterable[T], *optimizers: Optimizer
+        self, loader: Iterable[T], *optimizers: Optimizer | Module
     ) -> Iterator[Iterator[tuple[T, float]]]:
         """Yields the rest of the epoch's steps, and then moves on to the next epoch.
 
         A step yields this rank's micro-batches from `loader`, each with the weight for its mean
         loss. It may yield none. The optimizers are told how many backward passes to expect.
+
+        For DistributedDataParallel or FSDP, give the model in their place. Every rank then gets as
+        many micro-batches as any other, the extra ones with a weight of zero.
         """
         if getattr(loader, "batch_sampler", self) is not self or not getattr(
             loader, "in_order", True
@@ -105,13 +110,15 @@ class GlobalBatchSampler(Sampler[list[int]]):
             raise ValueError(
                 "the loader must have this sampler as its batch_sampler, and keep order"
             )
-        wrappers, sums = _distributed(optimizers)
+        models = [each for each in optimizers if isinstance(each, Module)]
+        others = [each for each in optimizers if not isinstance(each, Module)]
+        wrappers, sums = _distributed(others) if others or not models else ([], False)
+        self._is_padded = bool(models)
         scale, batches = 1 if sums else session.size(), iter(loader)
 
         def micro_batches(pieces: list[range], start: int, end: int) -> Iterator[tuple[T, float]]:
             for left in range(len(pieces), 0, -1) or [0]:
-                for each in wrappers:
-                    each._note_micro_batches_left(left)
+                _announce(left, wrappers, models)
                 if left:
                     yield next(batches), scale * len(pieces[-left]) / (end - start)
             self._position = end
@@ -140,8 +147,8 @@ class GlobalBatchSampler(Sampler[list[int]]):
         generator = np.random.RandomState([self._seed % 2**32, self.epoch])
         order = generator.permutation(count) if self._shuffle else np.arange(count)
         return (
-            order[piece.start : piece.stop].tolist()
-            for *_, pieces in self._plan()
+            order[piece.start : piece.stop].tolist() or [int(order[start])]
+            for start, _, pieces in self._plan()
             for piece in pieces
         )
 
@@ -154,7 +161,8 @@ class GlobalBatchSampler(Sampler[list[int]]):
         for start in range(self._position, last, self._batch_size):
             end = min(start + self._batch_size, last)
             share = _part(range(start, end), rank, size)
-            count = math.ceil(len(share) / self._cap)
+            largest = math.ceil((end - start) / size) if self._is_padded else len(share)
+            count = math.ceil(largest / self._cap)
             yield start, end, [_part(share, index, count) for index in range(count)]
 
 
@@ -162,11 +170,22 @@ def _distributed(optimizers: Sequence[Optimizer]) -> tuple[list[Wrapper], bool]:
     """And whether they sum their gradients, not average them."""
     wrappers = [each for each in optimizers if isinstance(each, Wrapper)]
     if len(wrappers) < len(optimizers):
-        raise ValueError("the optimizer must be one that DistributedOptimizer or its kin returned")
+        raise ValueError(
+            "the optimizer must be one that DistributedOptimizer or its kin returned; "
+            "with DistributedDataParallel or FSDP, give the model instead"
+        )
     sums = {getattr(each._strategy, "op", None) == Sum for each in wrappers}
     if len(sums) != 1:
         raise ValueError("steps needs the distributed optimizers, all with the same op")
     return wrappers, sums.pop()
+
+
+def _announce(left: int, wrappers: list[Wrapper], models: list[Module]) -> None:
+    for each in wrappers:
+        each._note_micro_batches_left(left)
+    for model in models:
+        if hasattr(model, "require_backward_grad_sync"):
+            vars(model)["require_backward_grad_sync"] = left == 1
 
 
 def _part(whole: range, index: int, count: int) -> range:

@@ -22,6 +22,8 @@ class Verdict(NamedTuple):
     regroup: float
     commit: float
     step_seconds: float
+    # A rank in `join()` adds zeros, which raises this.
+    absence: float = -1
 
 
 _NOTHING = Verdict(0, 0, 0)
@@ -60,7 +62,13 @@ class Pacer:
     def settle(self) -> Verdict | None:
         """The result of the vote that is under way, if there is one."""
         handle, self._pending = self._pending, None
-        return None if handle is None else Verdict(*session.queue.wait(handle).tolist())
+        return None if handle is None else _read(session.queue.wait(handle))
+
+    def restart(self) -> None:
+        """After `join()`, which ranks have reached after different numbers of votes."""
+        self.settle()
+        self.countdown = self._stride = 1
+        self._waits = False
 
     def finish(self) -> bool:
         """This rank has finished training. Returns whether the job must regroup all the same."""
@@ -106,7 +114,13 @@ class FreePacer(Pacer):
 
 
 def must_regroup() -> bool:
-    return bool(_submit(Verdict(_wants_to_regroup(), 0, 0), "elastic check", blocking=True)[0])
+    ballot = Verdict(_wants_to_regroup(), 0, 0)
+    return bool(_read(_submit(ballot, "elastic check", blocking=True)).regroup)
+
+
+def are_all_present() -> bool:
+    """False while some rank is in `join()`."""
+    return bool(Verdict(*meet("elastic roll call")).absence < 0)
 
 
 def meet(name: str, blocking: bool = True) -> Any:
@@ -128,6 +142,12 @@ def meet_in_time(name: str) -> bool:
 
 def _wants_to_regroup() -> bool:
     return session.is_asked_to_regroup() or _termination.is_requested
+
+
+def _read(result: Any) -> Verdict:
+    """Nothing can be committed or resized without a rank that is in `join()`."""
+    verdict = Verdict(*result.tolist())
+    return verdict if verdict.absence < 0 else Verdict(0, 0, verdict.step_seconds)
 
 
 def _submit(ballot: Verdict, name: str, blocking: bool) -> Any:

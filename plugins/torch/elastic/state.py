@@ -7,10 +7,13 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from shoal._common.grid import Grid
 from shoal.torch._optimizers.gossip import Gossiping
+from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch.elastic._object_state import ObjectState
 from shoal.torch.elastic._packing import Packed
 from shoal.torch.elastic._samplers import ElasticSampler
+from shoal.torch.elastic._shards import FlatShard
 
 __all__ = [
     "ModelStateHandler",
@@ -90,6 +93,35 @@ class OptimizerStateHandler(_InCommit):
                     self.value.state[parameter][key] = saved.to(loaded.device)
 
 
+class _ShardedHandler(OptimizerStateHandler):
+    def sync(self) -> None:
+        """Without a commit to resume from, the shards may still be laid out for another size."""
+        if not self.value.state:
+            self._follow_job()
+
+    def _capture(self) -> object:
+        captured, buckets = self.value.state_dict(), self.value._all_buckets()
+        state = {
+            number: {
+                key: FlatShard(each, buckets[number].share, buckets[number].count)
+                if is_shard(each)
+                else each
+                for key, each in values.items()
+            }
+            for number, values in captured["state"].items()
+        }
+        return {"state": state, "param_groups": captured["param_groups"]}
+
+    def _install(self, captured: Any) -> None:
+        self._follow_job()
+        super()._install(captured | {"shard": self.value.state_dict()["shard"]})
+        self.value.zero_grad()
+
+    def _follow_job(self) -> None:
+        if vars(self.value._grid) != vars(Grid()):
+            self.value._lay_out()
+
+
 class SamplerStateHandler(_InCommit):
     def sync(self) -> None:
         self.value.reset()
@@ -128,6 +160,7 @@ class _Stateful(Protocol):
 _Registry = list[tuple[Any, type[StateHandler]]]
 _registry: _Registry = [
     (torch.nn.Module, ModelStateHandler),
+    (Sharded, _ShardedHandler),
     (torch.optim.Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
     (torch.amp.GradScaler, _ScalerHandler),

@@ -1,0 +1,54 @@
+"""Adasum, which adds orthogonal tensors and averages parallel ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shoal._common import session
+from shoal._common.framework import dtype_name
+from shoal._common.ops import Sum
+from shoal._common.post import Leg, Message, Operand
+from shoal._common.team import Reducing, team_of
+from shoal.runtime import _core
+
+
+def start(
+    tensor: Any,
+    ranks: Sequence[int],
+    how: Reducing,
+    name: str | None,
+    in_place: bool,
+    blocking: bool,
+) -> Any:
+    """Every rank gathers all the tensors, and so merges them to the same bits."""
+    operand = Operand(tensor)
+    data, dtype, dot = operand.data, dtype_name(operand.data), operand.framework.dot
+    if "float" not in dtype:
+        raise ValueError(f"Adasum needs floating-point numbers, not {dtype}")
+    output, write = operand.output(in_place), operand.finisher(in_place)
+
+    def merge(gathered: _core.Gathered) -> Any:
+        joined = operand.flat(operand.framework.wrap(gathered, data))
+        parts = list(joined.reshape(len(ranks), len(joined) // len(ranks)))
+        while len(parts) > 1:
+            for a, b in zip(parts[::2], parts[1::2], strict=False):
+                overlap = dot(a, b)
+                weights = [1 - overlap / (2 * norm) if (norm := dot(x, x)) else 1 for x in (a, b)]
+                _core.mix(dtype, [a, b], weights, [a])
+            parts = parts[::2]
+        _core.mix(dtype, parts, [how.prescale * how.postscale], [output])
+        return write(output) if write else output
+
+    everyone = dict.fromkeys(ranks, 1.0)
+    legs = [Leg([Message(data, everyone)], everyone)]
+    described = (
+        team_of(ranks).edges,
+        Sum,
+        how.prescale,
+        how.postscale,
+        0,
+        name,
+        operand.alias,
+        merge,
+        blocking,
+    )
+    return session.queue.post(_core.Kind.ALLREDUCE, data, legs, f"adasum {list(ranks)}", *described)

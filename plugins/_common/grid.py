@@ -1,0 +1,68 @@
+"""Scatters and gathers equal shards of a flat tensor so that each crosses the network only once."""
+
+from typing import Any
+
+from shoal._common import session
+from shoal._common.ops import Average
+from shoal._common.post import JOIN, REDUCE, Leg, Message, Operand
+from shoal.runtime._core import Kind
+
+
+class Grid:
+    """A row is a node, and a column the ranks with one place in each. Each column has a block
+    of the tensor, of which each of its ranks has a shard. Unequal nodes count as one row.
+    """
+
+    def __init__(self) -> None:
+        # A worker that has not joined yet takes the job for one node, and is set right when it has.
+        rows = session.nodes().nodes if session.has_joined() else ()
+        if len(set(map(len, rows))) != 1:
+            rows = (tuple(range(session.size())),)
+        self._row = next(row for row in rows if session.rank() in row)
+        place = self._row.index(session.rank())
+        self._column = [row[place] for row in rows]
+        self._rows = rows
+        self.size = session.size()
+        self.index = place * len(rows) + self._column.index(session.rank())
+
+    def order(self) -> list[int]:
+        """The rank that has each shard."""
+        return [rank for column in zip(*self._rows, strict=True) for rank in column]
+
+    def share(self, count: int) -> range:
+        """This rank's part of so many elements, once they are padded."""
+        width = -(-count // self.size)
+        return range(self.index * width, (self.index + 1) * width)
+
+    def reducescatter_(self, flat: Any, op: int, name: str) -> int:
+        """Within nodes, and then between them. The result is this rank's shard of `flat`."""
+        operand = Operand(flat)
+        legs = []
+        for ranks, parts, own in self._stages(operand.data):
+            messages = [Message(part, {rank: 1.0}) for rank, part in zip(ranks, parts, strict=True)]
+            legs.append(Leg(messages, dict.fromkeys(ranks, 1.0), REDUCE, own))
+        return _submit(Kind.REDUCESCATTER, operand, legs, op, name)
+
+    def allgather_(self, flat: Any, name: str) -> int:
+        """Between nodes, and then within them."""
+        operand = Operand(flat)
+        stages = self._stages(operand.data)
+        legs: list[Leg] = []
+        wholes = [operand.data, *(own for _, _, own in stages)]
+        for (ranks, _, own), whole in zip(stages, wholes, strict=False):
+            everyone = dict.fromkeys(ranks, 1.0)
+            legs.insert(0, Leg([Message(own, everyone)], everyone, JOIN, whole))
+        return _submit(Kind.ALLGATHER, operand, legs, Average, name)
+
+    def _stages(self, whole: Any) -> list[tuple[Any, list[Any], Any]]:
+        stages = []
+        for ranks in [each for each in (self._row, self._column) if len(each) > 1] or [self._row]:
+            parts = list(whole.reshape(len(ranks), len(whole) // len(ranks)))
+            whole = parts[ranks.index(session.rank())]
+            stages.append((ranks, parts, whole))
+        return stages
+
+
+def _submit(kind: Kind, operand: Operand, legs: list[Leg], op: int, name: str) -> int:
+    how = (None, op, 1.0, 1.0, 0, name, operand.alias, operand.finisher(in_place=True), False)
+    return int(session.queue.post(kind, operand.data, legs, "shards", *how))

@@ -1,0 +1,180 @@
+"""Collectives by post, among any ranks.
+
+Every member sends to every other, if only an empty message. So all see each other's description of
+a request, and raise together if they differ.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shoal._common import post, session
+from shoal._common.ops import Average
+from shoal._common.post import JOIN, REDUCE, Leg, Message, Operand
+from shoal.runtime import _core
+from shoal.runtime._core import Kind
+
+Finish = Callable[[Any], Any] | None
+
+
+class Reducing(NamedTuple):
+    op: int = Average
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+
+class Team:
+    """`ranks` are in the order in which data is joined. Teams with other channels never mix.
+
+    With `calls_roll`, a request first goes through the queue, where a rank in `join()` refuses it.
+    """
+
+    def __init__(self, ranks: Sequence[int], channel: str, calls_roll: bool = False) -> None:
+        self.edges = b"" if calls_roll else None
+        self.ranks = ranks
+        self.index = ranks.index(session.rank())
+        self._channel = channel
+        self._everyone = dict.fromkeys(ranks, 1.0)
+
+    def allreduce(
+        self, tensor: Any, how: Reducing, name: str | None, in_place: bool, blocking: bool
+    ) -> Any:
+        operand = Operand(tensor)
+        data, output = operand.data, operand.output(in_place)
+        if len(self.ranks) <= 2 or data.nbytes <= _core.PARCEL_BYTES // len(self.ranks):
+            legs = [Leg([Message(data, self._everyone)], self._everyone, REDUCE, output)]
+        else:
+            counts = even_shares(math.prod(data.shape), len(self.ranks))
+            own = cut(operand.flat(output), counts)[self.index]
+            legs = [
+                Leg(self._deal(operand.flat(data), counts), self._everyone, REDUCE, own),
+                Leg([Message(own, self._everyone)], self._everyone, JOIN, output),
+            ]
+        finish = operand.finisher(in_place)
+        return self._submit(Kind.ALLREDUCE, operand, legs, name, finish, blocking, how)
+
+    def broadcast(
+        self, tensor: Any, root: int, name: str | None, in_place: bool, blocking: bool
+    ) -> Any:
+        if root not in self._everyone:
+            raise ValueError(
+                f"root_rank is {root}, which is not among the ranks {list(self.ranks)}"
+            )
+        operand = Operand(tensor, reducing=False)
+        message = Message(operand.data if root == session.rank() else b"", self._everyone)
+        legs = [Leg([message], self._everyone, JOIN, operand.output(in_place))]
+        finish = operand.finisher(in_place)
+        return self._submit(Kind.BROADCAST, operand, legs, name, finish, blocking, root=root)
+
+    def allgather(self, tensor: Any, name: str | None, blocking: bool, into: Any = None) -> Any:
+        """`into` takes the result in place of new memory. The tensor may be a part of it."""
+        operand = Operand(tensor, reducing=False)
+        output, finish = _target(into, operand.from_rows)
+        legs = [Leg([Message(operand.data, self._everyone)], self._everyone, JOIN, output)]
+        return self._submit(Kind.ALLGATHER, operand, legs, name, finish, blocking)
+
+    def alltoall(
+        self, tensor: Any, counts: Sequence[int], name: str | None, blocking: bool, into: Any = None
+    ) -> Any:
+        """Without `into`, the result is a tensor and the rows that came from each member."""
+        operand = Operand(tensor, reducing=False)
+        output, finish = _target(into, lambda got: (operand.from_rows(got), got.rows_by_source))
+        legs = [Leg(self._deal(operand.data, counts), self._everyone, JOIN, output)]
+        return self._submit(Kind.ALLTOALL, operand, legs, name, finish, blocking)
+
+    def reducescatter(
+        self,
+        tensor: Any,
+        counts: Sequence[int],
+        how: Reducing,
+        name: str | None,
+        blocking: bool,
+        into: Any = None,
+    ) -> Any:
+        operand = Operand(tensor)
+        messages = self._deal(operand.data, counts)
+        output, finish = _target(into, operand.restore, reducing=True)
+        if into is None:
+            output = post.empty_like(operand.framework, messages[self.index].data)
+        legs = [Leg(messages, self._everyone, REDUCE, output)]
+        return self._submit(Kind.REDUCESCATTER, operand, legs, name, finish, blocking, how)
+
+    def barrier(self, blocking: bool = True) -> Any:
+        legs = [Leg([Message(b"", self._everyone)], self._everyone, JOIN, bytearray())]
+        how = (None, Average, 1.0, 1.0, 0, None, None, None, blocking)
+        return session.queue.post(Kind.BARRIER, b"", legs, f"{self._channel} barrier", *how)
+
+    def exchange(self, sent: Mapping[int, Any], into: Mapping[int, Any]) -> list[int]:
+        """Starts sending a tensor to each of some ranks, and receiving one from each of others."""
+        handles = []
+        for rank, tensor in into.items():
+            operand = Operand(tensor, reducing=False)
+            leg = Leg([], {rank: 1.0}, JOIN, operand.data)
+            handles.append(self._pass(operand, leg, operand.finisher(in_place=True)))
+        for rank, tensor in sent.items():
+            operand = Operand(tensor, reducing=False)
+            leg = Leg([Message(operand.data, {rank: 1.0})], {}, JOIN, bytearray())
+            handles.append(self._pass(operand, leg, None))
+        return handles
+
+    def senders(self) -> list[int]:
+        """The ranks whose part of an `exchange` has arrived, and is not being received yet."""
+        return session.queue.senders(f"{self._channel} pairs")
+
+    def gather_bytes(self, data: bytes, name: str | None, alias: str) -> Any:
+        legs = [Leg([Message(data, self._everyone)], self._everyone)]
+        how = (None, Average, 1.0, 1.0, 0, name, alias, None, True)
+        return session.queue.post(Kind.ALLGATHER, data, legs, self._channel, *how)
+
+    def _pass(self, operand: Operand, leg: Leg, finish: Finish) -> int:
+        how = (None, Average, 1.0, 1.0, 0, None, operand.alias, finish, False)
+        flat, channel = operand.flat(operand.data), f"{self._channel} pairs"
+        return int(session.queue.post(Kind.SEND, flat, [leg], channel, *how))
+
+    def _deal(self, data: Any, counts: Sequence[int]) -> list[Message]:
+        pieces = zip(self.ranks, cut(data, counts), strict=True)
+        return [Message(piece, {rank: 1.0}) for rank, piece in pieces]
+
+    def _submit(
+        self,
+        kind: Kind,
+        operand: Operand,
+        legs: list[Leg],
+        name: str | None,
+        finish: Finish,
+        blocking: bool,
+        how: Reducing = Reducing(),  # noqa: B008
+        root: int = 0,
+    ) -> Any:
+        data, alias = operand.data, operand.alias
+        return session.queue.post(
+            kind, data, legs, self._channel, self.edges, *how, root, name, alias, finish, blocking
+        )
+
+
+def team_of(ranks: Sequence[int]) -> Team:
+    return _team(tuple(ranks), session.rank(), session.size())
+
+
+@functools.lru_cache(256)
+def _team(ranks: tuple[int, ...], own_rank: int, size: int) -> Team:
+    return Team(ranks, f"ranks {ranks}", calls_roll=len(ranks) == size)
+
+
+def even_shares(count: int, parts: int) -> list[int]:
+    """The first ones get what is left over."""
+    return [count // parts + (part < count % parts) for part in range(parts)]
+
+
+def cut(data: Any, counts: Sequence[int]) -> list[Any]:
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [data[start:end] for start, end in bounds]
+
+
+def _target(into: Any, otherwise: Finish, reducing: bool = False) -> tuple[Any, Finish]:
+    if into is None:
+        return None, otherwise
+    target = Operand(into, reducing)
+    return target.data, target.finisher(in_place=True)

@@ -1,0 +1,10 @@
+"""Under Horovod's module name."""
+
+from shoal._common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+
+__all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]

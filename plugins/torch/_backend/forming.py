@@ -1,0 +1,93 @@
+"""Makes process groups, and makes them again after an elastic job's resize."""
+
+import functools
+import sys
+import weakref
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store, _register_comm_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from shoal._common import session
+from shoal.runtime.client import foreign
+from shoal.torch._backend.group import Group
+
+_replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+def create_group(options: Any) -> Group:
+    rank, size = options.group_rank, options.group_size
+    if not options.global_ranks_in_group:
+        if not session.is_initialized():
+            with foreign.offering(foreign.ForeignJob(rank, size, store=options.store)):
+                session.init()
+        if (rank, size) != (session.rank(), session.size()):
+            raise ValueError(
+                f"init_process_group was told of rank {rank} of {size}, "
+                f"but this process is rank {session.rank()} of {session.size()} in its job"
+            )
+    else:
+        session.init()
+    if session.is_elastic():
+        _follow_replicas()
+    ranks = list(options.global_ranks_in_group) or list(range(size))
+    return Group(rank, ranks, options.group_id, options.store)
+
+
+class _NoStore(Store):
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise RuntimeError('an elastic job has no store, so its backend must be "shoal"')
+
+    set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]
+
+
+_NO_STORE = _NoStore()
+
+
+def elastic_rendezvous() -> tuple[Store, int, int]:
+    session.init()
+    return _NO_STORE, session.rank(), session.size()
+
+
+@functools.cache
+def _follow_replicas() -> None:
+    """DistributedDataParallel has no hook for its construction, in which it communicates."""
+    construct: Any = DistributedDataParallel.__init__
+
+    @functools.wraps(construct)
+    def construct_and_note(self: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
+        # A late worker gets its parameters in elastic.run.
+        construct(self, *arguments, **options | ({"init_sync": False} if session.is_late() else {}))
+        _replicas.add(self)
+
+    DistributedDataParallel.__init__ = construct_and_note  # type: ignore[method-assign]
+    session.after_rejoining.append(_regroup)
+
+
+def _regroup() -> None:
+    old = dist.group.WORLD
+    if not isinstance(old, Group):
+        return
+    dist.destroy_process_group()
+    excepthook = sys.excepthook  # Each call would wrap it once more.
+    dist.init_process_group(
+        "shoal", store=_NO_STORE, rank=session.rank(), world_size=session.size()
+    )
+    sys.excepthook = excepthook
+    for replica in [each for each in _replicas if each.process_group is old]:
+        _renew(replica)
+
+
+def _renew(replica: Any) -> None:
+    """A new reducer. The old one has the old divisor, and buckets that a newcomer's lacks."""
+    replica._remove_autograd_hooks()
+    state = {
+        k: v for k, v in vars(replica).items() if k not in ("process_group", "reducer", "logger")
+    }
+    if "forward_sync_buffers" in state:
+        state["broadcast_buffers"] = state["forward_sync_buffers"]
+    fresh = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued")
+    replica.__setstate__(state | dict.fromkeys(fresh, False) | {"require_forward_param_sync": True})
+    for hook, hook_state in replica._comm_hooks:
+        _register_comm_hook(replica.reducer, hook_state, hook)

@@ -1,0 +1,169 @@
+"""torch.distributed's handle on requests in flight."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal._common import handles, session
+
+_PAUSE = 0.0002
+
+
+class Finisher:
+    """A thread that waits for requests that are behind a future, or have been dropped."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[Outcome | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def add(self, outcome: "Outcome") -> None:
+        self._waiting.put(outcome)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, args=[self._waiting], daemon=True)
+            self._thread.start()
+
+    def __del__(self) -> None:
+        self._waiting.put(None)
+
+    @staticmethod
+    def _serve(waiting: "queue.SimpleQueue[Outcome | None]") -> None:
+        while outcome := waiting.get():
+            outcome.settle()
+            outcome.tell_future()
+            del outcome
+
+
+class Outcome:
+    """`finish` gets the requests' results, and puts them into `outputs`."""
+
+    def __init__(
+        self, started: Sequence[int], outputs: list[Tensor], finish: Callable[..., object] | None
+    ) -> None:
+        self.outputs = outputs
+        self.error: Exception | None = None
+        self.future: torch.futures.Future[list[Tensor]] | None = None
+        self.handle = handles.group(started, list) if started else None
+        self._finish = finish
+        self._lock = threading.Lock()
+
+    def is_ready(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self.handle is None or handles.poll(self.handle)
+        except ValueError:  # Its generation has ended.
+            return True
+        finally:
+            self._lock.release()
+
+    def settle(self) -> None:
+        with self._lock:
+            if self.handle is None:
+                return
+            try:
+                # Outputs may be inference tensors, or require gradients.
+                with torch.inference_mode():
+                    results = handles.wait(self.handle)
+                    if self._finish:
+                        self._finish(*results)
+            except Exception as error:
+                self.error = error
+            self.handle = self._finish = None
+
+    def tell_future(self) -> None:
+        if self.future is None:
+            return
+        if self.error is None:
+            self.future.set_result(self.outputs)
+        else:
+            self.future.set_exception(self.error)  # type: ignore[arg-type]
+
+
+class Work(dist.Work):
+    def __init__(self, outcome: Outcome, finisher: Finisher, source: int = -1) -> None:
+        super().__init__()
+        self._outcome = outcome
+        self._finisher = finisher
+        self._source = source
+        self._future: torch.futures.Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """After a timeout the request is still in flight."""
+        if timeout:
+            wait_until(self.is_completed, timeout)
+        self._outcome.settle()
+        if self._outcome.error:
+            raise self._outcome.error
+        return True
+
+    def is_completed(self) -> bool:
+        if is_ready := self._outcome.is_ready():
+            self._outcome.settle()
+        return is_ready
+
+    def is_success(self) -> bool:
+        return self.is_completed() and not self._outcome.error
+
+    def exception(self) -> Any:
+        return self._outcome.error
+
+    def result(self) -> list[Tensor]:
+        return self._outcome.outputs
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            devices: Any = list({each.device for each in self.result() if each.is_cuda})
+            self._outcome.future = torch.futures.Future(devices=devices)
+            # `set_exception` only stores the error as a value, which C++ would take for a result.
+            self._future = self._outcome.future.then(lambda done: done.value())
+            self._finisher.add(self._outcome)
+        return self._future
+
+    def _source_rank(self) -> int:
+        return self._source
+
+    source_rank = _source_rank
+
+    def __del__(self) -> None:
+        if self._future is None and self._outcome.handle is not None and session.has_joined():
+            self._finisher.add(self._outcome)
+
+
+class ReceiptFromAnyone(dist.Work):
+    """Picks its sender when it is asked about, since a receive names its source."""
+
+    def __init__(self, begin: Callable[[], Work | None]) -> None:
+        super().__init__()
+        self._begin = begin
+        self._work = begin()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        limit = session.settings().stall_limit
+        wait_until(self.is_completed, timeout or timedelta(seconds=limit))
+        assert self._work
+        return self._work.wait()
+
+    def is_completed(self) -> bool:
+        self._work = self._work or self._begin()
+        return bool(self._work and self._work.is_completed())
+
+    def _source_rank(self) -> int:
+        return self._work.source_rank() if self._work else -1
+
+    source_rank = _source_rank
+
+
+def wait_until(is_over: Callable[[], bool], timeout: timedelta | None) -> None:
+    started = time.monotonic()
+    while not is_over():
+        waited = time.monotonic() - started
+        if timeout and waited >= timeout.total_seconds():
+            raise TimeoutError(f"the operation has not finished after {waited:.3g} s")
+        time.sleep(min(_PAUSE + waited / 100, 0.01))

@@ -1,0 +1,5 @@
+"""Under Horovod's module name."""
+
+from shoal.torch._compression import Compression, Compressor
+
+__all__ = ["Compression", "Compressor"]

@@ -1,0 +1,82 @@
+"""Tensors of which each rank holds a box, and the recipes by which any rank can make its own."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal._common.grid import Grid
+from shoal.runtime.errors import StateError
+
+# Snapshots hold these, so their form is part of the format.
+# ("flat", length, dtype, device type), or ("mesh", shape, dtype, mesh's names, sharded dimensions).
+Recipe = tuple[Any, ...]
+
+
+class Piece(NamedTuple):
+    """`offset` is that of its first element in the whole tensor."""
+
+    offset: tuple[int, ...]
+    tensor: Tensor
+
+
+class FlatShard:
+    """A rank's share of so many elements, with its padding. It is restored as a plain tensor."""
+
+    def __init__(self, tensor: Tensor, share: range, count: int) -> None:
+        self.recipe = ("flat", count, tensor.dtype, tensor.device.type)
+        self.piece = _without_padding(tensor.detach(), share, count)
+
+
+def take_apart(value: object, meshes: dict[object, Any]) -> tuple[Recipe, Piece] | None:
+    """None unless it is sharded. Notes a DTensor's mesh."""
+    if isinstance(value, FlatShard):
+        return value.recipe, value.piece
+    module = sys.modules.get("torch.distributed.tensor")
+    if not module or not isinstance(value, getattr(module, "DTensor", ())):
+        return None
+    whole: Any = value
+    if odd := [p for p in whole.placements if type(p) not in (module.Shard, module.Replicate)]:
+        raise TypeError(f"a DTensor's placements must be Shard or Replicate, not {odd[0]!r}")
+    mesh = whole.device_mesh
+    names = mesh.mesh_dim_names or mesh.ndim
+    if meshes.setdefault(names, mesh) != mesh:
+        raise TypeError(
+            "its DTensors lie on different meshes; give their dimensions different names"
+        )
+    dimensions = tuple(getattr(each, "dim", None) for each in whole.placements)
+    _, offset = _box(whole.shape, mesh, whole.placements)
+    recipe = ("mesh", tuple(whole.shape), whole.dtype, names, dimensions)
+    return recipe, Piece(offset, whole.detach().to_local())
+
+
+def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece]:
+    """This rank's tensor at the job's present size, and the piece that must be filled."""
+    if recipe[0] == "flat":
+        _, count, dtype, device = recipe
+        share = Grid().share(count)
+        is_usable = device != "cuda" or torch.cuda.is_available()
+        tensor = torch.zeros(len(share), dtype=dtype, device=device if is_usable else "cpu")
+        return tensor, _without_padding(tensor, share, count)
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    _, shape, dtype, names, dimensions = recipe
+    if (mesh := meshes.get(names)) is None:
+        raise StateError(f"the saved state has DTensors on a mesh ({names}) that this one lacks")
+    placements = [Replicate() if each is None else Shard(each) for each in dimensions]
+    own_shape, offset = _box(shape, mesh, placements)
+    local = torch.empty(own_shape, dtype=dtype, device=mesh.device_type)
+    strides = torch.empty(shape, device="meta").stride()
+    whole = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    return whole, Piece(offset, local)
+
+
+def _box(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def _without_padding(tensor: Tensor, share: range, count: int) -> Piece:
+    return Piece((share.start,), tensor[: max(0, count - share.start)])

@@ -1,0 +1,5 @@
+"""Under Horovod's module name."""
+
+from shoal.torch.elastic._samplers import ElasticSampler
+
+__all__ = ["ElasticSampler"]

@@ -1,0 +1,5 @@
+"""Under Horovod's module name."""
+
+from shoal.torch._optimizers.gradients import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

@@ -1,0 +1,114 @@
+"""Sharded state and torch.distributed, through faults, resizes and restarts."""
+
+import json
+import os
+import signal
+
+import safetensors.torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.runtime.control.ranks import RankTable
+from shoal.torch.elastic._parts import choose_keepers
+from support.ranks import logical_nodes
+
+FLAGS = "--min-np 1 --commit-interval 0.1 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"
+
+
+def resize(jobs, job, size):
+    jobs.start("shoal", "resize", str(size), "--job", str(job.process.pid)).succeed()
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), min_size=2, max_size=6))
+def test_every_shard_has_a_copy_elsewhere_and_outlasts_the_nodes_that_leave(layout):
+    table, are_leaving = RankTable.filling([n for n, _ in layout]), [each for _, each in layout]
+    for rank, keepers in enumerate(choose_keepers(table.nodes, are_leaving)):
+        holders = {table.node_of(each) for each in {rank, *keepers}}
+        assert len(holders) == 1 + len(keepers) >= 2
+        assert len(holders) == len(layout) or not all(are_leaving[node] for node in holders)
+
+
+def test_a_sharded_optimizer_outlives_a_node_and_a_resize_to_one(training, jobs):
+    hosts = f"-np 5 -H {logical_nodes([1, 1, 1, 2])} {FLAGS}"
+    job = training.launch(hosts, kind="ShardedOptimizer", width=3001)
+    training.wait_for_steps(job, 5, count=12)
+    os.kill(training.member(job, 4)[1], signal.SIGKILL)
+    training.wait_for_steps(job, 3, count=12)
+    repeated = training.repeated_steps()
+    resize(jobs, job, 1)
+    training.wait_for_steps(job, 1)
+    resize(jobs, job, 2)
+    training.wait_for_steps(job, 2)
+    assert training.repeated_steps() == repeated
+    training.finish(job, size=2)
+
+
+def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training):
+    folder = training.folder / "state"
+    flags = f"-H {logical_nodes([1, 1, 1])} {FLAGS} --state-dir {folder}"
+    job = training.launch(flags, kind="ShardedOptimizer")
+    training.wait_for_steps(job, 3, count=12)
+    job.process.terminate()
+    assert job.wait() == 75
+    newest = max(folder.iterdir())
+    assert json.loads((newest / "manifest.json").read_text())["parts"] == 3
+    shards = safetensors.torch.load_file(newest / "shards-00001.safetensors")
+    assert shards["optimizer.state.0.exp_avg@12"].shape == (12,)
+    last = training.steps()[-1][0]
+
+    job = training.launch(flags.replace(":1,", ":2,", 1), kind="ShardedOptimizer")
+    training.wait_for_steps(job, 4)
+    assert training.entries(job)[0][-1] == last
+    daemons = [training.member(job, rank)[1] for rank in (2, 3)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for daemon in daemons:
+            os.kill(daemon, number)
+    training.wait_for_steps(job, 2)
+    assert job.stderr.count("resuming from the snapshot") == 4
+    training.finish(job, size=2)
+
+    older, newest = sorted(folder.iterdir())[-2:]
+    damaged = bytearray((newest / "shards-00001.safetensors").read_bytes())
+    (newest / "shards-00001.safetensors").write_bytes(damaged[:-1] + bytes([damaged[-1] ^ 1]))
+    job = training.launch(f"-np 2 {flags}", kind="ShardedOptimizer")
+    training.finish(job, size=2)
+    assert "shards-00001.safetensors is corrupt" in job.stderr
+    assert f"resuming from the snapshot {older}" in job.stderr
+
+
+def test_lost_shards_end_the_job_with_the_reason(training):
+    job = training.launch(f"-H {logical_nodes([1, 1, 1])} {FLAGS}", kind="ShardedOptimizer")
+    training.wait_for_steps(job, 3, count=30)
+    daemons = [training.member(job, rank)[1] for rank in (1, 2)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for daemon in daemons:
+            os.kill(daemon, number)
+    assert job.wait() == 1
+    assert "some of the state's shards are lost" in job.report
+    job.wait_until_gone()
+
+
+def test_distributed_data_parallel_keeps_its_processes(training, jobs):
+    job = training.launch(f"-np 2 --max-np 3 {FLAGS}", kind="DDP", width=300)
+    training.wait_for_steps(job, 2, count=12)
+    spared = training.member(job, 1)[0]
+    training.kill(job, 0)
+    job.wait_for("after a fault")
+    resize(jobs, job, 3)
+    training.wait_for_steps(job, 3, count=12)
+    assert training.member(job, 0)[0] == spared
+    assert "starts again" not in job.stderr
+    training.finish(job, size=3)
+
+
+def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
+    job = training.launch(f"-np 2 -H {logical_nodes([1, 1, 2])} {FLAGS}", kind="FSDP", width=7)
+    training.wait_for_steps(job, 2, count=12)
+    resize(jobs, job, 3)
+    training.wait_for_steps(job, 3, count=12)
+    assert training.repeated_steps() == 0
+    os.kill(training.member(job, 2)[1], signal.SIGKILL)
+    training.wait_for_steps(job, 2)
+    assert training.entries(job)[-1][-1] > 12
+    assert "starts again" in job.stderr
+    training.finish(job, size=2)
