@@ -48,10 +48,15 @@ def training(jobs):
     return Training(jobs)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests on one layout run together, so that its job starts only once."""
+    """Tests on one layout run together in one process, so that its job starts only once."""
 
-    def layout(item):
-        return str(item.callspec.params["layout"]) if "rank_pools" in item.fixturenames else ""
+    def shared(item):
+        if "rank_pools" in item.fixturenames:
+            return str(item.callspec.params["layout"])
+        return "lab" if "lab" in item.fixturenames else ""
 
-    items.sort(key=layout)
+    items.sort(key=shared)
+    for item in filter(shared, items):
+        item.add_marker(pytest.mark.xdist_group(shared(item)))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-_TRAINING = ("train", "gossip", "straggler", "straggler-allreduce")
+_TRAINING = ("train", "ddp", "fsdp", "gossip", "straggler", "straggler-allreduce")
 USUAL = ("allreduce", "nonblocking", "broadcast", "allgather", "barrier", "train")
-OPERATIONS = (*USUAL, "neighbor", "window", *_TRAINING[1:])
+_IN_SHARES = ("allgather", "reducescatter", "alltoall")
+OPERATIONS = (*USUAL, *_IN_SHARES[1:], "neighbor", "window", *_TRAINING[1:])
 _WITHOUT_SIZE = ("barrier", *_TRAINING)
 # The operations that a peer has no form of.
 LACKING = {"mpi": _TRAINING, "gloo": ("window",), "nccl": ("window",)}
@@ -24,7 +25,7 @@ class Case:
         """The bytes that an ideal algorithm sends per rank and tensor byte, as in nccl-tests."""
         if self.operation in ("broadcast", "neighbor", "window"):
             return 1.0
-        return (1 if self.operation == "allgather" else 2) * (ranks - 1) / ranks
+        return (1 if self.operation in _IN_SHARES else 2) * (ranks - 1) / ranks
 
 
 def plan_cases(operations: list[str], sizes: list[int], ranks: int) -> list[Case]:
@@ -36,6 +37,6 @@ def plan_cases(operations: list[str], sizes: list[int], ranks: int) -> list[Case
             cases.append(Case(operation))
         else:
             # An allgather's size is that of its result, to which each rank adds whole elements.
-            unit = _ELEMENT_BYTES * (ranks if operation == "allgather" else 1)
+            unit = _ELEMENT_BYTES * (ranks if operation in _IN_SHARES else 1)
             cases += [Case(operation, max(unit, size - size % unit)) for size in sizes]
     return list(dict.fromkeys(cases))

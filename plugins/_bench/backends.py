@@ -24,6 +24,10 @@ def weighted_sum(own: Tensor, peer: Tensor) -> Tensor:
     return own.lerp_(peer, PEER_WEIGHT)
 
 
+def _sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
 class Backend(Protocol):
     rank: int
     size: int
@@ -42,10 +46,14 @@ class Backend(Protocol):
     def allgather(self, tensor: Tensor) -> Call:
         """The call returns the joined tensor."""
 
-    def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
-    ) -> tuple[nn.Module, torch.optim.Optimizer]:
-        """`how` is "allreduce", "gossip" or "windows". A peer has only the first."""
+    def reducescatter(self, tensor: Tensor) -> Call:
+        """The call returns this rank's share of the sum."""
+
+    def alltoall(self, tensor: Tensor) -> Call:
+        """In equal shares. The call returns what came here."""
+
+    def distribute(self, model: nn.Module, how: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+        """`how` is "allreduce", "gossip", "windows", "ddp" or "fsdp". A peer has the last two."""
 
     def neighbor(self, tensor: Tensor) -> Call:
         """The call mixes the tensor with that of the rank before, and returns it.
@@ -82,9 +90,16 @@ class Shoal:
     def allgather(self, tensor: Tensor) -> Call:
         return lambda: hvd.allgather(tensor)
 
-    def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
-    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+    def reducescatter(self, tensor: Tensor) -> Call:
+        return lambda: hvd.reducescatter(tensor, op=hvd.Sum)
+
+    def alltoall(self, tensor: Tensor) -> Call:
+        return lambda: hvd.alltoall(tensor)
+
+    def distribute(self, model: nn.Module, how: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+        if how in ("ddp", "fsdp"):
+            return TorchDistributed("shoal").distribute(model, how)
+        optimizer = _sgd(model)
         hvd.win_free()
         hvd.set_topology()
         if how == "windows":
@@ -120,7 +135,8 @@ class Shoal:
 
 class TorchDistributed:
     def __init__(self, backend: str) -> None:
-        dist.init_process_group(backend)
+        if not dist.is_initialized():
+            dist.init_process_group(backend)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def barrier(self) -> Call:
@@ -144,10 +160,23 @@ class TorchDistributed:
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in 2.13.
         return lambda: (gather(output, tensor), output)[1]
 
-    def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
-    ) -> tuple[nn.Module, torch.optim.Optimizer]:
-        return nn.parallel.DistributedDataParallel(model), optimizer
+    def reducescatter(self, tensor: Tensor) -> Call:
+        output = tensor.new_empty(len(tensor) // self.size)
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        return lambda: (scatter(output, tensor), output)[1]
+
+    def alltoall(self, tensor: Tensor) -> Call:
+        output = torch.empty_like(tensor)
+        return lambda: (dist.all_to_all_single(output, tensor), output)[1]
+
+    def distribute(self, model: nn.Module, how: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+        if how != "fsdp":
+            return nn.parallel.DistributedDataParallel(model), _sgd(model)
+        from torch.distributed.fsdp import fully_shard
+
+        for part in [*(each for each in model.modules() if isinstance(each, nn.Linear)), model]:
+            fully_shard(part)
+        return model, _sgd(model)
 
     def neighbor(self, tensor: Tensor) -> Call:
         received = torch.empty_like(tensor)
@@ -199,9 +228,17 @@ class Mpi:
 
         return call
 
-    def distribute(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, how: str
-    ) -> tuple[nn.Module, torch.optim.Optimizer]:
+    def reducescatter(self, tensor: Tensor) -> Call:
+        output = tensor.new_empty(len(tensor) // self.size)
+        call = functools.partial(self._world.Reduce_scatter_block, tensor.numpy(), output.numpy())
+        return lambda: (call(), output)[1]
+
+    def alltoall(self, tensor: Tensor) -> Call:
+        output = torch.empty_like(tensor)
+        call = functools.partial(self._world.Alltoall, tensor.numpy(), output.numpy())
+        return lambda: (call(), output)[1]
+
+    def distribute(self, model: nn.Module, how: str) -> tuple[nn.Module, torch.optim.Optimizer]:
         raise ValueError("mpi4py has no training wrapper to measure")
 
     def neighbor(self, tensor: Tensor) -> Call:

@@ -62,6 +62,21 @@ def allgather(backend: Backend, size: int, count: int) -> Call:
     return call
 
 
+def reducescatter(backend: Backend, size: int, count: int) -> Call:
+    call = backend.reducescatter(_pattern(size, backend.rank))
+    _check(
+        torch.equal(call(), _sum_of_patterns(size, backend.size).chunk(backend.size)[backend.rank])
+    )
+    return call
+
+
+def alltoall(backend: Backend, size: int, count: int) -> Call:
+    call = backend.alltoall(_pattern(size, backend.rank))
+    parts = [_pattern(size, rank).chunk(backend.size)[backend.rank] for rank in range(backend.size)]
+    _check(torch.equal(call(), torch.cat(parts)))
+    return call
+
+
 def _mixed_patterns(backend: Backend, size: int) -> Tensor:
     behind = _pattern(size, (backend.rank - 1) % backend.size)
     return OWN_WEIGHT * _pattern(size, backend.rank) + PEER_WEIGHT * behind
@@ -86,17 +101,18 @@ def barrier(backend: Backend, size: int, count: int) -> Call:
     return backend.barrier()
 
 
-def train(backend: Backend, size: int, count: int) -> Call:
+def train(backend: Backend, size: int, count: int, how: str = "allreduce") -> Call:
     """One step of SGD on an MLP with 25 million parameters."""
     model, batches = _mlp(_MLP_WIDTHS, backend.size)
     alone = copy.deepcopy(model)
     alone(batches).square().mean().backward()
-    step = _stepper(backend, model, batches[backend.rank], "allreduce")
+    step = _stepper(backend, model, batches[backend.rank], how)
     step()
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
         assert ours.grad is not None
         assert expected.grad is not None
-        _check(bool(torch.dist(ours.grad, expected.grad) < 0.02 * expected.grad.norm()))
+        gradient = getattr(ours.grad, "full_tensor", ours.grad.detach)()
+        _check(bool(torch.dist(gradient, expected.grad) < 0.02 * expected.grad.norm()))
     return step
 
 
@@ -128,7 +144,7 @@ def _mlp(widths: Sequence[int], ranks: int) -> tuple[nn.Module, Tensor]:
 
 
 def _stepper(backend: Backend, model: nn.Module, batch: Tensor, how: str) -> Call:
-    model, optimizer = backend.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01), how)
+    model, optimizer = backend.distribute(model, how)
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -152,7 +168,11 @@ CASES: dict[str, Callable[[Backend, int, int], Call]] = {
     "broadcast": broadcast,
     "allgather": allgather,
     "barrier": barrier,
+    "reducescatter": reducescatter,
+    "alltoall": alltoall,
     "train": train,
+    "ddp": functools.partial(train, how="ddp"),
+    "fsdp": functools.partial(train, how="fsdp"),
     "neighbor": neighbor,
     "window": window,
     "gossip": gossip,

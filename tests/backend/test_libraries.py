@@ -160,10 +160,10 @@ def test_compat_runs_scripts_that_import_horovod_and_bluefog(jobs):
     assert hvd is bf is shoal.torch is horovod.torch and TorchState is hvd.elastic.TorchState
     assert hvd.__spec__.name == "shoal.torch" and callable(horovod.run)
     hvd.init()
-    print(hvd.allgather_object(rank), horovod.__version__, os.environ["PYTHONPATH"].endswith(":own"))
+    print(hvd.allgather_object(rank), horovod.__version__, os.environ["PYTHONPATH"][-4:])
     import horovod.tensorflow
     """
     job = jobs.launch(2, source, "--compat", "--preload=torch", env={"PYTHONPATH": "own"})
     assert job.wait() == 1
-    assert "[0, 1] 0.28.1 True" in job.stdout
+    assert "[0, 1] 0.28.1 :own" in job.stdout
     assert "No module named 'horovod.tensorflow'" in job.report

@@ -12,7 +12,7 @@ from shoal.runtime.control.ranks import RankTable
 from shoal.torch.elastic._parts import choose_keepers
 from support.ranks import logical_nodes
 
-FLAGS = "--min-np 1 --commit-interval 0.1 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"
+FLAGS = "--min-np 1 --commit-interval 0 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"
 
 
 def resize(jobs, job, size):
@@ -70,7 +70,7 @@ def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training
     older, newest = sorted(folder.iterdir())[-2:]
     damaged = bytearray((newest / "shards-00001.safetensors").read_bytes())
     (newest / "shards-00001.safetensors").write_bytes(damaged[:-1] + bytes([damaged[-1] ^ 1]))
-    job = training.launch(f"-np 2 {flags}", kind="ShardedOptimizer")
+    job = training.launch(f"-np 2 --max-np 2 {flags}", kind="ShardedOptimizer")
     training.finish(job, size=2)
     assert "shards-00001.safetensors is corrupt" in job.stderr
     assert f"resuming from the snapshot {older}" in job.stderr
@@ -78,7 +78,7 @@ def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training
 
 def test_lost_shards_end_the_job_with_the_reason(training):
     job = training.launch(f"-H {logical_nodes([1, 1, 1])} {FLAGS}", kind="ShardedOptimizer")
-    training.wait_for_steps(job, 3, count=30)
+    training.wait_for_steps(job, 3, count=5)
     daemons = [training.member(job, rank)[1] for rank in (1, 2)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for daemon in daemons:
@@ -89,7 +89,7 @@ def test_lost_shards_end_the_job_with_the_reason(training):
 
 
 def test_distributed_data_parallel_keeps_its_processes(training, jobs):
-    job = training.launch(f"-np 2 --max-np 3 {FLAGS}", kind="DDP", width=300)
+    job = training.launch(f"-np 2 {FLAGS}", kind="DDP", width=300)
     training.wait_for_steps(job, 2, count=12)
     spared = training.member(job, 1)[0]
     training.kill(job, 0)
@@ -102,7 +102,9 @@ def test_distributed_data_parallel_keeps_its_processes(training, jobs):
 
 
 def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
-    job = training.launch(f"-np 2 -H {logical_nodes([1, 1, 2])} {FLAGS}", kind="FSDP", width=7)
+    job = training.launch(f"-H {logical_nodes([2, 1])} {FLAGS}", kind="FSDP", width=7)
+    training.wait_for_steps(job, 3)
+    resize(jobs, job, 2)
     training.wait_for_steps(job, 2, count=12)
     resize(jobs, job, 3)
     training.wait_for_steps(job, 3, count=12)

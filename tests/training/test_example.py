@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from support.jobs import CHECKOUT
+from support.jobs import CHECKOUT, wait_until
 
 
 @pytest.mark.timeout(400)
@@ -14,3 +14,33 @@ def test_the_example_reaches_97_percent(jobs, ranks):
     (accuracy,) = re.findall(rf"test accuracy: ([\d.]+)% on {ranks} rank", job.stdout)
     assert float(accuracy) >= 97
     assert "100%" in job.stderr
+
+
+@pytest.mark.downloads
+@pytest.mark.timeout(600)
+def test_fine_tuning_survives_a_kill(jobs):
+    flags = [
+        "--sharded",
+        "--steps",
+        "5",
+        "--batch-size",
+        "4",
+        "--micro-batch",
+        "1",
+        "--context",
+        "16",
+        "--output",
+        "tuned",
+    ]
+    script = CHECKOUT / "examples" / "finetune.py"
+    job = jobs.start(
+        "launch", "-np", "2", "--min-np", "1", "--commit-interval", "0", script, *flags
+    )
+    wait_until(lambda: "step 2 " in job.stdout or job.process.poll(), lambda: job.stderr, 400)
+    job.worker(1).kill()
+    job.succeed(400)
+    assert "after a fault" in job.stderr
+    assert re.findall(r"step (\d) ", job.stdout) == list("12345")
+    before, after = map(float, re.findall(r"held-out loss \w+: (.*)", job.stdout))
+    assert after < before
+    assert (jobs.folder / "tuned" / "model.safetensors").exists()

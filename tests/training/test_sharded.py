@@ -48,6 +48,7 @@ def test_sharded_training_matches_one_process():
         (model, inner), (alone, plain) = twins(make)
         for each in ((model, inner), (alone, plain)):
             train(*each, slice(None), [9])
+        plain.load_state_dict(plain.state_dict())  # It casts the scalars, as sharding does.
         sharded = hvd.ShardedOptimizer(inner, model.named_parameters(), backward_passes_per_step=2)
         for optimizer in (sharded, plain):
             torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
