@@ -38,6 +38,22 @@ Outgoing read_message(const py::tuple& fields, std::vector<py::object>& owners) 
   return message;
 }
 
+// Gives each recipient the next so many rows, which is far quicker than slicing tensors in Python.
+void deal(const Outgoing& whole, const std::vector<size_t>& shares, std::vector<Outgoing>& messages) {
+  const size_t row_bytes = whole.rows == 0 ? 0 : whole.bytes / whole.rows;
+  size_t row = 0;
+  for (size_t i = 0; i < shares.size(); row += shares[i++]) {
+    if (shares[i] > whole.rows - row) {
+      throw std::invalid_argument("the shares add up to more rows than the tensor has");
+    }
+    Outgoing& part = messages.emplace_back();
+    part.data = whole.data + (row * row_bytes);
+    part.bytes = shares[i] * row_bytes;
+    part.rows = shares[i];
+    part.recipients = {whole.recipients.at(i)};
+  }
+}
+
 }  // namespace
 
 std::vector<Leg> read_legs(py::handle legs, std::vector<py::object>& owners) {
@@ -46,7 +62,13 @@ std::vector<Leg> read_legs(py::handle legs, std::vector<py::object>& owners) {
     const auto fields = each.cast<py::tuple>();
     Leg& leg = read.emplace_back();
     for (const py::handle message : fields[0]) {
-      leg.messages.push_back(read_message(message.cast<py::tuple>(), owners));
+      const auto parts = message.cast<py::tuple>();
+      Outgoing whole = read_message(parts, owners);
+      if (parts[3].is_none()) {
+        leg.messages.push_back(std::move(whole));
+      } else {
+        deal(whole, parts[3].cast<std::vector<size_t>>(), leg.messages);
+      }
     }
     leg.inlets = read_peers<Inlet>(fields[1]);
     leg.mode = static_cast<Leg::Mode>(fields[2].cast<uint8_t>());

@@ -274,8 +274,14 @@ void PythonQueue::submit(Operation& operation) {
 
 py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
   if (operation->edges) {
-    submit(*operation);
-  } else if (operation->order) {
+    run_to_its_end(operation->edges);
+  }
+  run_to_its_end(operation);
+  return result_of(*operation);
+}
+
+void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
+  if (operation->order) {
     Messenger& carrier = messenger();
     const py::gil_scoped_release released;
     carrier.submit_and_wait(operation->request, std::move(*operation->order), next_signal_check());
@@ -289,7 +295,6 @@ py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
     abandon(std::move(operation));
     throw;
   }
-  return result_of(*operation);
 }
 
 void PythonQueue::abandon(std::unique_ptr<Operation> operation) {

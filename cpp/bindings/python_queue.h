@@ -122,6 +122,7 @@ class PythonQueue {
   static pybind11::object result_of(Operation& operation);
   pybind11::object start(std::unique_ptr<Operation> operation, bool blocking);
   pybind11::object run(std::unique_ptr<Operation> operation);
+  void run_to_its_end(std::unique_ptr<Operation>& operation);
   void submit(Operation& operation);
   void wait_interruptibly(const Operation& operation);
   void abandon(std::unique_ptr<Operation> operation);

@@ -16,10 +16,17 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `alltoall`. The result is always the pair."""
-    team, framework = team_of(members_of(process_set)), framework_of(tensor)
-    counts = read_splits(splits, _rows(tensor, "alltoall"), len(team.ranks))
-    handle = team.alltoall(tensor, counts, name, blocking=False)
+    framework = framework_of(tensor)
+    handle = deal(tensor, splits, name, process_set, blocking=False)
     return handles.group([handle], lambda got: (got[0][0], framework.counts(got[0][1])))
+
+
+def deal(
+    tensor: Any, splits: Any, name: str | None, process_set: ProcessSet, blocking: bool
+) -> Any:
+    team = team_of(members_of(process_set))
+    counts = read_splits(splits, _rows(tensor, "alltoall"), len(team.ranks))
+    return team.alltoall(tensor, counts, name, blocking)
 
 
 def reducescatter_async(
@@ -31,12 +38,19 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Starts `reducescatter` and returns a handle."""
-    if op not in (Average, Sum):
+    return int(
+        scatter(tensor, name, Reducing(op, prescale_factor, postscale_factor), process_set, False)
+    )
+
+
+def scatter(
+    tensor: Any, name: str | None, how: Reducing, process_set: ProcessSet, blocking: bool
+) -> Any:
+    if how.op not in (Average, Sum):
         raise ValueError("reducescatter takes op=Average or op=Sum")
     team = team_of(members_of(process_set))
     counts = even_shares(_rows(tensor, "reducescatter"), len(team.ranks))
-    how = Reducing(op, prescale_factor, postscale_factor)
-    return int(team.reducescatter(tensor, counts, how, name, blocking=False))
+    return team.reducescatter(tensor, counts, how, name, blocking)
 
 
 def read_splits(splits: Any, rows: int, members: int) -> list[int]:

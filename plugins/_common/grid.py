@@ -39,25 +39,25 @@ class Grid:
         operand = Operand(flat)
         legs = []
         for ranks, parts, own in self._stages(operand.data):
-            messages = [Message(part, {rank: 1.0}) for rank, part in zip(ranks, parts, strict=True)]
-            legs.append(Leg(messages, dict.fromkeys(ranks, 1.0), REDUCE, own))
+            everyone = dict.fromkeys(ranks, 1.0)
+            legs.append(
+                Leg([Message(parts, everyone, shares=[1] * len(ranks))], everyone, REDUCE, own)
+            )
         return _submit(Kind.REDUCESCATTER, operand, legs, op, name)
 
     def allgather_(self, flat: Any, name: str) -> int:
         """Between nodes, and then within them."""
         operand = Operand(flat)
-        stages = self._stages(operand.data)
-        legs: list[Leg] = []
-        wholes = [operand.data, *(own for _, _, own in stages)]
-        for (ranks, _, own), whole in zip(stages, wholes, strict=False):
+        legs = []
+        for ranks, parts, own in reversed(self._stages(operand.data)):
             everyone = dict.fromkeys(ranks, 1.0)
-            legs.insert(0, Leg([Message(own, everyone)], everyone, JOIN, whole))
+            legs.append(Leg([Message(own, everyone)], everyone, JOIN, parts))
         return _submit(Kind.ALLGATHER, operand, legs, Average, name)
 
-    def _stages(self, whole: Any) -> list[tuple[Any, list[Any], Any]]:
+    def _stages(self, whole: Any) -> list[tuple[Any, Any, Any]]:
         stages = []
         for ranks in [each for each in (self._row, self._column) if len(each) > 1] or [self._row]:
-            parts = list(whole.reshape(len(ranks), len(whole) // len(ranks)))
+            parts = whole.reshape(len(ranks), len(whole) // len(ranks))
             whole = parts[ranks.index(session.rank())]
             stages.append((ranks, parts, whole))
         return stages

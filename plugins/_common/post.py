@@ -21,6 +21,8 @@ class Message(NamedTuple):
     recipients: Mapping[int, float]
     # If given, the recipient's daemon gets the message.
     request: bytes = b""
+    # If given, each recipient in turn gets so many of the rows.
+    shares: Sequence[int] | None = None
 
 
 class Leg(NamedTuple):

@@ -80,6 +80,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 def members_of(process_set: ProcessSet) -> list[int]:
     """For a collective, which only a member of a registered set may call."""
+    if process_set is global_process_set:
+        return process_set.ranks
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
     if process_set.process_set_id is None:

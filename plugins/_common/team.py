@@ -5,7 +5,6 @@ a request, and raise together if they differ.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -47,7 +46,7 @@ class Team:
             legs = [Leg([Message(data, self._everyone)], self._everyone, REDUCE, output)]
         else:
             counts = even_shares(math.prod(data.shape), len(self.ranks))
-            own = cut(operand.flat(output), counts)[self.index]
+            own = operand.flat(output)[sum(counts[: self.index]) : sum(counts[: self.index + 1])]
             legs = [
                 Leg(self._deal(operand.flat(data), counts), self._everyone, REDUCE, own),
                 Leg([Message(own, self._everyone)], self._everyone, JOIN, output),
@@ -97,7 +96,7 @@ class Team:
         messages = self._deal(operand.data, counts)
         output, finish = _target(into, operand.restore, reducing=True)
         if into is None:
-            output = post.empty_like(operand.framework, messages[self.index].data)
+            output = post.empty_like(operand.framework, operand.data[: counts[self.index]])
         legs = [Leg(messages, self._everyone, REDUCE, output)]
         return self._submit(Kind.REDUCESCATTER, operand, legs, name, finish, blocking, how)
 
@@ -134,8 +133,7 @@ class Team:
         return int(session.queue.post(Kind.SEND, flat, [leg], channel, *how))
 
     def _deal(self, data: Any, counts: Sequence[int]) -> list[Message]:
-        pieces = zip(self.ranks, cut(data, counts), strict=True)
-        return [Message(piece, {rank: 1.0}) for rank, piece in pieces]
+        return [Message(data, self._everyone, b"", counts)]
 
     def _submit(
         self,
@@ -166,11 +164,6 @@ def _team(ranks: tuple[int, ...], own_rank: int, size: int) -> Team:
 def even_shares(count: int, parts: int) -> list[int]:
     """The first ones get what is left over."""
     return [count // parts + (part < count % parts) for part in range(parts)]
-
-
-def cut(data: Any, counts: Sequence[int]) -> list[Any]:
-    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return [data[start:end] for start, end in bounds]
 
 
 def _target(into: Any, otherwise: Finish, reducing: bool = False) -> tuple[Any, Finish]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._common import dealing, handles, session
 from shoal._common.ops import Average, Sum, resolve_op
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
+from shoal._common.team import Reducing
 from shoal.torch import _grouped
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._tensors import collectives
@@ -151,11 +152,13 @@ def alltoall(
 
     With `splits`, it also returns how many rows came from each member.
     """
+    if splits is None and not getattr(tensor, "requires_grad", False):
+        return dealing.deal(tensor, None, name, process_set, blocking=True)[0]
     received: list[Tensor] = []
 
     def forward(values: Sequence[Tensor]) -> list[Tensor]:
-        output, counts = handles.wait(dealing.alltoall_async(values[0], splits, name, process_set))
-        received.append(counts)
+        output, counts = dealing.deal(values[0], splits, name, process_set, blocking=True)
+        received.append(torch.tensor(counts, dtype=torch.int32, device="cpu"))
         return [output]
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -180,12 +183,16 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Returns this rank's share of the reduced rows. The first ranks get what is left over."""
-    how = (op, process_set, prescale_factor, postscale_factor)
-
-    def forward(values: Sequence[Tensor]) -> list[Tensor]:
-        return [handles.wait(dealing.reducescatter_async(values[0], name, *how))]
-
-    return _apply([tensor], forward, _gathered(*how), compression)[0]
+    how = Reducing(op, prescale_factor, postscale_factor)
+    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+        result: Tensor = dealing.scatter(tensor, name, how, process_set, blocking=True)
+        return result
+    return _apply(
+        [tensor],
+        lambda values: [dealing.scatter(values[0], name, how, process_set, blocking=True)],
+        _gathered(op, process_set, prescale_factor, postscale_factor),
+        compression,
+    )[0]
 
 
 def grouped_reducescatter(
