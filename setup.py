@@ -20,7 +20,7 @@ setup(
             include_dirs=["cpp"],
             cxx_std=20,
             # Fused multiply-add would make results depend on the processor.
-            extra_compile_args=["-O3", "-ffp-contract=off"],
+            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno"],
         )
     ]
 )

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 MAX_LOCAL_RANKS: int
 INSTRUCTION_SET: str
 PARCEL_BYTES: int
+TABLE_PLOT_BYTES: int
 
 _Finish = Callable[[Any], object] | None
 
@@ -30,6 +31,7 @@ class Kind:
     ALLTOALL: ClassVar[Kind]
     REDUCESCATTER: ClassVar[Kind]
     SEND: ClassVar[Kind]
+    TABLE: ClassVar[Kind]
     def __int__(self) -> int: ...
 
 class Route:
@@ -58,6 +60,45 @@ def address_of(tensor: object, /) -> int: ...
 def describe_mismatch(
     request: str, first: Sequence[str], first_rank: int, second: Sequence[str], second_rank: int, /
 ) -> str: ...
+def punch_hole(descriptor: int, offset: int, size: int, /) -> None: ...
+def sort_by_shard(
+    ids: object, shards: int, is_dense: bool, /
+) -> tuple[bytearray, bytearray, list[int]]: ...
+
+class TableBusy(Exception): ...
+
+class Table:
+    def __init__(
+        self,
+        descriptor: int,
+        kept: int,
+        fresh: int,
+        is_double: bool,
+        width: int,
+        seed: int,
+        spread: float,
+        /,
+    ) -> None: ...
+    def read(self, ids: object, rows: object, seconds: float, /) -> None: ...
+    def write(self, ids: object, rows: object, seconds: float, /) -> None: ...
+    def update(
+        self,
+        ids: object,
+        rows: object,
+        rule: tuple[Any, ...],
+        state: Table | None,
+        seconds: float,
+        /,
+    ) -> None: ...
+    def ids(self, start: int, count: int, seconds: float, /) -> bytearray: ...
+    def kept(self, start: int, count: int, values: bool, /) -> bytes: ...
+    def lacking(self, ids: object, /) -> bytearray: ...
+    @property
+    def kept_count(self) -> int: ...
+    @property
+    def fresh_count(self) -> int: ...
+    def keep_fresh_rows(self, seconds: float, /) -> None: ...
+    def drop_fresh_rows(self) -> None: ...
 
 class Segment:
     def __init__(self, descriptor: int, /) -> None: ...

@@ -36,7 +36,11 @@ class Mapping {
   }
 
   // Gives the memory back to the system, in every process. It then reads as zeros.
-  void discard() const { madvise(data_, bytes_, MADV_REMOVE); }
+  void discard(size_t from = 0) const {
+    if (from < bytes_) {
+      madvise(data() + from, bytes_ - from, MADV_REMOVE);
+    }
+  }
 
  private:
   static void* check(void* data) {

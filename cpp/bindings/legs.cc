@@ -39,7 +39,8 @@ Outgoing read_message(const py::tuple& fields, std::vector<py::object>& owners) 
 }
 
 // Gives each recipient the next so many rows, which is far quicker than slicing tensors in Python.
-void deal(const Outgoing& whole, const std::vector<size_t>& shares, std::vector<Outgoing>& messages) {
+void deal(const Outgoing& whole, const std::vector<size_t>& shares,
+          std::vector<Outgoing>& messages) {
   const size_t row_bytes = whole.rows == 0 ? 0 : whole.bytes / whole.rows;
   size_t row = 0;
   for (size_t i = 0; i < shares.size(); row += shares[i++]) {

@@ -117,7 +117,8 @@ void bind_queue(const py::module_& module) {
       .value("WINDOW", Kind::kWindow)
       .value("ALLTOALL", Kind::kAlltoall)
       .value("REDUCESCATTER", Kind::kReducescatter)
-      .value("SEND", Kind::kSend);
+      .value("SEND", Kind::kSend)
+      .value("TABLE", Kind::kTable);
 
   py::class_<Gathered>(module, "Gathered", py::buffer_protocol())
       .def(py::init([](size_t bytes, size_t rows) {
@@ -202,6 +203,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_queue(module);
   shoal::bind_gateway(module);
   shoal::bind_depot(module);
+  shoal::bind_tables(module);
   shoal::bind_timeline(module);
   shoal::bind_windows(module);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;

@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <pybind11/stl.h>
 
 #include <chrono>
@@ -70,9 +71,16 @@ void bind_windows(py::module_& module) {
     return reinterpret_cast<uintptr_t>(view_tensor(tensor, false).data);
   });
 
+  module.def(
+      "punch_hole",
+      [](int descriptor, off_t offset, off_t bytes) {
+        fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+      },
+      py::call_guard<py::gil_scoped_release>());
+
   py::class_<Mapping>(module, "Mapping", py::buffer_protocol())
       .def(py::init<int, uint64_t, size_t>())
-      .def("discard", &Mapping::discard)
+      .def("discard", [](const Mapping& mapping) { mapping.discard(); })
       .def_buffer([](const Mapping& mapping) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.data()),
                                static_cast<py::ssize_t>(mapping.size()));

@@ -30,6 +30,7 @@ std::string_view name_of(Kind kind) {
                               "alltoall",
                               "reducescatter",
                               "send",
+                              "table request",
                               "join"};
   return kNames.at(static_cast<size_t>(kind));
 }

@@ -31,6 +31,7 @@ enum class Kind : uint8_t {
   kAlltoall,
   kReducescatter,
   kSend,
+  kTable,
   // What a rank that has joined makes of a request that it cannot take part in.
   kJoin,
 };

@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from shoal.launcher.bench import recovery, report, runner
+from shoal.launcher.bench import recovery, report, runner, tables
 from shoal.launcher.bench.cases import OPERATIONS, USUAL, Case, plan_cases
 from shoal.launcher.options import values
 from shoal.runtime import _core
@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=["collectives", "chaos", "elastic"],
+        choices=["collectives", "chaos", "elastic", "tables"],
         default="collectives",
-        help="chaos trains through faults; elastic times steps, commits and the start",
+        help="chaos trains through faults; elastic times steps, commits and the start; "
+        "tables trains a large embedding",
     )
     parser.add_argument(
         "-np",
@@ -70,6 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.25,
         help="the time to spend on each case in each round (default: %(default)s)",
     )
+    parser.add_argument(
+        "--rows",
+        type=values.positive_integer,
+        default=10_000_000,
+        metavar="N",
+        help="in tables, the embedding's rows (default: %(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     for flag, default, meaning in [
         ("--faults", 100, "faults to train through"),
@@ -86,6 +94,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
         if arguments.suite == "collectives":
             return _measure_collectives(parser, arguments)
+        if arguments.suite == "tables":
+            return tables.tables(arguments)
         if not importlib.util.find_spec("sklearn"):
             parser.error("the digits come with scikit-learn: pip install scikit-learn")
         return (recovery.chaos if arguments.suite == "chaos" else recovery.costs)(arguments)

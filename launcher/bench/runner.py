@@ -43,8 +43,14 @@ def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[flo
         return {}
     described = [dataclasses.asdict(case) for case in cases]
     request = json.dumps({"cases": described, "seconds": setup.seconds, "device": setup.device})
+    output = run(system, setup, ["shoal._bench", system, request])
+    return dict(zip(cases, map(json.loads, _RESULT.findall(output)), strict=True))
+
+
+def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
+    """Returns what the ranks print."""
     with subprocess.Popen(
-        [*_launcher(system, setup), sys.executable, "-P", "-m", "shoal._bench", system, request],
+        [*_launcher(system, setup), sys.executable, "-P", "-m", *module_and_arguments],
         env=dict(os.environ) | {"OMP_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -56,7 +62,7 @@ def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[flo
             job.terminate()
     if job.returncode != 0:
         raise BenchmarkError(f"the {NAMES[system]} run failed with status {job.returncode}")
-    return dict(zip(cases, map(json.loads, _RESULT.findall(output)), strict=True))
+    return output
 
 
 def _launcher(system: str, setup: Setup) -> list[str]:

@@ -1,10 +1,12 @@
 """Waiting for requests, alone or in groups."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from shoal._common import session
+from shoal.runtime.errors import HorovodInternalError
 
 # Each has its members, and the results so far.
 _groups: dict[int, tuple[list[int], list[Any], Callable[[list[Any]], Any]]] = {}
@@ -47,6 +49,12 @@ def wait(handle: int) -> Any:
 def wait_for_all(handles: Iterable[int]) -> list[Any]:
     results: list[Any] = wait(group(handles, list))
     return results
+
+
+def abandon(handle: int) -> None:
+    """Waits if the request is of this generation, and ignores how it ends."""
+    with contextlib.suppress(HorovodInternalError, ValueError):
+        wait(handle)
 
 
 def synchronize(handle: int) -> Any:

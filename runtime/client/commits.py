@@ -1,16 +1,29 @@
-"""A worker's way to its node's commits. With no daemon, the worker keeps them itself."""
+"""A worker's way to its node's commits and tables. With no daemon, the worker keeps them itself."""
 
 import atexit
 import mmap
 import os
 import sys
+from typing import Any
 
+from shoal.runtime import _core
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.commits.messages import Denied, Held, Obtain, VaultQuestion
+from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
-from shoal.runtime.control.messages import Notice, Stage
+from shoal.runtime.control.messages import Notice, Question, Refusal, Reply, Stage
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost, StateError
+from shoal.runtime.tables.messages import (
+    ListTables,
+    Opened,
+    OpenTable,
+    SettleTables,
+    ShardName,
+    Shelved,
+    Spec,
+)
+from shoal.runtime.tables.shelf import Shelf, map_table
+from shoal.runtime.windows.commons import Commons
 
 _ERRORS: dict[str, type[Exception]] = {error.__name__: error for error in (MismatchError, PeerLost)}
 
@@ -23,16 +36,16 @@ class CommitClient:
         self._link: DaemonLink | None = None
         self._mappings: dict[int, mmap.mmap] = {}
         if daemon_address is None:
-            self._store = CommitStore(settings, lambda text: print("shoal:", text, file=sys.stderr))
+            self._commons = Commons()
+            self._store = CommitStore(settings, _warn, Shelf(self._commons))
             self._store.take_charge(saves=True)
             atexit.register(self._flush, os.getpid())
 
-    def ask(self, question: VaultQuestion) -> tuple[Held, memoryview]:
+    def ask(self, question: VaultQuestion | SettleTables) -> tuple[Held, memoryview]:
         """The answer, and the memory of its buffer, which is empty if it has none."""
         reply, descriptors = self._exchange(question)
         try:
-            if isinstance(reply, Denied):
-                raise _ERRORS.get(reply.error, StateError)(reply.reason)
+            assert isinstance(reply, Held)
             if reply.buffer is None:
                 return reply, memoryview(b"")
             size = os.fstat(descriptors[0]).st_size
@@ -42,6 +55,25 @@ class CommitClient:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+
+    def open_table(self, shard: ShardName, spec: Spec) -> _core.Table:
+        if self.daemon_address is None:
+            return map_table(
+                self._commons.descriptor, self._store.shelf.open(shard, spec).plots, spec
+            )
+        reply, (descriptor,) = self._exchange(OpenTable(shard, spec))
+        try:
+            assert isinstance(reply, Opened)
+            return map_table(descriptor, reply, spec)
+        finally:
+            os.close(descriptor)
+
+    def list_tables(self) -> dict[ShardName, list[Spec]]:
+        reply = (
+            self._exchange(ListTables())[0] if self.daemon_address else self._store.shelf.listing()
+        )
+        assert isinstance(reply, Shelved)
+        return dict(reply.shards)
 
     def tell(self, message: Stage | Notice) -> None:
         if self.daemon_address:
@@ -56,20 +88,30 @@ class CommitClient:
         if os.getpid() == owner:
             self._store.flush(None)
 
-    def _exchange(
-        self, question: VaultQuestion | Stage | Notice
-    ) -> tuple[Held | Denied, list[int]]:
-        if self.daemon_address is None:
-            assert not isinstance(question, Obtain | Stage | Notice)
-            answer = self._store.answer(question)
-            buffer = answer.buffer if isinstance(answer, Held) else None
-            return answer, [] if buffer is None else [os.dup(self._store.vault.descriptors[buffer])]
+    def _exchange(self, question: Question) -> tuple[Reply, list[int]]:
+        reply, descriptors = (
+            self._ask_daemon(question) if self.daemon_address else self._ask_self(question)
+        )
+        if isinstance(reply, Denied):
+            raise _ERRORS.get(reply.error, StateError)(reply.reason)
+        if isinstance(reply, Refusal):
+            raise HorovodInternalError(f"the daemon refused: {reply.reason}")
+        return reply, descriptors
+
+    def _ask_self(self, question: Any) -> tuple[Reply, list[int]]:
+        answer = self._store.answer(question)
+        buffer = answer.buffer if isinstance(answer, Held) else None
+        return answer, [] if buffer is None else [os.dup(self._store.vault.descriptors[buffer])]
+
+    def _ask_daemon(self, question: Question) -> tuple[Reply, list[int]]:
+        assert self.daemon_address
         self._link = self._link or DaemonLink(self.daemon_address, rank=-1)
         try:
-            reply, descriptors = self._link.ask(question)
+            return self._link.ask(question)
         except BaseException:
             self.close()  # Or the next question would get this one's answer.
             raise
-        if not isinstance(reply, Held | Denied):
-            raise HorovodInternalError(f"the daemon did not understand: {reply}")
-        return reply, descriptors
+
+
+def _warn(text: str) -> None:
+    print("shoal:", text, file=sys.stderr)

@@ -56,7 +56,9 @@ class Courier:
                 if len(piece) != min(_PIECE_BYTES, commit.size - offset):
                     raise PeerLost(f"{source.address} stopped sending the state")
                 os.pwrite(self._vault.descriptors[buffer], piece, offset)
-        self._vault.install(msgspec.structs.replace(commit, parts=(), snapshot_id=""), buffer)
+        self._vault.install(
+            msgspec.structs.replace(commit, parts=(), shards=(), snapshot_id=""), buffer
+        )
 
     def close(self) -> None:
         self._serving.cancel()

@@ -36,6 +36,9 @@ class Commit(msgspec.Struct, frozen=True):
     object_bytes: Size
     part_count: Size = 0
     parts: tuple[Part, ...] = ()
+    # The tables have so many shards. These lie on this node's shelf, its own first.
+    shard_count: Size = 0
+    shards: tuple[tuple[int, int], ...] = ()
     snapshot_id: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{8})?$")] = ""
 
     @property

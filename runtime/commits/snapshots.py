@@ -14,8 +14,11 @@ import msgspec
 
 from shoal.runtime.commits.messages import Commit, Load, Part, Size, aligned
 from shoal.runtime.commits.vault import Vault
+from shoal.runtime.tables import files as table_files
+from shoal.runtime.tables.messages import FROM_STORAGE
+from shoal.runtime.tables.shelf import Shelf
 
-# Version 2 adds parts. A state that has none is still written as version 1.
+# Version 2 adds parts and tables. A state with neither is still written as version 1.
 FORMAT_VERSION = 2
 MANIFEST, TENSORS, OBJECTS = "manifest.json", "tensors.safetensors", "objects.msgpack"
 
@@ -48,6 +51,7 @@ class _File(msgspec.Struct):
 class _Manifest(_Version, omit_defaults=True):
     files: dict[str, _File]
     parts: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
+    table_shards: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
 
 
 class Snapshots:
@@ -67,8 +71,7 @@ class Snapshots:
 
     def write(self, commit: Commit, descriptor: int) -> None:
         """Of a sharded commit, this node's parts. The node that has part 0 adds the rest."""
-        identity = commit.snapshot_id or secrets.token_hex(4)
-        folder = f"{self._root}/commit-{commit.sequence:012}-{identity}"
+        folder = self._folder_for(commit)
         parts = [part for part in commit.parts if not part.is_copy]
         try:
             self._files.makedirs(folder, exist_ok=True)
@@ -86,14 +89,24 @@ class Snapshots:
         with contextlib.suppress(FileNotFoundError):  # Another node was pruning too.
             self._prune(commit.sequence)
 
-    def load(self, vault: Vault, warn: Callable[[str], None], wish: Load) -> None:
+    def write_tables(self, commit: Commit, shelf: Shelf) -> None:
+        """This node's shard, once the shelf has settled on the commit."""
+        folder = self._folder_for(commit)
+        path = f"{folder}/{_tables_name(commit.shards[0][1])}"
+        self._files.makedirs(folder, exist_ok=True)
+        data = table_files.dump(shelf.tables_in(commit.shards[0]))
+        self._seal(f"{path}.json", self._put(f"{path}.safetensors", data))
+        self._sync_folders(folder)
+
+    def load(self, vault: Vault, shelf: Shelf, warn: Callable[[str], None], wish: Load) -> None:
         """Installs the newest good snapshot. If there are only bad ones, that is an error."""
         problems = []
         for sequence, folder in self._listing():
             if wish.before is not None and sequence >= wish.before:
                 continue
             try:
-                vault.install(*self._read(sequence, folder, vault, wish))
+                commit, buffer = self._read(sequence, folder, vault, wish)
+                vault.install(self._read_tables(commit, folder, shelf, wish), buffer)
             except (SnapshotError, FileNotFoundError) as error:
                 warn(f"skipping the snapshot {folder}: {error}")
                 problems += [] if isinstance(error, _Torn) else [f"{folder}: {error}"]
@@ -106,6 +119,10 @@ class Snapshots:
                 + "\n".join(problems)
             )
 
+    def _folder_for(self, commit: Commit) -> str:
+        identity = commit.snapshot_id or secrets.token_hex(4)
+        return f"{self._root}/commit-{commit.sequence:012}-{identity}"
+
     def _write_common(self, folder: str, commit: Commit, descriptor: int) -> None:
         header_end = commit.data_bytes + commit.header_bytes
 
@@ -117,7 +134,9 @@ class Snapshots:
         contents = {TENSORS: tensors(), OBJECTS: _pieces(descriptor, header_end, commit.size)}
         files = {name: self._put(f"{folder}/{name}", each) for name, each in contents.items()}
         version = FORMAT_VERSION if commit.part_count else 1
-        self._seal(f"{folder}/{MANIFEST}", _Manifest(version, files, commit.part_count))
+        self._seal(
+            f"{folder}/{MANIFEST}", _Manifest(version, files, commit.part_count, commit.shard_count)
+        )
 
     def _seal(self, path: str, description: object) -> None:
         self._put(f"{path}.partial", iter([msgspec.json.format(msgspec.json.encode(description))]))
@@ -142,7 +161,11 @@ class Snapshots:
             raise SnapshotError("its manifest is corrupt: it lists the wrong files")
         if manifest.parts:
             present = {path.rpartition("/")[2] for path in self._files.ls(folder, detail=False)}
-            for name in map(_part_name, range(manifest.parts)):
+            names = [
+                *map(_part_name, range(manifest.parts)),
+                *map(_tables_name, range(manifest.table_shards)),
+            ]
+            for name in names:
                 if f"{name}.json" not in present:
                     raise _Torn(f"it is torn: it has no {name}")
         return manifest
@@ -183,6 +206,25 @@ class Snapshots:
                 _copy_in(file, note, descriptor, start, files[name].size)
         sizes = (tensor_bytes - header_bytes, header_bytes, files[OBJECTS].size)
         return Commit(0, sequence, *sizes, manifest.parts, tuple(parts.values())), buffer
+
+    def _read_tables(self, commit: Commit, folder: str, shelf: Shelf, wish: Load) -> Commit:
+        count = self._manifest(folder).table_shards
+        shards = tuple((FROM_STORAGE, number) for number in range(wish.node, count, wish.nodes))
+        shelf.keep_only(())
+        for shard in shards:
+            stem = _tables_name(shard[1])
+            name, expected = f"{stem}.safetensors", self._parse(folder, f"{stem}.json", _File)
+            with self._checked(folder, name, {name: expected}) as (file, note):
+
+                def read(size: int, limit: int = expected.size) -> bytes:
+                    note(data := file.read(min(size, limit)))
+                    return data
+
+                try:
+                    table_files.load(read, shelf, shard)
+                except (ValueError, TypeError) as error:
+                    raise SnapshotError(f"{name} is corrupt: {error}") from None
+        return msgspec.structs.replace(commit, shard_count=count, shards=shards)
 
     @contextlib.contextmanager
     def _checked(
@@ -236,6 +278,10 @@ class Snapshots:
 
 def _part_name(owner: int) -> str:
     return f"shards-{owner:05}"
+
+
+def _tables_name(shard: int) -> str:
+    return f"tables-{shard:05}"
 
 
 def _pieces(descriptor: int, start: int, end: int) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Answers workers' questions about commits, and keeps the state directory up to date."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from shoal.runtime.commits.messages import (
 )
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.tables.messages import SettleTables
+from shoal.runtime.tables.shelf import Shelf
 
 # Seconds between snapshots, so that a script which commits every step does not flood the storage.
 _SNAPSHOT_GAP = 5.0
@@ -26,7 +29,8 @@ _SNAPSHOT_GAP = 5.0
 class CommitStore:
     """`warn` may be called from any thread. Only the node that `saves` writes, but for shards."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, warn: Callable[[str], None], shelf: Shelf) -> None:
+        self.shelf = shelf
         self.vault = Vault(settings.commit_memory, bool(settings.state_dir))
         self._warn = warn
         self._changed = threading.Condition()
@@ -34,6 +38,7 @@ class CommitStore:
         self._hurried = False
         self._attempted = NO_COMMIT
         self._last_start = -_SNAPSHOT_GAP
+        self._last_problem = ""
         self.is_leaving = False
         self._snapshots = None
         if settings.state_dir:
@@ -47,8 +52,10 @@ class CommitStore:
         newest = self.vault.newest
         return newest[0].name if newest else NO_COMMIT
 
-    def answer(self, question: Reserve | Written | Newest | Load | Revert) -> Held | Denied:
-        """Blocks only if it is asked for a snapshot."""
+    def answer(
+        self, question: Reserve | Written | Newest | Load | Revert | SettleTables
+    ) -> Held | Denied:
+        """Blocks only to load a snapshot, or to settle tables."""
         try:
             match question:
                 case Reserve():
@@ -61,14 +68,17 @@ class CommitStore:
                     self.vault.revert(name)
                 case Load() if self._snapshots:
                     self.vault.revert(None)
-                    self._snapshots.load(self.vault, self._warn, question)
+                    with self.shelf.settling:
+                        self._snapshots.load(self.vault, self.shelf, self._warn, question)
+                case SettleTables(rolls_back):
+                    self._settle_tables(rolls_back)
             commit, buffer = self.vault.newest or (None, None)
             return Held(
                 commit,
                 buffer,
                 previous=self.vault.previous[0] if self.vault.previous else None,
                 is_leaving=self.is_leaving,
-                may_save=bool(self._snapshots) and not self._is_due() and not self._time_to_wait(),
+                may_save=bool(self._snapshots) and self._is_idle() and not self._time_to_wait(),
                 must_save=bool(self._snapshots) and self._hurried,
             )
         except Exception as error:  # Storage libraries raise whatever they like.
@@ -86,12 +96,45 @@ class CommitStore:
     def flush(self, timeout: float | None) -> None:
         self.hurry()
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._is_due(), timeout):
+            if not self._changed.wait_for(self._is_idle, timeout):
                 self._warn("there was no time to save the last commit; raise --grace-period")
 
     def _wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+    def _settle_tables(self, rolls_back: bool) -> None:
+        """It waits for the last snapshot, which reads the rows that would change."""
+        commit = self.vault.newest[0] if self.vault.newest else None
+        with contextlib.ExitStack() as held:
+            held.enter_context(self.shelf.settling)
+            self.shelf.settle(commit, rolls_back)
+            if commit and commit.snapshot_id and commit.shards and not rolls_back:
+                threading.Thread(
+                    target=self._save_tables, args=(commit, held.pop_all()), daemon=True
+                ).start()
+        self._wake()
+
+    def _save_tables(self, commit: Commit, held: contextlib.ExitStack) -> None:
+        assert self._snapshots
+        with held:
+            self._attempt(self._snapshots.write_tables, commit, self.shelf)
+        self._wake()
+
+    def _attempt(self, write: Callable[..., None], *arguments: object) -> None:
+        assert self._snapshots
+        problem = ""
+        try:
+            write(*arguments)
+        except Exception as error:
+            problem = getattr(error, "strerror", None) or repr(error)
+        if problem and (problem != self._last_problem or self._hurried):
+            where = self._snapshots.location
+            self._warn(f"cannot write a snapshot to {where}: {problem}; earlier ones stand")
+        self._last_problem = problem
+
+    def _is_idle(self) -> bool:
+        return not self._is_due() and not self.shelf.settling.locked()
 
     def _is_due(self) -> bool:
         newest = self.vault.newest
@@ -111,21 +154,13 @@ class CommitStore:
 
     def _save_in_background(self) -> None:
         assert self._snapshots
-        last_problem = ""
         while True:
             with self._changed:
                 self._changed.wait_for(self._is_urgent, self._time_to_wait())
                 self._changed.wait_for(self._is_due)
-            self._last_start, problem = time.monotonic(), ""
+            self._last_start = time.monotonic()
             with self.vault.pin() as pinned:
-                if not pinned or not self._is_wanted(pinned[0]):
-                    continue
-                try:
-                    self._snapshots.write(*pinned)
-                except Exception as error:
-                    problem = getattr(error, "strerror", None) or repr(error)
-            if problem and (problem != last_problem or self._hurried):
-                where = self._snapshots.location
-                self._warn(f"cannot write a snapshot to {where}: {problem}; earlier ones stand")
-            last_problem, self._attempted = problem, pinned[0].name
+                if pinned and self._is_wanted(pinned[0]):
+                    self._attempt(self._snapshots.write, *pinned)
+                    self._attempted = pinned[0].name
             self._wake()

@@ -10,6 +10,7 @@ from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.wire import Message
+from shoal.runtime.tables.messages import Opened, Shelved, TableQuestion
 
 # Where a worker finds its daemon, and who it is there.
 DAEMON_VARIABLE = "SHOAL_DAEMON"
@@ -300,7 +301,21 @@ class Return(Message, frozen=True):
 # What a worker asks of the launcher. Each gets one Answer.
 Request = Prompt | Fetch | Return
 # All that passes on a worker's socket, in each direction.
-Question = Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion | Allocate
-Reply = Generation | Refusal | Dismissal | Regroup | Post | Answer | Held | Denied | Allocated
+Question = (
+    Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion | Allocate | TableQuestion
+)
+Reply = (
+    Generation
+    | Refusal
+    | Dismissal
+    | Regroup
+    | Post
+    | Answer
+    | Held
+    | Denied
+    | Allocated
+    | Opened
+    | Shelved
+)
 # A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
 Display = Output | Notice | Request | Outcome

@@ -12,18 +12,24 @@ from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.errors import PeerLost
+from shoal.runtime.tables.messages import SettleTables
+from shoal.runtime.tables.shelf import Shelf
 
 
 class CommitService:
     def __init__(
-        self, settings: Settings, warn: Callable[[Notice], None], on_cut_off: Callable[[str], None]
+        self,
+        settings: Settings,
+        warn: Callable[[Notice], None],
+        on_cut_off: Callable[[str], None],
+        shelf: Shelf,
     ) -> None:
         loop = asyncio.get_running_loop()
 
         def warn_from_any_thread(text: str) -> None:
             loop.call_soon_threadsafe(warn, Notice(text))
 
-        self.store = CommitStore(settings, warn_from_any_thread)
+        self.store = CommitStore(settings, warn_from_any_thread, shelf)
         self._patience = 2 * settings.heartbeat_timeout
         self._on_cut_off = on_cut_off
         # Only one of loading and fetching may fill a buffer at a time.
@@ -32,9 +38,13 @@ class CommitService:
         self._fetch: asyncio.Task[None] | None = None
 
     def ask(
-        self, client: Client, question: VaultQuestion, courier: Courier | None, at: str
+        self,
+        client: Client,
+        question: VaultQuestion | SettleTables,
+        courier: Courier | None,
+        at: str,
     ) -> None:
-        if isinstance(question, Newest | Obtain | Load):
+        if isinstance(question, Newest | Obtain | Load | SettleTables):
             task = asyncio.create_task(self._answer_slowly(client, question, courier, at))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -48,7 +58,7 @@ class CommitService:
     async def _answer_slowly(
         self,
         client: Client,
-        question: Newest | Obtain | Load,
+        question: Newest | Obtain | Load | SettleTables,
         courier: Courier | None,
         address: str,
     ) -> None:
@@ -56,7 +66,7 @@ class CommitService:
             if isinstance(question, Obtain):
                 assert courier
                 reply = await self._obtain(question, courier)
-            elif isinstance(question, Load):
+            elif isinstance(question, Load | SettleTables):
                 reply = await asyncio.to_thread(self.store.answer, question)
             else:
                 reply = self.store.answer(question)

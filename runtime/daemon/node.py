@@ -17,7 +17,7 @@ from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Notice
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.daemon.board import Board
 from shoal.runtime.daemon.clients import Client, Listener
-from shoal.runtime.daemon.commits import CommitService
+from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers, open_engine
 from shoal.runtime.daemon.stalls import StallWatch
 from shoal.runtime.engines.gloo_sockets import GlooSockets
@@ -28,7 +28,7 @@ from shoal.runtime.network.messages import Departed, Holdup
 from shoal.runtime.network.star import HUB
 from shoal.runtime.post.forwarder import Forwarder
 from shoal.runtime.post.mesh import Endpoint
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.tables.messages import ListTables, OpenTable, SettleTables
 
 Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request
 
@@ -47,7 +47,8 @@ class Node:
         self._on_event = on_event
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._on_question)
-        self.commits = CommitService(self._settings, on_event, self._on_courier_failure)
+        self._memory = Memory(self._settings, on_event, self._on_courier_failure)
+        self.commits = self._memory.commits
         may_have_peers = bootstrap.nodes > 1 or bootstrap.capacity is not None
         self.peers = Peers(bootstrap, self.commits.store.vault) if may_have_peers else None
         self._members: dict[int, Client] = {}
@@ -60,7 +61,6 @@ class Node:
         self._table = RankTable(())
         self._ranks: Sequence[int] = ()
         self._board = Board(0)
-        self._commons = Commons()
         self.workers_address = self._listener.address
         self.address = LOOPBACK
         # This node's share of the machine.
@@ -108,7 +108,7 @@ class Node:
         )
         self._segment, self._board = _core.Segment(descriptor), Board(generation.number)
         self._table, self._ranks = generation.table, ranks
-        self._commons.sweep()
+        self._memory.sweep()
         descriptors = [descriptor]
         if spans_nodes:
             descriptors += self._connect(generation, node, descriptor)
@@ -134,7 +134,14 @@ class Node:
         self._bridge, self._forwarder = (
             bridge,
             Forwarder(
-                peers.mesh, node, generation, segment, self._commons, bridge.post, on_failure
+                peers.mesh,
+                node,
+                generation,
+                segment,
+                self._memory.commons,
+                self._memory.shelf,
+                bridge.post,
+                on_failure,
             ),
         )
         return [bridge.doorbell.descriptor, self._forwarder.doorbell.descriptor]
@@ -183,7 +190,7 @@ class Node:
             return False
         own = self._ranks if segment.is_post_used() else ()
         has_unread = self._forwarder and self._forwarder.wait_signature()
-        users = range(self._table.size) if self._commons.size or has_unread else own
+        users = range(self._table.size) if self._memory.commons.size or has_unread else own
         return not all(map(segment.has_left, users))
 
     def close(self) -> None:
@@ -288,10 +295,10 @@ class Node:
                 client.send(question)
             case messages.Lookup(key):
                 self._board.look_up(key, client)
-            case _ if isinstance(question, VaultQuestion):
+            case _ if isinstance(question, VaultQuestion | SettleTables):
                 self._ask_vault(client, question)
-            case messages.Allocate():
-                self._allocate(client, question)
+            case messages.Allocate() | OpenTable() | ListTables():
+                self._memory.answer(client, question)
             case messages.Stage() | Notice():
                 self._on_event(question)
                 client.send(Held())
@@ -299,16 +306,7 @@ class Node:
                 self._requesters[question.rank] = client
                 self._on_event(question)
 
-    def _allocate(self, client: Client, wish: messages.Allocate) -> None:
-        try:
-            owner = client.pid if wish.outlasts_generation else None
-            offset = self._commons.allocate(wish.size, owner)
-        except OSError as error:
-            client.send(Refusal(-1, str(error)))
-        else:
-            client.send(messages.Allocated(offset), [self._commons.descriptor])
-
-    def _ask_vault(self, client: Client, question: VaultQuestion) -> None:
+    def _ask_vault(self, client: Client, question: VaultQuestion | SettleTables) -> None:
         if isinstance(question, Obtain) and (not self._segment or self._segment.ending()):
             client.send(Denied("PeerLost", "the generation has ended"))
         else:

@@ -12,6 +12,8 @@ from shoal.runtime.network.doorbell import Doorbell
 from shoal.runtime.network.messages import Departed
 from shoal.runtime.post.mesh import Mesh
 from shoal.runtime.post.messages import Consignment, Label, Parcel
+from shoal.runtime.tables.service import TableService
+from shoal.runtime.tables.shelf import Shelf
 from shoal.runtime.windows.commons import Commons
 from shoal.runtime.windows.service import WindowService
 
@@ -37,6 +39,7 @@ class Forwarder:
         generation: Generation,
         descriptor: int,
         commons: Commons,
+        shelf: Shelf,
         announce: Callable[[Departed], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
@@ -50,6 +53,7 @@ class Forwarder:
         self._segment = _core.Segment(descriptor)
         self._depot = _core.Depot(descriptor, self.doorbell.descriptor)
         self._windows = WindowService(commons, self._segment, generation.table.size)
+        self._tables = TableService(shelf)
         self._outgoing: dict[int, list[Parcel]] = defaultdict(list)
         self._receipts: dict[int, list[int]] = defaultdict(list)
         self._sent: Counter[int] = Counter()
@@ -95,7 +99,9 @@ class Forwarder:
                 self._work()
                 if is_last_round:
                     return
-                timeout = _MUTEX_POLL_MS if self._windows.is_blocked else None
+                timeout = (
+                    _MUTEX_POLL_MS if self._windows.is_blocked or self._tables.is_blocked else None
+                )
                 if self.doorbell.descriptor in dict(poller.poll(timeout)):
                     self.doorbell.clear()
         except Exception as error:
@@ -110,11 +116,11 @@ class Forwarder:
         for offset in self._depot.take_returns():
             self._acknowledge(*self._delivered.pop(offset))
         self._deliver()
-        replies, receipts = self._windows.advance()
-        for rank, reply in replies:
-            self._outgoing[self._node_of[rank]].append(reply)
-        for rank, number in receipts:
-            self._acknowledge(self._node_of[rank], number)
+        for replies, receipts in (self._windows.advance(), self._tables.advance()):
+            for rank, reply in replies:
+                self._outgoing[self._node_of[rank]].append(reply)
+            for rank, number in receipts:
+                self._acknowledge(self._node_of[rank], number)
         self._dispatch()
         if leavers:
             self._announce(Departed(leavers, dict(self._sent)))
@@ -142,7 +148,7 @@ class Forwarder:
                 self._depot.release(offset)
         for parcel in consignment.parcels:
             if parcel.label.for_daemon:
-                self._windows.accept(parcel)
+                (self._tables if self._tables.wants(parcel.label) else self._windows).accept(parcel)
             else:
                 self._undelivered.append((node, parcel))
 

@@ -1,8 +1,8 @@
-"""The node's memory for windows: one sparse file, which outlasts generations."""
+"""The node's memory for windows and tables: one sparse file, which outlasts generations."""
 
 import mmap
 import os
-from collections import defaultdict
+import threading
 
 import psutil
 
@@ -15,16 +15,21 @@ class Commons:
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("shoal-windows", os.MFD_CLOEXEC)
         self.size = 0
-        # Offsets and sizes by the process that they last as long as. None is the generation.
-        self._plots: dict[int | None, list[tuple[int, int]]] = defaultdict(list)
+        # By offset: the size, and the process that it lasts as long as. None is the generation.
+        self._plots: dict[int, tuple[int, int | None]] = {}
+        self._lock = threading.Lock()
 
     def allocate(self, size: int, owner: int | None) -> int:
         """Returns the offset of that many zeros."""
-        offset, size = self.size, _whole_pages(size)
-        os.ftruncate(self.descriptor, offset + size)
-        self.size += size
-        self._plots[owner].append((offset, size))
+        with self._lock:
+            offset, size = self.size, _whole_pages(size)
+            os.ftruncate(self.descriptor, offset + size)
+            self.size += size
+            self._plots[offset] = size, owner
         return offset
+
+    def free(self, offset: int) -> None:
+        _core.punch_hole(self.descriptor, offset, self._plots.pop(offset)[0])
 
     def map(self, offset: int, size: int) -> _core.Mapping:
         if offset + size > self.size:
@@ -33,10 +38,9 @@ class Commons:
 
     def sweep(self) -> None:
         """Call this between generations. Until then, peers may read a dead rank's tensors."""
-        for owner in list(self._plots):
+        for offset, (_, owner) in list(self._plots.items()):
             if owner is None or not psutil.pid_exists(owner):
-                for offset, size in self._plots.pop(owner):
-                    self.map(offset, size).discard()
+                self.free(offset)
 
 
 def map_plot(descriptor: int, offset: int, size: int) -> _core.Mapping:

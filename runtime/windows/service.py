@@ -1,7 +1,6 @@
 """Carries out what ranks on other nodes ask of this node's windows, so that no rank here has to."""
 
 import functools
-import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,15 +9,13 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import Lock
-from shoal.runtime.post.messages import Label, Parcel
+from shoal.runtime.post.messages import Label, Parcel, reply_to
 from shoal.runtime.windows.commons import Commons
 from shoal.runtime.windows.mailbox import Mailbox, Plot
 
 Action = Literal["put", "accumulate", "get", "lock", "unlock"]
 
 _MAPPINGS_KEPT = 4096
-# Above any rank's own serials.
-_FIRST_SERIAL = 1 << 62
 
 
 class Request(msgspec.Struct, frozen=True, array_like=True):
@@ -57,7 +54,6 @@ class WindowService:
         self._map = functools.lru_cache(_MAPPINGS_KEPT)(commons.map)
         self._segment = segment
         self._ranks = ranks
-        self._serials = itertools.count(_FIRST_SERIAL)
         self._arriving: dict[tuple[int, int], _Task] = {}
         self._lines: dict[tuple[int, int, bool], deque[_Task]] = {}
         self._replies: list[tuple[int, Parcel]] = []
@@ -116,7 +112,7 @@ class WindowService:
             return False
         if action in ("put", "accumulate"):
             task.mailbox.record(sender, task.request.p, action == "accumulate")
-        self._reply(task, self._read(task.request))
+        self._replies += reply_to(task.label, task.host, self._read(task.request))
         for lock in {"lock": [], "unlock": [Lock.MUTEX]}.get(action, task.locks_held):
             ledger.unlock(sender, lock)
         return True
@@ -131,12 +127,3 @@ class WindowService:
         if (home := request.home) is None:
             return memoryview(b"")
         return memoryview(self._map(home.offset, home.size))[home.start :][: request.tensor_bytes]
-
-    def _reply(self, task: _Task, data: memoryview) -> None:
-        sender, serial = task.label.source, next(self._serials)
-        for start in range(0, max(1, len(data)), _core.PARCEL_BYTES):
-            label = Label(
-                task.label.key, serial, len(data), 0, task.host, not start, False, False, b""
-            )
-            piece = bytes(data[start : start + _core.PARCEL_BYTES])
-            self._replies.append((sender, Parcel(None, label, {sender: 1.0}, piece)))

@@ -21,6 +21,8 @@ from shoal.runtime.commits.snapshots import MANIFEST, TENSORS, SnapshotError, Sn
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.errors import MismatchError
 from shoal.runtime.machine import available_memory
+from shoal.runtime.tables.shelf import Shelf
+from shoal.runtime.windows.commons import Commons
 from shoal.torch.elastic._packing import Layout, Packed
 from support.jobs import CHECKOUT
 
@@ -59,7 +61,7 @@ def save(location, *sequences):
 
 def load(location):
     vault, notes = Vault(0, True), []
-    Snapshots(str(location)).load(vault, notes.append, Load(0, 1))
+    Snapshots(str(location)).load(vault, Shelf(Commons()), notes.append, Load(0, 1))
     return vault.newest and read(vault), "\n".join(notes)
 
 

@@ -29,7 +29,10 @@ def test_the_table(jobs):
     assert "200 x 4 KiB" in table
 
 
-@pytest.mark.parametrize("operation", ["allreduce", "broadcast", "allgather", "neighbor", "train"])
+@pytest.mark.parametrize(
+    "operation",
+    ["allreduce", "broadcast", "allgather", "alltoall", "reducescatter", "neighbor", "train"],
+)
 def test_a_wrong_result_is_caught(operation):
     class Idle:
         rank, size = 1, 2
@@ -37,10 +40,10 @@ def test_a_wrong_result_is_caught(operation):
         def allreduce(self, tensor):
             return lambda: torch.cat([tensor, tensor])
 
-        broadcast = allgather = neighbor = allreduce
+        broadcast = allgather = neighbor = alltoall = reducescatter = allreduce
 
-        def distribute(self, model, optimizer, how):
-            return model, optimizer
+        def distribute(self, model, how):
+            return model, torch.optim.SGD(model.parameters())
 
     with pytest.raises(RuntimeError, match="wrong result"):
         cases.CASES[operation](Idle(), 4096, 1)

@@ -16,8 +16,11 @@ from torch.distributed import ReduceOp
 from shoal._common import session
 from shoal._common.ops import Average, Max, Min, Product, Sum
 from shoal._common.team import Reducing, Team
+from shoal.torch._backend.heap import keep_freed_memory
 from shoal.torch._tensors import collectives
 
+# A reduction of this size is taken as a sign of training on the host.
+_GRADIENT_BYTES = 4 << 20
 _KINDS: Any = ReduceOp.RedOpType
 _OPS = {
     _KINDS.SUM: Sum,
@@ -46,7 +49,7 @@ class Routes:
     def allreduce(self, tensor: Tensor, op: Any) -> Started:
         if op.op in _BITWISE:
             return self._fold(tensor, _BITWISE[op.op], tensor, slice(None))
-        how = _reducing(op)
+        how = _reducing(op, tensor)
         if self._is_everyone:
             return Started(collectives.allreduce_async_(tensor, None, next(self._names), *how))
         return Started(self.team.allreduce(tensor, how, None, in_place=True, blocking=False))
@@ -71,7 +74,7 @@ class Routes:
         own = slice(start, start + counts[self.team.index])
         if op.op in _BITWISE:
             return self._fold(flat, _BITWISE[op.op], output, own)
-        how = _reducing(op)
+        how = _reducing(op, tensor)
         if not self._prefers_queue(tensor, from_ranks=3):
             return Started(self.team.reducescatter(flat, counts, how, None, False, output))
         handle = collectives.allreduce_async(flat, None, next(self._names), *how)
@@ -93,7 +96,9 @@ class Routes:
         return Started(self.allgather(tensor, None).handle, finish)
 
 
-def _reducing(op: Any) -> Reducing:
+def _reducing(op: Any, tensor: Tensor) -> Reducing:
+    if tensor.is_cpu and tensor.nbytes >= _GRADIENT_BYTES:
+        keep_freed_memory()
     if op.op == _KINDS.PREMUL_SUM:
         return Reducing(Sum, float(op.__getstate__()[1]))
     return Reducing(_OPS[op.op])

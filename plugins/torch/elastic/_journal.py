@@ -6,6 +6,7 @@ import msgspec
 
 from shoal._common import session
 from shoal._common.objects import allgather_object
+from shoal._tables import keeping
 from shoal.runtime.commits.messages import (
     NO_COMMIT,
     Commit,
@@ -38,7 +39,10 @@ class Journal:
         layout, name = Layout.of(packed.tensors), (session.generation(), self.name[1] + 1)
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
         commit = Commit(*name, layout.data_bytes, len(header), len(objects))
-        parts = PartWriter(packed.pieces, commit.size, is_last) if packed.pieces else None
+        has_tables = bool(keeping.users) and not alone
+        parts = (
+            PartWriter(packed.pieces, commit.size, is_last) if packed.pieces or has_tables else None
+        )
         size = max(commit.size, parts.end if parts else 0)
         _, memory = commits.ask(Reserve(name, size, layout.bulk_digest(), writers))
         if parts:
@@ -46,12 +50,18 @@ class Journal:
             placed = {"parts": tuple(parts.parts.values()), "snapshot_id": parts.snapshot_id}
             commit = msgspec.structs.replace(commit, part_count=session.size(), **placed)
         packed.copy_into(memory, layout, index, writers)
+        if parts and has_tables:
+            commit = msgspec.structs.replace(
+                commit, shard_count=len(session.nodes().nodes), shards=parts.copy_tables()
+            )
         if index == 0:
             memory[layout.data_bytes : commit.size] = header + objects
         commits.ask(Written(name, commit if index == 0 else None))
         if not alone:
             meet("elastic commit")
         self.name = name
+        if has_tables:
+            keeping.settle()
         data = memory[: layout.data_bytes]
         shards = memory[commit.size : size][-_SAMPLE_BYTES:]
         self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
@@ -59,7 +69,7 @@ class Journal:
     def read(self) -> Packed:
         """Its tensors lie in the node's buffer, and are good until the commit after the next.
 
-        With shards, this and loading it are collective.
+        With shards, this and loading it are collective, and it rolls the tables back.
         """
         held, memory = session.commits().ask(Newest())
         assert held.commit
@@ -68,6 +78,8 @@ class Journal:
         objects = msgspec.msgpack.decode(
             memory[header_end : held.commit.size], type=dict[str, bytes]
         )
+        if held.commit.shard_count:
+            keeping.roll_back()
         fill = PartReader(held.commit, memory).fill if held.commit.part_count else None
         return Packed(objects, layout.views(memory), fill=fill)
 
@@ -103,10 +115,12 @@ def _commits_in(held: Held) -> list[Commit]:
 
 def _newest_whole(holdings: _Holdings) -> Commit | None:
     commits = [each for held in holdings.values() for each in _commits_in(held)]
-    owners: dict[Name, set[int]] = {each.name: set() for each in commits}
+    owners: dict[Name, set[object]] = {each.name: set() for each in commits}
     for commit in commits:
-        owners[commit.name].update(part.owner for part in commit.parts)
-    whole = (each for each in commits if len(owners[each.name]) >= each.part_count)
+        owners[commit.name].update([part.owner for part in commit.parts], commit.shards)
+    whole = (
+        each for each in commits if len(owners[each.name]) >= each.part_count + each.shard_count
+    )
     return max(whole, key=_name, default=None)
 
 

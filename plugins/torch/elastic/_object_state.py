@@ -8,6 +8,7 @@ import msgspec
 import torch
 
 from shoal._common import objects, session
+from shoal._tables import keeping
 from shoal.runtime.errors import MismatchError, StateError
 from shoal.torch._state import broadcast_all
 from shoal.torch.elastic import _decentralized as decentralized
@@ -15,7 +16,7 @@ from shoal.torch.elastic import _termination
 from shoal.torch.elastic._base import State
 from shoal.torch.elastic._journal import Journal
 from shoal.torch.elastic._packing import Layout, Packed
-from shoal.torch.elastic._votes import FreePacer, Pacer, are_all_present
+from shoal.torch.elastic._votes import FreePacer, LoosePacer, Pacer, are_all_present
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
@@ -79,6 +80,8 @@ class ObjectState(State):
         elif not self._pacer:
             self._keep_privately(self._pack())
         elif are_all_present():
+            if keeping.users:
+                keeping.quiesce()
             is_last = self._is_finishing or _termination.is_requested
             self._journal.write(
                 self._pack(), is_last=is_last and bool(session.settings().state_dir)
@@ -116,7 +119,9 @@ class ObjectState(State):
         if not is_root and (roots != outline or not has_common_bulk):
             small = root_layout.views(memoryview(roots.small_data), root_layout.bulk_bytes)
             self._load(Packed(roots.objects, bulk | small, own.pieces, own.meshes))
-        if not has_common_bulk or own.pieces:  # Shards need new copies.
+        if keeping.users:
+            keeping.publish()
+        if not has_common_bulk or own.pieces or keeping.users:  # Shards need new copies.
             self.save()
 
     def _capture(self, name: str) -> object:
@@ -168,7 +173,13 @@ class ObjectState(State):
         return self._journal.mark
 
     def _new_pacer(self) -> Pacer:
-        return FreePacer() if self._own() and not self._are_in_step() else Pacer()
+        if self._own() and not self._are_in_step():
+            return FreePacer()
+        return (
+            LoosePacer()
+            if any(getattr(each, "_may_lag", False) for each in keeping.users)
+            else Pacer()
+        )
 
     def _must_regroup(self) -> bool:
         if not self._own() or not self._pacer:

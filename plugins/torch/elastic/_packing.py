@@ -21,7 +21,7 @@ from shoal.torch.elastic._shards import FlatShard, Piece, Recipe, make_blank, ta
 BULK_BYTES = 64 << 10
 
 # The names in a safetensors header.
-_CODES = {
+CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -35,7 +35,7 @@ _CODES = {
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
 _ARRAY_DTYPES = frozenset(np.dtype(code) for code in "?bhiqBefd")
 _PADDING = "(padding)"
 _ALIGNMENT = 8
@@ -89,7 +89,7 @@ class Layout:
     def header(self) -> bytes:
         text = msgspec.json.encode(
             {
-                name: {"dtype": _CODES[dtype], "shape": shape, "data_offsets": offsets}
+                name: {"dtype": CODES[dtype], "shape": shape, "data_offsets": offsets}
                 for name, (dtype, shape, *offsets) in self.entries.items()
             }
         )
@@ -203,7 +203,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         name, pieces = self._paths.get(id(obj), self._attribute), self._packed.pieces
         name = f"{name}#{len(pieces)}" if name in pieces else name
         recipe, pieces[name] = parts
-        if pieces[name].tensor.dtype not in _CODES:
+        if pieces[name].tensor.dtype not in CODES:
             raise TypeError(f"shards of {pieces[name].tensor.dtype} are not supported")
         return name, recipe
 
@@ -242,7 +242,7 @@ class _Unpickler(pickle.Unpickler):
 def _as_plain_tensor(obj: object) -> Tensor | None:
     """Anything else is left to pickle."""
     if type(obj) is Tensor:
-        is_plain = obj.dtype in _CODES and obj.layout is torch.strided and not obj.is_meta
+        is_plain = obj.dtype in CODES and obj.layout is torch.strided and not obj.is_meta
         return obj.detach() if is_plain and not obj.is_nested else None
     if type(obj) is np.ndarray and obj.dtype in _ARRAY_DTYPES and obj.flags.carray:
         return torch.from_numpy(obj.view(obj.dtype.str))

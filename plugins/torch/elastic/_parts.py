@@ -11,8 +11,10 @@ from torch import Tensor
 from shoal._common import handles, session
 from shoal._common.objects import allgather_object
 from shoal._common.team import Team
+from shoal._tables import keeping
 from shoal.runtime.commits.messages import Commit, Newest, Part, aligned
 from shoal.runtime.errors import StateError
+from shoal.runtime.tables.messages import ShardName
 from shoal.torch.elastic._packing import Layout, Packed
 from shoal.torch.elastic._shards import Piece
 
@@ -28,6 +30,7 @@ class _Entry(NamedTuple):
     may_save: bool
     must_save: bool
     token: str
+    newest: Commit | None
 
 
 class PartWriter:
@@ -41,13 +44,20 @@ class PartWriter:
         header = self._layout.header()
         self._prefix = len(header).to_bytes(_LENGTH_BYTES, "little") + header
         held, _ = session.commits().ask(Newest())
-        wishes = (held.is_leaving, held.may_save, held.must_save or must_save, secrets.token_hex(4))
+        wishes = (
+            held.is_leaving,
+            held.may_save,
+            held.must_save or must_save,
+            secrets.token_hex(4),
+            held.commit,
+        )
         own = _Entry(common_bytes, len(self._prefix) + self._layout.data_bytes, *wishes)
         entries = allgather_object(own, "elastic shards")
         is_saved = all(each.may_save for each in entries) or any(each.must_save for each in entries)
         self.snapshot_id = entries[0].token if is_saved else ""
         nodes = session.nodes().nodes
         self._keepers = choose_keepers(nodes, [entries[ranks[0]].is_leaving for ranks in nodes])
+        self._newest = [entries[ranks[0]].newest for ranks in nodes]
         here = nodes[session.nodes().node_of(session.rank())]
         self.parts: dict[int, Part] = {}
         self.end = entries[here[0]].common_bytes
@@ -67,6 +77,12 @@ class PartWriter:
         kept = (part for part in self.parts.values() if rank in self._keepers[part.owner])
         into = {part.owner: _as_tensor(_memory_of(part, memory)) for part in kept}
         handles.wait_for_all(_team().exchange(sent, into))
+
+    def copy_tables(self) -> tuple[ShardName, ...]:
+        """A node's shard goes to the nodes that keep its first rank's part."""
+        table = session.nodes()
+        keepers = [set(map(table.node_of, self._keepers[ranks[0]])) for ranks in table.nodes]
+        return keeping.copy_to_keepers(keepers, self._newest)
 
 
 def choose_keepers(nodes: Sequence[Sequence[int]], are_leaving: list[bool]) -> list[set[int]]:

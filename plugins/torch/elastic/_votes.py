@@ -9,11 +9,7 @@ from shoal._common import session
 from shoal._common.ops import Max
 from shoal.torch.elastic import _termination
 
-# Fast steps vote about this often, in seconds, and read the result at the next vote. Slow steps can
-# afford to wait for it.
 _VOTE_PERIOD = 0.025
-_LONGEST_STRIDE = 8
-_SLOW_STEP = 0.1
 # The timer never spends more than this share of the time on commits.
 _COMMIT_SHARE = 0.02
 
@@ -31,6 +27,12 @@ _NOTHING = Verdict(0, 0, 0)
 
 class Pacer:
     """Make a new one in each generation."""
+
+    # Fast steps vote about this often, in seconds, and read the result at the next vote. Slow steps
+    # can afford to wait for it.
+    _period = _VOTE_PERIOD
+    _longest_stride = 8
+    _slow_step = 0.1
 
     def __init__(self) -> None:
         self.countdown = self._stride = 1
@@ -53,9 +55,9 @@ class Pacer:
             self._pending = _submit(ballot, "elastic step", blocking=False)
             verdict = self.settle() if self._waits else verdict
         if verdict:
-            self._waits = verdict.step_seconds >= _SLOW_STEP
-            stride = int(_VOTE_PERIOD / max(verdict.step_seconds, 1e-6))
-            self._stride = min(max(1, stride), _LONGEST_STRIDE)
+            self._waits = verdict.step_seconds >= self._slow_step
+            stride = int(self._period / max(verdict.step_seconds, 1e-6))
+            self._stride = min(max(1, stride), self._longest_stride)
         self.countdown = self._stride
         return verdict if verdict and (verdict.regroup or verdict.commit) else None
 
@@ -78,6 +80,14 @@ class Pacer:
     def gather(self) -> bool:
         """Whether all ranks have stopped for the resize."""
         return True
+
+
+class LoosePacer(Pacer):
+    """For ranks that take equally many steps, but may drift up to a second apart."""
+
+    _period = 0.5
+    _longest_stride = 256
+    _slow_step = 2.0
 
 
 class FreePacer(Pacer):

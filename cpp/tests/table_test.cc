@@ -1,0 +1,88 @@
+#include "tables/table.h"
+
+#include <doctest/doctest.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <random>
+#include <thread>
+#include <vector>
+
+namespace shoal {
+namespace {
+
+constexpr Table::Form kForm{.is_double = true, .width = 1, .seed = 0, .spread = 0};
+
+struct Memory {
+  Memory() { REQUIRE(ftruncate(descriptor, 2 * Rows::kPlotBytes) == 0); }
+  [[nodiscard]] Table table() const { return {descriptor, 0, Rows::kPlotBytes, kForm}; }
+  int descriptor = memfd_create("table-test", MFD_CLOEXEC);
+};
+
+void add_one(Table& table, int64_t id) {
+  const double one = 1;
+  while (!table.lock(kNever)) {
+  }
+  table.update({&id, 1}, reinterpret_cast<const std::byte*>(&one), {}, nullptr);
+  table.unlock();
+}
+
+double value_of(Table& table, int64_t id) {
+  double value = -1;
+  REQUIRE(table.lock(kNever));
+  table.read({&id, 1}, reinterpret_cast<std::byte*>(&value));
+  table.unlock();
+  return value;
+}
+
+TEST_CASE("two views of a table follow a map through commits and rollbacks") {
+  const Memory memory;
+  Table writer = memory.table();
+  Table reader = memory.table();
+  std::map<int64_t, double> live;
+  std::map<int64_t, double> kept;
+  std::mt19937_64 random(Table::Form{}.seed);
+  for (int round = 0; round < 8; ++round) {
+    for (int push = 0; push < 3000; ++push) {
+      const auto id = static_cast<int64_t>((random() % 9000) << 50U);
+      add_one(writer, id);
+      ++live[id];
+    }
+    REQUIRE(reader.lock(kNever));
+    if (round % 3 == 1) {
+      reader.drop_fresh_rows();
+      live = kept;
+    } else {
+      reader.keep_fresh_rows();
+      kept = live;
+    }
+    CHECK(reader.ids(0, live.size() + 1).size() == live.size());
+    reader.unlock();
+    for (const auto& [id, value] : live) {
+      REQUIRE(value_of(writer, id) == value);
+    }
+  }
+  close(memory.descriptor);
+}
+
+TEST_CASE("the lock loses no update") {
+  const Memory memory;
+  Table table = memory.table();
+  {
+    const auto work = [&] {
+      for (int64_t push = 0; push < 4000; ++push) {
+        add_one(table, push % 2000);
+      }
+    };
+    const std::jthread other(work);
+    work();
+  }
+  for (int64_t id = 0; id < 2000; ++id) {
+    REQUIRE(value_of(table, id) == 4);
+  }
+  close(memory.descriptor);
+}
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,1 @@
+"""A worker's side of the parameter tables, for any framework."""

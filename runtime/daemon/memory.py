@@ -1,0 +1,47 @@
+"""The memory that outlasts a node's workers: commits, windows and tables."""
+
+from collections.abc import Callable
+
+from shoal.runtime.commits.messages import Denied
+from shoal.runtime.control.messages import Allocate, Allocated, Notice, Refusal
+from shoal.runtime.control.settings import Settings
+from shoal.runtime.daemon.clients import Client
+from shoal.runtime.daemon.commits import CommitService
+from shoal.runtime.errors import MismatchError
+from shoal.runtime.tables.messages import ListTables, OpenTable
+from shoal.runtime.tables.shelf import Shelf
+from shoal.runtime.windows.commons import Commons
+
+
+class Memory:
+    def __init__(
+        self, settings: Settings, warn: Callable[[Notice], None], on_cut_off: Callable[[str], None]
+    ) -> None:
+        self.commons = Commons()
+        self.shelf = Shelf(self.commons)
+        self.commits = CommitService(settings, warn, on_cut_off, self.shelf)
+
+    def sweep(self) -> None:
+        """Call this between generations."""
+        self.commons.sweep()
+        vault = self.commits.store.vault
+        commits = [held[0] for held in (vault.newest, vault.previous) if held]
+        if not self.shelf.settling.locked():
+            self.shelf.keep_only({shard for commit in commits for shard in commit.shards})
+
+    def answer(self, client: Client, question: Allocate | OpenTable | ListTables) -> None:
+        try:
+            match question:
+                case Allocate(size, outlasts_generation):
+                    offset = self.commons.allocate(
+                        size, client.pid if outlasts_generation else None
+                    )
+                    client.send(Allocated(offset), [self.commons.descriptor])
+                case OpenTable(shard, spec):
+                    client.send(self.shelf.open(shard, spec).plots, [self.commons.descriptor])
+                case ListTables():
+                    client.send(self.shelf.listing())
+        except MismatchError as error:
+            client.send(Denied("MismatchError", str(error)))
+        except OSError as error:
+            client.send(Refusal(-1, str(error)))

@@ -1,0 +1,1 @@
+"""Parameter tables, which the daemons hold."""
