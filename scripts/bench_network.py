@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from support.network import Lab, add_hosts
@@ -12,6 +13,7 @@ from support.network import Lab, add_hosts
 LINK_BYTES_PER_SECOND = 1e9 / 8
 # The least that each of two nodes can send, as a share of the tensor.
 LEAST_SENT = {"allreduce": 1.0, "allgather": 0.5}
+CONGESTION = "net.ipv4.tcp_congestion_control"
 EIGHT_HOSTS = [f"node{number}" for number in range(8)]
 
 
@@ -48,8 +50,15 @@ def gossip(lab: Lab) -> None:
     with contextlib.ExitStack() as shaping:
         for host in EIGHT_HOSTS:
             shaping.enter_context(lab.shaped(host, "100mbit"))
-        for result in measure(lab, EIGHT_HOSTS, 1, "--ops=gossip", "--seconds=8", "--rounds=1"):
-            show("8 x 1 ranks, 100 Mbit/s", result, is_shaped=False)
+        # A namespace starts with the machine's choice, and BBR leaves such a link partly idle.
+        usual = Path("/proc/sys", CONGESTION.replace(".", "/")).read_text().strip()
+        for algorithm in dict.fromkeys([usual, "reno"]):
+            for host in EIGHT_HOSTS:
+                subprocess.run(
+                    lab.on(host, "sysctl", "-qw", f"{CONGESTION}={algorithm}"), check=True
+                )
+            for result in measure(lab, EIGHT_HOSTS, 1, "--ops=gossip", "--seconds=8", "--rounds=1"):
+                show(f"8 x 1 ranks, 100 Mbit/s, {algorithm}", result, is_shaped=False)
 
 
 def main() -> None:

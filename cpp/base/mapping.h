@@ -35,6 +35,13 @@ class Mapping {
     bytes_ = bytes;
   }
 
+  // Kernels before 5.14 refuse, and then the pages come one by one.
+  void populate([[maybe_unused]] size_t from, [[maybe_unused]] size_t bytes) const {
+#ifdef MADV_POPULATE_WRITE
+    madvise(data() + from, bytes, MADV_POPULATE_WRITE);
+#endif
+  }
+
   // Gives the memory back to the system, in every process. It then reads as zeros.
   void discard(size_t from = 0) const {
     if (from < bytes_) {

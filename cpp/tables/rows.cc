@@ -13,7 +13,11 @@ namespace {
 constexpr size_t kPage = 64 * kKiB;
 constexpr uint64_t kMaxRows = uint64_t{1} << 31U;
 constexpr uint64_t kRecordsStart = kPage + (2 * kMaxRows * sizeof(uint32_t));
+// Asking for this much at once is quicker than a fault for each page.
+constexpr size_t kGrowth = 256 * kKiB;
 constexpr size_t kFewestSlots = 1024;
+
+uint32_t tag_of(uint64_t hash) { return static_cast<uint32_t>(hash >> 32U); }
 
 void cover(Mapping& mapping, size_t bytes) {
   if (mapping.size() < bytes) {
@@ -35,16 +39,22 @@ int64_t Rows::id_at(size_t number) const {
   return id;
 }
 
-std::byte* Rows::find(int64_t id) const {
-  if (size() == 0) {
-    return nullptr;
-  }
-  for (size_t at = home(id); slots()[at] != 0; at = (at + 1) & (header().slots - 1)) {
-    if (id_at(slots()[at] - 1) == id) {
-      return row_at(slots()[at] - 1);
+template <typename Accept>
+size_t Rows::search(int64_t id, Accept is_it) const {
+  const uint64_t hash = scatter(id);
+  const uint32_t low = mask();
+  for (uint32_t at = hash & low; size() > 0 && slots()[at] != 0; at = (at + 1) & low) {
+    const uint32_t slot = slots()[at];
+    if (((slot ^ tag_of(hash)) & ~low) == 0 && is_it((slot & low) - 1)) {
+      return (slot & low) - 1;
     }
   }
-  return nullptr;
+  return size();
+}
+
+std::byte* Rows::find(int64_t id) const {
+  const size_t number = search(id, [&](size_t each) { return id_at(each) == id; });
+  return number < size() ? row_at(number) : nullptr;
 }
 
 std::byte* Rows::append(int64_t id) {
@@ -57,11 +67,19 @@ std::byte* Rows::append(int64_t id) {
     header().slots = std::max<uint64_t>(kFewestSlots, 2 * header().slots);
   }
   map(number + 1);
+  if (const size_t end = (number + 1) * stride_; end % kGrowth < stride_ && end >= kGrowth) {
+    const size_t start = end - (end % kGrowth);
+    cover(records_, start + kGrowth);
+    records_.populate(start, kGrowth);
+  }
   std::memcpy(record(number), &id, sizeof id);
   if (is_crowded) {
     std::fill_n(slots(), header().slots, 0);
   }
   for (size_t each = is_crowded ? 0 : number; each <= number; ++each) {
+    if (each + kLead < number) {
+      prefetch_slot(id_at(each + kLead));
+    }
     enter(each);
   }
   ++header().count;
@@ -79,14 +97,14 @@ void Rows::truncate(size_t count) {
 
 void Rows::prefetch_slot(int64_t id) const {
   if (size() > 0) {
-    __builtin_prefetch(slots() + home(id));
+    __builtin_prefetch(slots() + (scatter(id) & mask()));
   }
 }
 
 void Rows::prefetch_row(int64_t id) const {
-  if (const uint32_t slot = size() > 0 ? slots()[home(id)] : 0; slot != 0) {
+  if (const size_t number = search(id, [](size_t) { return true; }); number < size()) {
     for (size_t at = 0; at < std::min(stride_, 4 * kCacheLine); at += kCacheLine) {
-      __builtin_prefetch(record(slot - 1) + at);
+      __builtin_prefetch(record(number) + at);
     }
   }
 }
@@ -97,11 +115,12 @@ void Rows::map(size_t count) {
 }
 
 void Rows::enter(size_t number) const {
-  size_t at = home(id_at(number));
+  const uint64_t hash = scatter(id_at(number));
+  uint32_t at = hash & mask();
   while (slots()[at] != 0) {
-    at = (at + 1) & (header().slots - 1);
+    at = (at + 1) & mask();
   }
-  slots()[at] = static_cast<uint32_t>(number + 1);
+  slots()[at] = static_cast<uint32_t>(number + 1) | (tag_of(hash) & ~mask());
 }
 
 }  // namespace shoal

@@ -16,6 +16,9 @@ constexpr uint64_t scatter(uint64_t word) {
   return word ^ (word >> 31U);
 }
 
+// Ids between a prefetch and its use.
+constexpr size_t kLead = 8;
+
 // Rows by id, in a plot of a sparse file that several processes map. All zeros is empty. The rows
 // lie one after another, each behind its id, so an entry costs 16 to 24 bytes beside its values.
 //
@@ -55,9 +58,13 @@ class Rows {
   [[nodiscard]] std::byte* record(size_t number) const {
     return records_.data() + (number * stride_);
   }
-  // Each is a row's number plus one.
+  // Each is a row's number plus one. The bits above that are from its id's hash, which spares a
+  // search the cache misses for other rows.
   [[nodiscard]] uint32_t* slots() const { return reinterpret_cast<uint32_t*>(index_.data()); }
-  [[nodiscard]] size_t home(int64_t id) const { return scatter(id) & (header().slots - 1); }
+  [[nodiscard]] uint32_t mask() const { return static_cast<uint32_t>(header().slots - 1); }
+  // The number of the first row that `is_it` accepts among those with this id's bits, or the size.
+  template <typename Accept>
+  size_t search(int64_t id, Accept is_it) const;
   void map(size_t count);
   void enter(size_t number) const;
 

@@ -11,8 +11,6 @@
 namespace shoal {
 namespace {
 
-// Ids between a prefetch and its use.
-constexpr size_t kLead = 8;
 // Fresh rows are freed in such steps as they are kept, so that the two never add up to much more.
 constexpr size_t kFreedAtOnce = 16 * kMiB;
 constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
@@ -127,6 +125,10 @@ void Table::keep_fresh_rows() {
   while (fresh_.size() > 0) {
     const size_t first = fresh_.size() - std::min(step, fresh_.size());
     for (size_t number = first; number < fresh_.size(); ++number) {
+      if (number + (2 * kLead) < fresh_.size()) {
+        kept_.prefetch_slot(fresh_.id_at(number + (2 * kLead)));
+        kept_.prefetch_row(fresh_.id_at(number + kLead));
+      }
       const int64_t id = fresh_.id_at(number);
       std::byte* row = kept_.find(id);
       std::memcpy(row == nullptr ? kept_.append(id) : row, fresh_.row_at(number),

@@ -37,9 +37,11 @@ def tables(arguments: argparse.Namespace) -> int:
         print(json.dumps(figures, indent=2))
         return 0
     for name, each in figures.items():
-        rate = each["samples_per_second"]
-        line = f"{name}: {rate:,.0f} samples/s, {rate / figures['Gloo']['samples_per_second']:.2f} x Gloo"
+        print(f"{name}:")
+        for kind in ("uniform", "skewed"):
+            speed_up = each[kind] / figures["Gloo"][kind]
+            print(f"  {kind} ids: {each[kind]:,.0f} samples/s, {speed_up:.2f} times Gloo's")
         if "memory_ratio" in each:
-            line += f"; memory {each['memory_ratio']:.2f} x its rows; commit {each['commit_seconds']:.2f} s"
-        print(line)
+            print(f"  a node's memory: {each['memory_ratio']:.2f} times its rows")
+            print(f"  the commit after both: {each['commit_seconds']:.2f} s")
     return 0

@@ -17,6 +17,9 @@ from shoal.torch import ps
 WIDTH, SAMPLES, IDS_PER_SAMPLE = 32, 256, 16
 _FILLED_AT_ONCE = 1 << 16
 _UNTRAINED_LOSS = 1.0
+_WARM_UP = 50
+# A prime, which spreads the frequent ids over the table.
+_STRIDE = 15_485_863
 # A weight and Adagrad's sum for each number.
 _ROW_BYTES = 2 * WIDTH * torch.float32.itemsize
 
@@ -35,26 +38,34 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor) -> fl
     return float(loss.detach())
 
 
-def _train(model: nn.Module, optimizer: torch.optim.Optimizer, rows: int, seconds: float) -> float:
-    """The job's samples per second."""
-    generator = torch.Generator().manual_seed(hvd.rank())
+def _draw(rows: int, is_skewed: bool) -> Tensor:
+    """A skewed id's chance falls as one over its rank, which is Zipf's law."""
+    uniform = torch.rand(SAMPLES, IDS_PER_SAMPLE, dtype=torch.float64)
+    return (rows**uniform).long() * _STRIDE % rows if is_skewed else (rows * uniform).long()
 
-    def run(steps: int) -> tuple[float, list[float]]:
+
+def _train(
+    model: nn.Module, optimizer: torch.optim.Optimizer, rows: int, seconds: float
+) -> dict[str, float]:
+    """The job's samples per second, for each kind of ids."""
+
+    def run(steps: int, is_skewed: bool) -> tuple[float, float]:
+        batches = [_draw(rows, is_skewed) for _ in range(steps)]
         hvd.barrier()
         started = time.perf_counter()
-        batches = (
-            torch.randint(rows, (SAMPLES, IDS_PER_SAMPLE), generator=generator)
-            for _ in range(steps)
-        )
         losses = [_step(model, optimizer, ids) for ids in batches]
         getattr(optimizer, "synchronize", lambda: None)()
-        return max(hvd.allgather_object(time.perf_counter() - started)), losses
+        return max(hvd.allgather_object(time.perf_counter() - started)), losses[-1]
 
-    took, _ = run(20)
-    took, last = run(steps := max(20, int(seconds / took * 20)))
-    if not last[-1] < _UNTRAINED_LOSS / 10:
-        raise RuntimeError("the model has not learnt")
-    return hvd.size() * SAMPLES * steps / took
+    torch.manual_seed(hvd.rank())
+    rates = {}
+    for kind in ("uniform", "skewed"):
+        steps = _WARM_UP + int(seconds * _WARM_UP / run(_WARM_UP, kind == "skewed")[0])
+        took, loss = run(steps, kind == "skewed")
+        if not loss < _UNTRAINED_LOSS / 10:
+            raise RuntimeError("the model has not learnt")
+        rates[kind] = hvd.size() * SAMPLES * steps / took
+    return rates
 
 
 def _node_bytes() -> int:
@@ -85,15 +96,13 @@ def on_servers(rows: int, seconds: float) -> dict[str, float]:
 
     @hvd.elastic.run
     def train(state: hvd.elastic.TorchState) -> dict[str, float]:
-        rate = _train(model, optimizer, rows, seconds)
+        rates = _train(model, optimizer, rows, seconds)
         started = time.perf_counter()
         state.commit()
         commit_seconds = time.perf_counter() - started
-        _train(model, optimizer, rows, 0)
         held = _ROW_BYTES * rows / hvd.size() * min(2, hvd.machine_size())
         overhead = max(hvd.allgather_object(_node_bytes() - before)) / held
-        return {
-            "samples_per_second": rate,
+        return rates | {
             "commit_seconds": commit_seconds,
             "memory_ratio": overhead,
         }
@@ -106,10 +115,10 @@ def replicated(rows: int, seconds: float) -> dict[str, float]:
     table = nn.Embedding(rows, WIDTH, sparse=True, _weight=torch.empty(rows, WIDTH))
     nn.init.uniform_(table.weight, -0.05, 0.05, torch.Generator().manual_seed(0))
     model = nn.parallel.DistributedDataParallel(_build(table), init_sync=False)
-    torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
-    rate = _train(model, torch.optim.Adagrad(model.parameters(), 0.01), rows, seconds)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    rates = _train(model, torch.optim.Adagrad(model.parameters(), 0.01), rows, seconds)
     dist.destroy_process_group()
-    return {"samples_per_second": rate}
+    return rates
 
 
 def main(system: str, rows: str, seconds: str) -> None:

@@ -1,5 +1,6 @@
 """When a worker pushes and pulls, and whom it waits for."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +11,9 @@ from shoal._tables.servers import Array
 from shoal.torch.ps._feeds import Feed
 from shoal.torch.ps._replica import Replica
 from shoal.torch.ps._rows import Rows, merge, push_mean
+
+# Quick steps are gathered for up to this many seconds, since a push has a cost of its own.
+_GATHER = 0.05
 
 
 class Mode(ABC):
@@ -85,15 +89,21 @@ class Sync(Mode):
 class Async(Mode):
     may_lag = True
     max_merge = send_queue_size = 1
+    _pushed_at = 0.0
 
     def step(self) -> None:
         self._enqueue()
-        is_free = self._handle is None or handles.poll(self._handle)
-        if is_free or len(self._queue) >= self.send_queue_size:
+        self._finish_if_ready()
+        is_due = len(self._queue) >= self.max_merge or time.monotonic() >= self._pushed_at + _GATHER
+        if (is_due and self._handle is None) or len(self._queue) >= self.send_queue_size:
             self._finish()
             self._push(self.max_merge)
-            if self._handle is not None and handles.poll(self._handle):
-                self._finish()
+            self._pushed_at = time.monotonic()
+            self._finish_if_ready()
+
+    def _finish_if_ready(self) -> None:
+        if self._handle is not None and handles.poll(self._handle):
+            self._finish()
 
 
 class HalfAsync(Mode):
