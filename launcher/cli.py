@@ -5,9 +5,11 @@ import sys
 from importlib import metadata
 from typing import Any, NoReturn
 
-from shoal.launcher import launch
+from shoal.launcher import launch, remote, timeline
 from shoal.launcher.bench import command as bench
-from shoal.launcher.elastic import remote, standalone
+from shoal.launcher.doctor import command as doctor
+from shoal.launcher.elastic import standalone
+from shoal.launcher.watch import report, status
 
 
 class _PrintVersion(argparse.Action):
@@ -36,6 +38,10 @@ def shoal_main() -> NoReturn:
         ("coordinator", standalone.__doc__, standalone.add_arguments, standalone.main),
         ("drain", drain, remote.add_drain_arguments, remote.main),
         ("resize", resize, remote.add_resize_arguments, remote.main),
+        ("status", status.__doc__, status.add_arguments, status.main),
+        ("report", report.__doc__, report.add_arguments, report.main),
+        ("timeline", timeline.__doc__, timeline.add_arguments, timeline.main),
+        ("doctor", doctor.__doc__, doctor.add_arguments, doctor.main),
         ("bench", bench.__doc__, bench.add_arguments, bench.main),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)

@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 
+from shoal.launcher import remote
 from shoal.launcher.job import Job
 from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import Starter
+from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.control import coordinator as control
 from shoal.runtime.control.channel import CoordinatorChannel
-from shoal.runtime.control.messages import Bootstrap, Notice, Outcome, Report
+from shoal.runtime.control.inspection import Sighting
+from shoal.runtime.control.messages import Bootstrap, Generation, Notice, Outcome, Report
 from shoal.runtime.control.ranks import RankTable
 
 
@@ -24,6 +27,7 @@ class FixedJob(Job):
             table, hosts, spec.settings, secrets.token_hex(8), self._loop.time()
         )
         self._channel = CoordinatorChannel[Report](Report)
+        self._observatory = Observatory(spec.watch, self._hosts, self._channel.send)
 
     async def _supervise(self) -> Outcome:
         loopback = not any(starter.is_remote for starter in self._starters)
@@ -32,6 +36,8 @@ class FixedJob(Job):
             bootstrap = Bootstrap(id, nodes, self._spec.settings, loopback, credentials=credentials)
             await self._start_node(starter, bootstrap)
         self._in_background(self._receive_reports())
+        self._in_background(self._observatory.sample())
+        self._in_background(remote.serve(self._obey, is_elastic=False))
         while True:
             try:
                 async with asyncio.timeout_at(self._coordinator.deadline):
@@ -42,14 +48,30 @@ class FixedJob(Job):
                 match action:
                     case control.Send(node, order):
                         self._channel.send(node, order)
+                        if isinstance(order, Generation) and node == 0:
+                            facts = {"size": order.table.size, "nodes": nodes}
+                            self._observatory.record("generation", number=order.number, **facts)
                     case Notice():
                         self._screen.announce(action)
                     case Outcome():
+                        self._observatory.record("end", status=action.status, reason=action.reason)
                         return action
 
     async def _receive_reports(self) -> None:
         while True:
-            self._events.put_nowait(control.Reported(*await self._channel.receive()))
+            node, report = await self._channel.receive()
+            if isinstance(report, Sighting):
+                self._observatory.hear(node, report)
+            else:
+                self._events.put_nowait(control.Reported(node, report))
+
+    async def _obey(self, command: remote.Command) -> remote.Reply:
+        if isinstance(command, remote.Look):
+            return await self._observatory.survey()
+        return Outcome(1, "the job has a fixed size")
+
+    def _hosts(self) -> dict[int, str]:
+        return {id: each.host for id, each in enumerate(self._starters) if self._is_in_touch(id)}
 
     def _on_signal(self, number: int) -> None:
         self._events.put_nowait(control.Signalled(number))

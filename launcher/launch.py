@@ -6,21 +6,20 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from shoal.launcher import mpirun, slurm
+from shoal.launcher.doctor import facts
 from shoal.launcher.job import Job, run_job
-from shoal.launcher.options import compatibility, flags
+from shoal.launcher.options import compatibility, flags, watch_flags
 from shoal.launcher.options.config_file import config_flags
 from shoal.launcher.options.hosts import Host
 from shoal.launcher.placement import Placement
-from shoal.launcher.spec import JobSpec, OutputSpec
+from shoal.launcher.spec import JobSpec, OutputSpec, WatchSpec
 from shoal.launcher.starters import SshOptions
-from shoal.runtime import _core
 from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.daemon.environment import compat_variables
 from shoal.runtime.daemon.forks import split_python_command
@@ -83,8 +82,9 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     make, size = placement.job()
     output = _output_spec(arguments, size, placement.is_elastic)
     _print_notices(arguments, settings, placement.is_elastic)
+    watch = WatchSpec() if arguments.join else watch_flags.watch_spec(arguments, command)
     return functools.partial(
-        make, JobSpec(command, environment, settings, output, arguments.run_folder)
+        make, JobSpec(command, environment, settings, output, arguments.run_folder, watch)
     )
 
 
@@ -123,8 +123,12 @@ def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> Ou
 
 
 def _print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic: bool) -> None:
+    watching = {"--event-log": arguments.event_log, "--metrics-port": arguments.metrics_port}
     if settings.engine == "mpi":
-        unused = {"--show-ranks": arguments.show_ranks, "--max-restarts": settings.max_restarts}
+        unused = watching | {
+            "--show-ranks": arguments.show_ranks,
+            "--max-restarts": settings.max_restarts,
+        }
         unused["--output-filename"] = arguments.output_filename
         unused["--prefix-output-with-timestamp"] = arguments.prefix_output_with_timestamp
         unused["--preload"] = settings.preload
@@ -149,7 +153,7 @@ def _print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic
         }
     if arguments.join:
         sizes = {"--min-np": arguments.min_np, "--max-np": arguments.max_np}
-        groups["the coordinator decides that"] = coordinators | sizes
+        groups["the coordinator decides that"] = coordinators | sizes | watching
     for reason, given in groups.items():
         arguments.ignored = arguments.ignored | {flag: reason for flag in given if given[flag]}
     if settings.log_level <= logging.WARNING:
@@ -190,16 +194,8 @@ def _split_command(words: list[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _print_engines() -> int:
-    """Asks a subprocess, since the launcher does not import torch."""
-    ask = "import torch.distributed as d; print(d.is_gloo_available(), d.is_nccl_available())"
-    answer = subprocess.run([sys.executable, "-P", "-c", ask], capture_output=True, check=False)
-    gloo, nccl = answer.stdout.split()[-2:] or (b"", b"")
-    engines = {
-        "Gloo": gloo == b"True",
-        "MPI": not mpirun.why_unavailable(),
-        "NCCL": nccl == b"True",
-    }
-    for name, available in engines.items():
+    found = facts.gather()
+    for name, available in found["engines"].items():
         print(f"[{'X' if available else ' '}] {name}")
-    print(f"Kernels: {_core.INSTRUCTION_SET}")
+    print(f"Kernels: {found['kernels']}")
     return 0

@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shoal.runtime.control.settings import Settings
+
+if TYPE_CHECKING:
+    from shoal.launcher.watch.event_log import EventLog
+    from shoal.launcher.watch.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -17,9 +22,16 @@ class OutputSpec:
 
 
 @dataclass(frozen=True)
+class WatchSpec:
+    log: "EventLog | None" = None
+    metrics: "Metrics | None" = None
+
+
+@dataclass(frozen=True)
 class JobSpec:
     command: list[str]
     environment: dict[str, str]
     settings: Settings
     output: OutputSpec
     run_folder: Path | None
+    watch: WatchSpec

@@ -13,12 +13,10 @@ from dataclasses import dataclass
 from shoal.launcher.options.hosts import Host
 from shoal.runtime.control.beacon import local_addresses
 
-# -P keeps the user's files, such as a random.py, from shadowing the daemon's imports.
-_DAEMON = ["-P", "-m", "shoal.runtime.daemon"]
+_DAEMON = "shoal.runtime.daemon"
 # The launcher's interpreter if the host has one there, and otherwise the one on its PATH.
-_FIND_PYTHON = (
-    f'p=$0; [ -x "$p" ] || p=$(command -v python3); exec "${{p:-$0}}" {" ".join(_DAEMON)}'
-)
+# -P keeps the user's files, such as a random.py, from shadowing Shoal's imports.
+_FIND_PYTHON = 'p=$0; [ -x "$p" ] || p=$(command -v python3); exec "${p:-$0}" -P -m '
 _RESOLVE_SECONDS = 2.0
 
 
@@ -46,36 +44,38 @@ class SshOptions:
         return words + (["-i", self.identity_file] if self.identity_file else [])
 
 
-def starters_for(hosts: list[Host], ssh: SshOptions) -> list[Starter]:
+def starters_for(hosts: list[Host], ssh: SshOptions, module: str = _DAEMON) -> list[Starter]:
     """Each name for this machine is a node of its own, and needs no ssh."""
     local = _names_of_this_machine([host.name for host in hosts if not (host.user or host.port)])
     return [
-        _over_ssh(host, ssh)
+        _over_ssh(host, ssh, module)
         if host.name not in local or host.user or host.port
-        else here(host.name)
+        else here(host.name, module)
         for host in hosts
     ]
 
 
-def here(name: str) -> Starter:
-    return Starter(name, [sys.executable, *_DAEMON])
+def here(name: str, module: str = _DAEMON) -> Starter:
+    return Starter(name, [sys.executable, "-P", "-m", module])
 
 
 def through_slurm(host: str) -> Starter:
     """A step of its own, which shares all that the job has on that node."""
     flags = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole"]
     flags += ["--cpu-bind=none", "--mpi=none", "--quiet", "--job-name=shoal-daemon"]
-    return Starter(host, ["srun", *flags, "sh", "-c", _FIND_PYTHON, sys.executable], "srun", True)
+    return Starter(
+        host, ["srun", *flags, "sh", "-c", _FIND_PYTHON + _DAEMON, sys.executable], "srun", True
+    )
 
 
-def _over_ssh(host: Host, ssh: SshOptions) -> Starter:
+def _over_ssh(host: Host, ssh: SshOptions, module: str) -> Starter:
     command = ["ssh", "-T", "-o", "RemoteCommand=none", *ssh.arguments()]
     if port := host.port or ssh.port:
         command += ["-p", str(port)]
     if host.user:
         command += ["-l", host.user]
     # Only this fixed script meets the login shell. The job's own words go over standard input.
-    remote = shlex.join(["sh", "-c", _FIND_PYTHON, sys.executable])
+    remote = shlex.join(["sh", "-c", _FIND_PYTHON + module, sys.executable])
     return Starter(host.name, [*command, "--", host.name, f"exec {remote}"], "ssh", True)
 
 

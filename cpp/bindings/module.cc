@@ -94,6 +94,14 @@ void bind_segment(py::module_& module) {
              segment.wait_notice(local_rank, WaitNotice::kMutex)
                  .publish(identity, what, {&holder, 1});
            })
+      .def("counters",
+           [](const Segment& segment) {
+             std::vector<std::pair<uint64_t, uint64_t>> counters;
+             for (const RankState& state : segment.rank_table()) {
+               counters.emplace_back(state.steps.load(), state.waited_ns.load());
+             }
+             return counters;
+           })
       .def("note_departure", &Segment::note_departure)
       .def("has_left", &Segment::has_left)
       .def("break_off", &Segment::break_off)
@@ -183,6 +191,7 @@ void bind_queue(const py::module_& module) {
       .def("count_join", [](PythonQueue& queue) { return queue.queue().count_join(); })
       .def("vacancies",
            [](PythonQueue& queue, uint64_t joins) { return queue.queue().vacancies(joins); })
+      .def("count_step", &PythonQueue::count_step)
       .def("senders", &PythonQueue::senders)
       .def("fill", &PythonQueue::fill)
       .def("is_idle", [](PythonQueue& queue) { return queue.queue().is_idle(); })

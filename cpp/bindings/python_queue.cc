@@ -17,7 +17,28 @@ namespace {
 // A signal that lands on another thread does not end this one's sleep, so it also looks this often.
 constexpr std::chrono::milliseconds kSignalCheckInterval{100};
 
-Clock::time_point next_signal_check() { return Clock::now() + kSignalCheckInterval; }
+// One spell of waiting without the GIL, which counts towards the rank's total.
+class Spell {
+ public:
+  explicit Spell(RankState& state) : state_(state) {}
+  ~Spell() {
+    state_.waited_ns.fetch_add(std::chrono::nanoseconds(Clock::now() - start_).count(),
+                               std::memory_order_relaxed);
+  }
+  Spell(const Spell&) = delete;
+  Spell& operator=(const Spell&) = delete;
+  Spell(Spell&&) = delete;
+  Spell& operator=(Spell&&) = delete;
+
+  [[nodiscard]] Clock::time_point next_signal_check() const {
+    return start_ + kSignalCheckInterval;
+  }
+
+ private:
+  py::gil_scoped_release released_;
+  RankState& state_;
+  Clock::time_point start_ = Clock::now();
+};
 
 std::string_view text_of(py::handle text) {
   if (PyUnicode_Check(text.ptr()) == 0) {
@@ -283,11 +304,12 @@ py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
 void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
   if (operation->order) {
     Messenger& carrier = messenger();
-    const py::gil_scoped_release released;
-    carrier.submit_and_wait(operation->request, std::move(*operation->order), next_signal_check());
+    const Spell spell(segment().rank(local_rank_));
+    carrier.submit_and_wait(operation->request, std::move(*operation->order),
+                            spell.next_signal_check());
   } else {
-    const py::gil_scoped_release released;
-    queue_.submit_and_wait(operation->request, next_signal_check());
+    const Spell spell(segment().rank(local_rank_));
+    queue_.submit_and_wait(operation->request, spell.next_signal_check());
   }
   try {
     wait_interruptibly(*operation);
@@ -315,11 +337,11 @@ void PythonQueue::wait_interruptibly(const Operation& operation) {
       throw py::error_already_set();
     }
     Messenger* carrier = operation.order ? &messenger() : nullptr;
-    const py::gil_scoped_release released;
+    const Spell spell(segment().rank(local_rank_));
     if (carrier != nullptr) {
-      carrier->wait(operation.request, next_signal_check());
+      carrier->wait(operation.request, spell.next_signal_check());
     } else {
-      queue_.wait(operation.request, next_signal_check());
+      queue_.wait(operation.request, spell.next_signal_check());
     }
   }
 }

@@ -91,6 +91,8 @@ class PythonQueue {
 
   std::vector<int> senders(std::string_view channel) { return messenger().senders(channel); }
 
+  void count_step() const { ++segment().rank(local_rank_).steps; }
+
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
   pybind11::object wait(int64_t handle);

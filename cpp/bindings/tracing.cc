@@ -26,27 +26,35 @@ RequestTrace::RequestTrace(std::shared_ptr<Timeline> timeline, Request& request,
   row_ += "." + request.name.value_or("noname." + std::to_string(handle));
   std::ranges::transform(operation_, operation_.begin(), [](char c) { return std::toupper(c); });
   request.is_timed = true;
-  timeline_->begin(row_, "ENQUEUE_" + operation_, thread_, Clock::now());
+  timeline_->begin(row_, "ENQUEUE_" + operation_, thread_, submitted_at_);
 }
 
 RequestTrace::~RequestTrace() {
   const bool has_run = request_.finished() && request_.finished_at != Clock::time_point();
   if (has_run) {
-    for (const std::string& activity :
-         {"PROC_" + operation_, "MPI_" + operation_, {"COMMUNICATE"}}) {
-      timeline_->begin(row_, activity, Timeline::kExecutor, request_.started_at);
-    }
-    for (int level = 0; level < 3; ++level) {
-      timeline_->end(row_, Timeline::kExecutor, request_.finished_at);
-    }
+    timeline_->add_run(
+        row_, operation_,
+        {.submitted_at = submitted_at_, .started_at = request_.started_at, .fused = request_.fused},
+        request_.finished_at);
   }
   timeline_->end(row_, thread_, has_run ? request_.finished_at : Clock::now());
 }
 
 void bind_timeline(py::module_& module) {
-  module.def("start_timeline",
-             [](int descriptor) { current_timeline() = std::make_shared<Timeline>(descriptor); });
-  module.def("stop_timeline", [] { current_timeline().reset(); });
+  module.def("start_timeline", [](int descriptor, bool ends_as_json, bool marks_plans) {
+    current_timeline() =
+        std::make_shared<Timeline>(descriptor, Timeline::Options{ends_as_json, marks_plans});
+  });
+  module.def("stop_timeline", [] {
+    if (const auto timeline = std::exchange(current_timeline(), nullptr)) {
+      timeline->close();
+    }
+  });
+  module.def("note_in_timeline", [](std::string_view name, std::string_view arguments) {
+    if (const auto& timeline = current_timeline()) {
+      timeline->note(name, arguments);
+    }
+  });
   // In a forked child.
   module.def("disown_timeline", [] {
     static auto* disowned = new std::vector<std::shared_ptr<Timeline>>;

@@ -26,6 +26,7 @@ class RequestTrace {
   std::shared_ptr<Timeline> timeline_;
   const Request& request_;
   uint64_t thread_ = Timeline::this_thread();
+  Clock::time_point submitted_at_ = Clock::now();
   std::string row_;
   std::string operation_;
 };

@@ -57,7 +57,10 @@ std::optional<Executor::Obstacle> Executor::start_plan() {
 
   const LogRecord& record = segment_.record(position_);
   requests_.look_up(position_, record.plan_length, running_);
-  std::ranges::for_each(running_, &Request::note_start);
+  for (Request* request : running_) {
+    request->note_start();
+    request->fused = record.plan_length;
+  }
   route_ = record.route;
   begin({.segment = segment_,
          .me = static_cast<size_t>(local_rank_),

@@ -115,6 +115,7 @@ struct Request {
   std::string failure;
   // The two times are noted only if this is set.
   bool is_timed = false;
+  uint32_t fused = 1;
   Clock::time_point started_at;
   Clock::time_point finished_at;
   std::atomic<Status> status{Status::kPending};

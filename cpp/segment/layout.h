@@ -155,6 +155,9 @@ struct RankState {
   alignas(kFalseSharingRange) std::atomic<uint32_t> callers{0};
   Bell progress_bell;
   Desk desk;
+  // For whoever watches the job: its steps, and its time in calls that wait.
+  alignas(kFalseSharingRange) std::atomic<uint64_t> steps{0};
+  std::atomic<uint64_t> waited_ns{0};
   alignas(kFalseSharingRange) std::array<WaitNotice, WaitNotice::kTopics> waits;
 };
 

@@ -10,8 +10,10 @@ namespace shoal {
 namespace {
 
 constexpr std::chrono::milliseconds kWriteInterval{10};
-// Beyond this many unwritten events, those who add more wait for the disk.
-constexpr size_t kMostEvents = 1U << 16U;
+// When it is full, those who add more wait for the disk.
+constexpr size_t kRingEvents = 1U << 13U;
+// Stands for whichever thread runs the requests.
+constexpr uint64_t kExecutor = 0;
 // Each unnamed request has a row, so old ones must be forgotten.
 constexpr size_t kMostRows = 1U << 17U;
 
@@ -37,73 +39,157 @@ uint64_t Timeline::this_thread() {
   return number;
 }
 
-Timeline::Timeline(int descriptor)
-    : descriptor_(descriptor), writer_([this] { write_until_stopped(); }) {}
+Timeline::Timeline(int descriptor, Options options)
+    : descriptor_(descriptor),
+      options_(options),
+      ring_(kRingEvents),
+      writer_([this] { write_until_stopped(); }) {}
 
-Timeline::~Timeline() {
+void Timeline::close() {
   {
     const std::scoped_lock lock(mutex_);
-    is_stopping_ = true;
+    if (std::exchange(is_stopping_, true)) {
+      return;
+    }
   }
   changed_.notify_all();
   writer_.join();
-  close(descriptor_);
+  ::close(descriptor_);
 }
 
 void Timeline::begin(std::string_view row, std::string_view activity, uint64_t thread,
                      Clock::time_point at) {
-  add({true, std::string(row), std::string(activity), thread, at});
+  add(Type::kBegin, row, activity, thread, at, {});
 }
 
 void Timeline::end(std::string_view row, uint64_t thread, Clock::time_point at) {
-  add({false, std::string(row), {}, thread, at});
+  add(Type::kEnd, row, {}, thread, at, {});
 }
 
-void Timeline::add(Event event) {
+void Timeline::add_run(std::string_view row, std::string_view operation, const Run& run,
+                       Clock::time_point end) {
+  add(Type::kRun, row, operation, kExecutor, end, run);
+}
+
+void Timeline::note(std::string_view name, std::string_view arguments) {
+  add(Type::kNote, name, arguments, kExecutor, {}, {});
+}
+
+void Timeline::add(Type type, std::string_view row, std::string_view activity, uint64_t thread,
+                   Clock::time_point at, const Run& run) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return events_.size() < kMostEvents; });
-  events_.push_back(std::move(event));
+  if (added_ - written_ == ring_.size() / 2) {
+    changed_.notify_all();
+  }
+  changed_.wait(lock, [this] { return added_ - written_ < ring_.size() || is_stopping_; });
+  if (!is_stopping_) {
+    Event& event = ring_[added_++ % ring_.size()];
+    event.type = type;
+    event.row = row;
+    event.activity = activity;
+    event.thread = thread;
+    event.at = at;
+    event.run = run;
+  }
 }
 
 void Timeline::write_until_stopped() {
   become_background_thread("shoal-timeline");
-  std::string text = "[\n";
-  std::vector<Event> taken;
-  for (bool is_last_round = false; !is_last_round; taken.clear(), text.clear()) {
-    {
-      std::unique_lock lock(mutex_);
-      is_last_round = changed_.wait_for(lock, kWriteInterval, [this] { return is_stopping_; });
-      taken.swap(events_);
+  text_ = "[\n";
+  std::unique_lock lock(mutex_);
+  while (!is_stopping_ || written_ < added_) {
+    changed_.wait_for(lock, kWriteInterval,
+                      [this] { return is_stopping_ || added_ - written_ > ring_.size() / 2; });
+    const uint64_t end = added_;
+    lock.unlock();
+    for (uint64_t next = written_; next < end; ++next) {
+      format(ring_[next % ring_.size()]);
     }
+    flush();
+    lock.lock();
+    written_ = end;
     changed_.notify_all();
-    for (const Event& event : taken) {
-      format(event, text);
-    }
-    for (std::string_view rest = text; !rest.empty();) {
-      const ssize_t written = write(descriptor_, rest.data(), rest.size());
-      rest.remove_prefix(written > 0 ? written
-                                     : rest.size());  // A full disk must not stop training.
-    }
   }
+  text_ += options_.ends_as_json ? R"({"name": "stopped", "ph": "M", "pid": 0, "args": {}}])"
+                                   "\n"
+                                 : "";
+  flush();
 }
 
-void Timeline::format(const Event& event, std::string& text) {
+void Timeline::flush() {
+  for (std::string_view rest = text_; !rest.empty();) {
+    const ssize_t written = write(descriptor_, rest.data(), rest.size());
+    // A full disk must not stop training.
+    rest.remove_prefix(written > 0 ? written : rest.size());
+  }
+  text_.clear();
+}
+
+void Timeline::format(const Event& event) {
+  if (event.type == Type::kNote) {
+    text_ += R"({"name": )" + quoted(event.row) + R"(, "ph": "M", "pid": 0, "args": )" +
+             event.activity + "},\n";
+    return;
+  }
+  const size_t row = number_row(event.row);
+  if (event.type == Type::kRun) {
+    format_run(event, row);
+    return;
+  }
+  text_ += event.type == Type::kBegin ? R"({"ph": "B", "name": )" + quoted(event.activity)
+                                      : R"({"ph": "E")";
+  finish_line(row, event.thread, event.at);
+}
+
+// The names are Horovod's and BlueFog's, whose scripts search for them.
+void Timeline::format_run(const Event& event, size_t row) {
+  const Run& run = event.run;
+  const auto open = [&](std::string_view prefix, std::string_view name, Clock::time_point at) {
+    text_.append(R"({"ph": "B", "name": ")").append(prefix).append(name).append("\"");
+    finish_line(row, kExecutor, at);
+  };
+  const auto shut = [&](int levels, Clock::time_point at) {
+    for (int level = 0; level < levels; ++level) {
+      text_ += R"({"ph": "E")";
+      finish_line(row, kExecutor, at);
+    }
+  };
+  open("NEGOTIATE_", event.activity, run.submitted_at);
+  shut(1, run.started_at);
+  if (options_.marks_plans) {
+    text_ += R"({"ph": "i", "name": "CYCLE_START", "s": "t")";
+    finish_line(row, kExecutor, run.started_at);
+  }
+  for (const std::string_view prefix : {"", "PROC_", "MPI_"}) {
+    open(prefix, event.activity, run.started_at);
+  }
+  if (run.fused > 1) {
+    open("FUSION_OF_", std::to_string(run.fused), run.started_at);
+  }
+  open("", "COMMUNICATE", run.started_at);
+  shut(run.fused > 1 ? 5 : 4, event.at);
+}
+
+size_t Timeline::number_row(const std::string& row) {
   if (rows_.size() >= kMostRows) {
     rows_.clear();
   }
-  const auto [row, is_new] = rows_.try_emplace(event.row, rows_made_ + 1);
-  const std::string pid = std::to_string(row->second);
+  const auto [entry, is_new] = rows_.try_emplace(row, rows_made_ + 1);
   if (is_new) {
-    ++rows_made_;
+    const std::string pid = std::to_string(++rows_made_);
     const std::string about = R"(", "ph": "M", "pid": )" + pid + R"(, "args": {")";
-    text += R"({"name": "process_name)" + about + R"(name": )" + quoted(event.row) + "}},\n";
-    text += R"({"name": "process_sort_index)" + about + R"(sort_index": )" + pid + "}},\n";
+    text_ += R"({"name": "process_name)" + about + R"(name": )" + quoted(row) + "}},\n";
+    text_ += R"({"name": "process_sort_index)" + about + R"(sort_index": )" + pid + "}},\n";
   }
-  const size_t tid = threads_.try_emplace(event.thread, threads_.size() + 1).first->second;
-  const auto micros = std::chrono::duration_cast<std::chrono::microseconds>(event.at - origin_);
-  text += event.begins ? R"({"ph": "B", "name": )" + quoted(event.activity) : R"({"ph": "E")";
-  text += R"(, "ts": )" + std::to_string(micros.count()) + R"(, "pid": )" + pid + R"(, "tid": )" +
-          std::to_string(tid) + "},\n";
+  return entry->second;
+}
+
+void Timeline::finish_line(size_t row, uint64_t thread, Clock::time_point at) {
+  const size_t tid = threads_.try_emplace(thread, threads_.size() + 1).first->second;
+  const auto micros = std::chrono::duration_cast<std::chrono::microseconds>(at - origin_);
+  text_.append(R"(, "ts": )").append(std::to_string(micros.count()));
+  text_.append(R"(, "pid": )").append(std::to_string(row));
+  text_.append(R"(, "tid": )").append(std::to_string(tid)).append("},\n");
 }
 
 }  // namespace shoal

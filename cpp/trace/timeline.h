@@ -14,48 +14,79 @@
 
 namespace shoal {
 
-// Writes a Chrome trace, with a row for each tensor. Any thread may add events, and a thread of its
-// own formats and writes them. The file is never closed with a bracket, so it is whole at any time.
+// Writes a Chrome trace, with a row for each tensor. Any thread may put events into its ring, and a
+// thread of its own formats and writes them. Each ends a line, so the file is whole at any time.
 class Timeline {
  public:
-  // Stands for whichever thread runs the requests.
-  static constexpr uint64_t kExecutor = 0;
-  static uint64_t this_thread();
+  struct Options {
+    // Whether the file ends with a bracket once it is closed, which BlueFog's never does.
+    bool ends_as_json = false;
+    bool marks_plans = false;
+  };
+
+  // What a request that has run adds to its row.
+  struct Run {
+    Clock::time_point submitted_at;
+    Clock::time_point started_at;
+    // The requests in its plan.
+    uint32_t fused = 1;
+  };
 
   // Takes over the descriptor.
-  explicit Timeline(int descriptor);
-  ~Timeline();
+  Timeline(int descriptor, Options options);
+  ~Timeline() { close(); }
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
   Timeline(Timeline&&) = delete;
   Timeline& operator=(Timeline&&) = delete;
 
+  static uint64_t this_thread();
+
   void begin(std::string_view row, std::string_view activity, uint64_t thread,
              Clock::time_point at);
   // Ends the row's innermost activity on that thread.
   void end(std::string_view row, uint64_t thread, Clock::time_point at);
+  void add_run(std::string_view row, std::string_view operation, const Run& run,
+               Clock::time_point end);
+  // Metadata. `arguments` is a JSON object.
+  void note(std::string_view name, std::string_view arguments);
+
+  // Writes what is left. Later events are dropped.
+  void close();
 
  private:
+  enum class Type : uint8_t { kBegin, kEnd, kRun, kNote };
+  // The strings keep their memory from one lap of the ring to the next.
   struct Event {
-    bool begins;
+    Type type = Type::kBegin;
     std::string row;
     std::string activity;
-    uint64_t thread;
+    uint64_t thread = 0;
     Clock::time_point at;
+    Run run;
   };
 
-  void add(Event event);
+  void add(Type type, std::string_view row, std::string_view activity, uint64_t thread,
+           Clock::time_point at, const Run& run);
   void write_until_stopped();
-  void format(const Event& event, std::string& text);
+  void format(const Event& event);
+  void format_run(const Event& event, size_t row);
+  size_t number_row(const std::string& row);
+  void finish_line(size_t row, uint64_t thread, Clock::time_point at);
+  void flush();
 
   const int descriptor_;
+  const Options options_;
   const Clock::time_point origin_ = Clock::now();
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Event> events_;
+  std::vector<Event> ring_;
+  uint64_t added_ = 0;
+  uint64_t written_ = 0;
   bool is_stopping_ = false;
 
   // Only the writer uses these.
+  std::string text_;
   std::unordered_map<std::string, size_t> rows_;
   size_t rows_made_ = 0;
   std::unordered_map<uint64_t, size_t> threads_;

@@ -3,11 +3,13 @@
 import argparse
 import importlib.util
 import json
+import os
 import re
 import signal
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 from shoal.launcher.bench import recovery, report, runner, tables
 from shoal.launcher.bench.cases import OPERATIONS, USUAL, Case, plan_cases
@@ -22,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=["collectives", "chaos", "elastic", "tables"],
+        choices=["collectives", "chaos", "elastic", "tables", "watching"],
         default="collectives",
         help="chaos trains through faults; elastic times steps, commits and the start; "
-        "tables trains a large embedding",
+        "tables trains a large embedding; watching times statistics and the timeline",
     )
     parser.add_argument(
         "-np",
@@ -78,6 +80,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in tables, the embedding's rows (default: %(default)s)",
     )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const="bench.svg",
+        metavar="FILE",
+        help="also draw the curves (default: %(const)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     for flag, default, meaning in [
         ("--faults", 100, "faults to train through"),
@@ -98,7 +108,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             return tables.tables(arguments)
         if not importlib.util.find_spec("sklearn"):
             parser.error("the digits come with scikit-learn: pip install scikit-learn")
-        return (recovery.chaos if arguments.suite == "chaos" else recovery.costs)(arguments)
+        suites = {"chaos": recovery.chaos, "elastic": recovery.costs, "watching": recovery.watching}
+        return suites[arguments.suite](arguments)
     except runner.BenchmarkError as error:
         print(f"shoal: {error}", file=sys.stderr)
         return 1
@@ -121,6 +132,8 @@ def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Na
         else:
             print(f"shoal: leaving out {runner.NAMES[peer]}: {reason}", file=sys.stderr)
     cases = plan_cases(arguments.ops, arguments.sizes, ranks)
+    if arguments.plot and (problem := _why_no_plot(arguments.plot, cases)):
+        parser.error(f"cannot draw {arguments.plot}: {problem}")
     samples = _take_turns(systems, cases, setup, arguments.rounds)
     figures = {
         "ranks": ranks,
@@ -134,7 +147,19 @@ def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Na
         print(json.dumps(figures, indent=2))
     else:
         report.print_table(figures)
+    if arguments.plot:
+        from shoal.launcher.bench import plot
+
+        plot.draw(figures, arguments.plot)
     return 0
+
+
+def _why_no_plot(path: Path, cases: list[Case]) -> str | None:
+    if not importlib.util.find_spec("matplotlib"):
+        return "pip install matplotlib"
+    if path.suffix.lower() not in (".svg", ".png", ".pdf") or not os.access(path.parent, os.W_OK):
+        return "give an .svg, .png or .pdf file in a folder that can be written"
+    return None if any(c.bytes and c.count == 1 for c in cases) else "no operation has sizes"
 
 
 def _take_turns(

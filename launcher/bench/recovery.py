@@ -1,4 +1,4 @@
-"""`shoal bench chaos` and `shoal bench elastic`: the cost of faults, and of being ready."""
+"""`shoal bench chaos`, `elastic` and `watching`: what faults, readiness and statistics cost."""
 
 import argparse
 import itertools
@@ -131,11 +131,24 @@ def costs(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def watching(arguments: argparse.Namespace) -> int:
+    launcher = [*LAUNCH, f"-np={arguments.num_proc or 2}"]
+    with workspace("float32") as folder:
+        times = _times(folder, launcher, "time_watching", 30 * arguments.rounds)
+    summary = (
+        f"a step takes {1000 * times['plain']:.2f} ms; "
+        f"statistics add {times['statistics'] - 1:+.1%}, "
+        f"and with the timeline {times['timeline'] - 1:+.1%}"
+    )
+    print(json.dumps(times, indent=2) if arguments.json else summary)
+    return 0
+
+
 def _times(folder: Path, launcher: list[str], mode: str, amount: int) -> dict[str, float]:
     with Training(folder, launcher, mode, amount) as job:
         job.finish()
         event = job.events("times")[0]
-    return {name: event[name] for name in ("plain", "elastic", "copies") if name in event}
+    return {name: event[name] for name in event.keys() - {"kind", "time", "pid"}}
 
 
 def _first_step(folder: Path, launcher: list[str], mode: str) -> float:

@@ -33,11 +33,15 @@ def summarize(case: Case, samples: dict[str, list[float]], ranks: int) -> dict[s
     }
 
 
-def print_table(report: dict[str, Any]) -> None:
+def describe_setup(report: dict[str, Any]) -> str:
     place = report["hosts"] or f"{report['cores']} cores"
     how = "CUDA" if report["device"] == "cuda" else f"{report['instruction_set']} kernels"
+    return f"{report['ranks']} ranks on {place}, float32, {how}"
+
+
+def print_table(report: dict[str, Any]) -> None:
     table = Table(
-        title=Text(f"{report['ranks']} ranks on {place}, float32, {how}"),
+        title=Text(describe_setup(report)),
         caption="Speed-up: that system's time divided by Shoal's.",
         box=box.SIMPLE_HEAD,
         pad_edge=False,
@@ -45,7 +49,7 @@ def print_table(report: dict[str, Any]) -> None:
     for heading in ("operation", "size", "system", "µs", "alg GB/s", "bus GB/s", "speed-up"):
         table.add_column(heading, justify="left" if heading in ("operation", "system") else "right")
     for result in report["results"]:
-        lead = [result["operation"], _size(result["bytes"], result["count"])]
+        lead = [result["operation"], describe_size(result["bytes"], result["count"])]
         for system, figures in result["systems"].items():
             values = [*figures.values(), result["speedup"].get(system)]
             table.add_row(*lead, NAMES[system], *map(_figure, values))
@@ -54,7 +58,7 @@ def print_table(report: dict[str, Any]) -> None:
     Console(width=None if sys.stdout.isatty() else 100).print(table)
 
 
-def _size(size: int, count: int) -> str:
+def describe_size(size: int, count: int) -> str:
     units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")]
     text = next(f"{size // unit} {name}" for unit, name in units if size % unit == 0)
     return "" if size == 0 else text if count == 1 else f"{count} x {text}"

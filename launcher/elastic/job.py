@@ -35,7 +35,7 @@ class ElasticJob(Job):
         self._limits = limits
         self._hosts = hosts
         self._pool = HostPool(hosts.cooldown)
-        self._steering = Steering(limits, spec.settings, 0, self._screen.announce)
+        self._steering = Steering(limits, spec.settings, 0, self._screen.announce, spec.watch)
         self._steering.on_eviction = self._cut_off
         self._steering.on_drain_command = self._pool.bar
         self._remote: set[int] = set()

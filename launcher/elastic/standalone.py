@@ -16,7 +16,7 @@ import zmq
 
 from shoal.launcher.elastic import key_file
 from shoal.launcher.elastic.steering import Steering
-from shoal.launcher.options import elastic_flags, flags, values
+from shoal.launcher.options import elastic_flags, flags, values, watch_flags
 from shoal.launcher.options.actions import sets_variable
 from shoal.runtime.control.coordinator import Signalled
 from shoal.runtime.control.messages import Notice
@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the ranks needed to start (default: --min-np)",
     )
     elastic_flags.add_limits(parser)
+    watch_flags.add_flags(parser)
     parser.add_argument(
         "--state-dir",
         action=sets_variable("STATE_DIR"),
@@ -108,7 +109,9 @@ async def _coordinate(
 ) -> int:
     note = _BegunNote(settings.state_dir, keys[0][0]) if settings.state_dir else None
     limits = dataclasses.replace(limits, has_begun=bool(note and note.is_there))
-    steering = Steering(limits, settings, int(time.time()), _say)
+    steering = Steering(
+        limits, settings, int(time.time()), _say, watch_flags.watch_spec(arguments, [])
+    )
     steering.before_first_generation = note.write if note else None
     try:
         steering.channel.listen(keys[0][1], keys[1][0], arguments.loopback, arguments.port)

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from shoal.launcher.elastic import remote
+from shoal.launcher import remote
+from shoal.launcher.spec import WatchSpec
+from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.control.channel import CoordinatorChannel
-from shoal.runtime.control.messages import Notice, Outcome
+from shoal.runtime.control.inspection import Sighting
+from shoal.runtime.control.messages import NodeLoss, Notice, Outcome
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.coordinator import ElasticCoordinator
@@ -24,6 +27,7 @@ class Steering:
         settings: Settings,
         incarnation: int,
         announce: Callable[[Notice], None],
+        watch: WatchSpec,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._limits = limits
@@ -33,6 +37,8 @@ class Steering:
         self.coordinator = ElasticCoordinator(limits, settings, incarnation, self._loop.time())
         self.channel = CoordinatorChannel[ElasticReport](ElasticReport)
         self.outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self._observatory = Observatory(watch, self._hosts, self.channel.send)
+        self._recorded_generation = 0
         self.before_first_generation: Callable[[], None] | None = None
         self.on_eviction: Callable[[int], None] = lambda _: None
         self.on_drain_command: Callable[[int], None] = lambda _: None
@@ -44,7 +50,8 @@ class Steering:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._receive())
-            tasks.create_task(remote.serve(self._obey))
+            tasks.create_task(remote.serve(self._obey, is_elastic=True))
+            tasks.create_task(self._observatory.sample())
             while True:
                 self._step()
                 with contextlib.suppress(TimeoutError):
@@ -55,6 +62,7 @@ class Steering:
         batch, self._events = self._events, []
         self._has_events.clear()
         for action in self.coordinator.handle(batch, self._loop.time()):
+            self._record(action)
             if isinstance(action, Notice):
                 self._announce(action)
                 continue
@@ -65,19 +73,37 @@ class Steering:
             if isinstance(action.order, Release) and action.order.outcome.is_eviction:
                 self.on_eviction(action.node)
         if self.coordinator.outcome and not self.outcome.done():
-            self.outcome.set_result(self.coordinator.outcome)
+            self.outcome.set_result(outcome := self.coordinator.outcome)
+            self._observatory.record("end", status=outcome.status, reason=outcome.reason)
+
+    def _record(self, action: events.Action) -> None:
+        match action:
+            case NodeLoss(host=host, reason=reason, silence=silence):
+                self._observatory.record("fault", host=host, reason=reason, silence=silence)
+            case events.Send(order=Formation(number=number, seats=seats)) if (
+                seats and number > self._recorded_generation
+            ):
+                self._recorded_generation, size = number, sum(len(seat.slots) for seat in seats)
+                self._observatory.record("generation", number=number, size=size, nodes=len(seats))
+
+    def _hosts(self) -> dict[int, str]:
+        return {id: node.host for id, node in self.coordinator.nodes.items() if node.status}
 
     async def _receive(self) -> None:
         while True:
             node, report = await self.channel.receive()
             if isinstance(report, Farewell):
                 self.post(events.Lost(node, report.reason, has_exited=True))
+            elif isinstance(report, Sighting):
+                self._observatory.hear(node, report)
             else:
                 self.post(events.Heard(node, report))
 
-    async def _obey(self, command: remote.Command) -> Outcome:
+    async def _obey(self, command: remote.Command) -> remote.Reply:
         if self.outcome.done():
             return Outcome(1, "the job has ended")
+        if isinstance(command, remote.Look):
+            return await self._observatory.survey()
         if isinstance(command, remote.Resize):
             return self._resize(command.size)
         return await self._drain(command.host)

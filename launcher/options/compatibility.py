@@ -21,7 +21,6 @@ _IGNORED: list[tuple[str, int, str]] = [
     ("--autotune-steps-per-sample", 1, _UNTUNED),
     ("--autotune-bayes-opt-max-samples", 1, _UNTUNED),
     ("--autotune-gaussian-process-noise", 1, _UNTUNED),
-    ("--timeline-mark-cycles --no-timeline-mark-cycles", 0, _NO_CYCLE),
     ("--mpi-threads-disable --no-mpi-threads-disable", 0, _OWN_CHOICE),
     ("--num-nccl-streams", 1, _OWN_CHOICE),
     ("--thread-affinity", 1, _OWN_CHOICE),

@@ -2,7 +2,7 @@
 
 import argparse
 
-from shoal.launcher.options import compatibility, elastic_flags, values
+from shoal.launcher.options import compatibility, elastic_flags, values, watch_flags
 from shoal.launcher.options.actions import sets_variable
 from shoal.launcher.run_folder import AdoptFolder
 from shoal.runtime.control.settings import Settings
@@ -94,8 +94,12 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         "--timeline-filename",
         action=sets_variable("TIMELINE"),
         metavar="PREFIX",
-        help="each rank writes a Chrome trace to PREFIX<rank>.json",
+        help="each rank writes a Chrome trace to PREFIX<rank>.json, or rank 0 to a .json file",
     )
+    marks = sets_variable("TIMELINE_MARK_CYCLES")
+    for flag, value in [("--timeline-mark-cycles", 1), ("--no-timeline-mark-cycles", 0)]:
+        group.add_argument(flag, action=marks, nargs=0, const=value, help=argparse.SUPPRESS)
+    watch_flags.add_flags(group)
     group.add_argument(
         "--log-level",
         action=sets_variable("LOG_LEVEL"),

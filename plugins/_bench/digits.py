@@ -14,16 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal.torch as hvd
-from shoal._common import session
+from shoal._common import session, timeline
 from shoal.torch import elastic
 
 _BATCH = 64
 # Small enough that a job which has shrunk accumulates.
 _MICRO_BATCH = 24
 _CHECKPOINT_SECONDS = 1.0
+_RUN_STEPS = 25
 
 
 class Bench:
@@ -180,6 +182,35 @@ def time_steps(bench: Bench, pairs: str) -> None:
         bench.log("times", plain=seconds[plain] / steps, elastic=seconds[resumable] / steps)
 
     measure(bench.state(None))
+
+
+def time_watching(bench: Bench, rounds: str) -> None:
+    """Short runs of steps with no statistics, with them, and with the timeline too, in turns."""
+    seconds: dict[str, list[float]] = {"bare": [], "statistics": [], "timeline": []}
+    optimizer = bench.state(None).optimizer
+    tables = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
+    hooks = [dict(each) for each in tables]
+    images, labels, _ = bench.data[hvd.rank() : _BATCH : hvd.size()]
+    for number in range(3 * int(rounds)):
+        kind = list(seconds)[(number + number // 3) % 3]
+        for table, usual in zip(tables, hooks, strict=True):
+            table.clear()
+            table.update({} if kind == "bare" else usual)
+        if kind == "timeline":
+            timeline._start(str(bench.folder / f"trace{hvd.rank()}.json"), hvd.rank(), False, False)
+        hvd.barrier()
+        started = time.perf_counter()
+        for _ in range(_RUN_STEPS):
+            optimizer.zero_grad()
+            bench.loss(images, labels).backward()
+            optimizer.step()
+        seconds[kind].append((time.perf_counter() - started) / _RUN_STEPS)
+        hvd.stop_timeline()
+    ratios = {
+        kind: statistics.median(a / b for a, b in zip(seconds[kind], seconds["bare"], strict=True))
+        for kind in ("statistics", "timeline")
+    }
+    bench.log("times", plain=statistics.median(seconds["bare"]), **ratios)
 
 
 def time_commits(bench: Bench, megabytes: str) -> None:

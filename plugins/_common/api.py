@@ -26,7 +26,13 @@ from shoal._common.session import (
     size,
     suspend,
 )
-from shoal._common.timeline import timeline_context, timeline_end_activity, timeline_start_activity
+from shoal._common.timeline import (
+    start_timeline,
+    stop_timeline,
+    timeline_context,
+    timeline_end_activity,
+    timeline_start_activity,
+)
 from shoal._common.uneven import join
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost
 
@@ -62,6 +68,8 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
     "synchronize",
     "timeline_context",

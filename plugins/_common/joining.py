@@ -1,12 +1,10 @@
 """`init()`, which joins the job and sets up what its arguments ask for."""
 
-import os
 from typing import Any
 
 from shoal._common import session, timeline
 from shoal._common.process_sets import add_process_set, read_ranks
 from shoal._gossip import topology
-from shoal.runtime.control.messages import RANK_VARIABLE
 
 
 def init(
@@ -33,8 +31,7 @@ def init(
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
     session.init()
-    # In an elastic job, the rank that it started with.
-    timeline.start(session.settings().timeline, int(os.environ.get(RANK_VARIABLE, session.rank())))
+    timeline.start_as_set()
     topology.reset(topology_fn, is_weighted)
     if comm is not None and (ranks := read_ranks(comm)) != list(range(session.size())):
         raise ValueError(f"comm has only the ranks {ranks}; make a ProcessSet of them instead")

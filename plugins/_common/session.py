@@ -178,6 +178,11 @@ def engines() -> "WorkerEngines":
     return _require_runtime().engines()
 
 
+def count_step() -> None:
+    if _runtime is not None:
+        _runtime.queue.count_step()
+
+
 def has_joined() -> bool:
     return _runtime is not None
 

@@ -3,28 +3,108 @@
 import atexit
 import contextlib
 import functools
+import json
 import logging
+import math
 import os
+import socket
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+from shoal._common import session
+from shoal._common.objects import allgather_object
 from shoal.runtime import _core
+from shoal.runtime.control.messages import RANK_VARIABLE
+from shoal.runtime.errors import HorovodInternalError
 
 logger = logging.getLogger("shoal")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 is_on = False
+# What other modules want done when a timeline has started or stopped.
+after_switching: list[Callable[[], None]] = []
+# From this machine's clock to the job's.
+_offset_ns = 0
+_CLOCK_ROUNDS = 12
 
 
-def start(prefix: str, rank: int) -> None:
+def start_as_set() -> None:
     """Only the first call counts."""
+    settings = session.settings()
+    if is_on:
+        return
+    if settings.timeline:
+        # In an elastic job, the rank that it started with.
+        rank = int(os.environ.get(RANK_VARIABLE, session.rank()))
+        path = f"{settings.timeline}{rank}.json"
+        is_successor = session.is_late() or session.generation() > 1
+        if is_successor and os.path.exists(path):
+            path = f"{settings.timeline}{rank}.{os.getpid()}.json"
+        _start(path, rank, ends_as_json=False, marks_plans=False)
+    elif settings.timeline_file not in ("", "DYNAMIC") and not session.is_late():
+        start_timeline(settings.timeline_file, settings.timeline_marks_cycles)
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Rank 0 writes a trace there, in place of any that it was writing."""
+    if session.rank() == 0:
+        _start(os.fspath(file_path), 0, ends_as_json=True, marks_plans=mark_cycles)
+
+
+def stop_timeline() -> None:
+    """The file is then valid JSON."""
+    session.rank()
+    _switch_off()
+
+
+def span(row: str, activity: str) -> contextlib.AbstractContextManager[None]:
+    """For Shoal's own activities."""
+    return timeline_context(row, activity) if is_on else contextlib.nullcontext()
+
+
+def _start(path: str, rank: int, ends_as_json: bool, marks_plans: bool) -> None:
     global is_on
-    if prefix and not is_on:
-        os.makedirs(os.path.dirname(prefix) or ".", exist_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        _core.start_timeline(os.open(f"{prefix}{rank}.json", flags, 0o666))
-        is_on = True
+    _switch_off()
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    started = {"start_time_since_epoch_in_micros": time.time_ns() // 1000, "rank": rank}
+    _core.start_timeline(descriptor, ends_as_json, marks_plans)
+    _core.note_in_timeline("start", json.dumps(started | {"host": socket.gethostname()}))
+    _note_offset()
+    is_on = True
+    for callback in after_switching:
+        callback()
+
+
+def _switch_off() -> None:
+    global is_on
+    _core.stop_timeline()
+    was_on, is_on = is_on, False
+    for callback in after_switching if was_on else ():
+        callback()
+
+
+def _align_clock() -> None:
+    """No rank leaves a round before all have entered it, which bounds the offset on both sides."""
+    global _offset_ns
+    if not session.settings().timeline:
+        return
+    low, high, last_entry = -math.inf, math.inf, -math.inf
+    with contextlib.suppress(HorovodInternalError):  # The next collective raises it too.
+        for _ in range(_CLOCK_ROUNDS):
+            entry = time.time_ns() + _offset_ns
+            first = allgather_object(entry, "clocks")[0]
+            low, high = max(low, first - time.time_ns() - _offset_ns), min(high, first - last_entry)
+            last_entry = entry
+        if not low <= 0 <= high:
+            _offset_ns += round((low + high) / 2)
+        _note_offset()
+
+
+def _note_offset() -> None:
+    _core.note_in_timeline("clock", json.dumps({"offset_in_micros": _offset_ns // 1000}))
 
 
 def timeline_start_activity(tensor_name: str, activity_name: str) -> bool:
@@ -80,3 +160,4 @@ def _disown() -> None:
 
 atexit.register(_core.stop_timeline)
 os.register_at_fork(after_in_child=_disown)
+session.after_rejoining.append(_align_clock)

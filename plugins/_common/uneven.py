@@ -15,6 +15,7 @@ from shoal.runtime.network.messages import JOIN_BEGINS, JOIN_ENDS
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
 
 after_join: list[Callable[[], None]] = []
+calls = 0
 
 
 def join(device: int = -1) -> int:
@@ -22,6 +23,8 @@ def join(device: int = -1) -> int:
 
     Returns the rank that came last. `device` is accepted as in Horovod, and not needed.
     """
+    global calls
+    calls += 1
     stand_in, came_at = _StandIn(), time.monotonic_ns()
     stand_in.least(0, JOIN_BEGINS)
     waited = (time.monotonic_ns() - came_at) // 1000

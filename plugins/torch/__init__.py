@@ -1,6 +1,7 @@
 """Shoal for PyTorch: `import shoal.torch as hvd` in a Horovod script, or `as bf` in BlueFog's."""
 
 from shoal.common.topology_util import *  # noqa: F403
+from shoal.torch import _steps as _steps
 from shoal.torch import elastic as elastic
 from shoal.torch._compression import Compression as Compression
 from shoal.torch._optimizers.gradients import DistributedOptimizer as DistributedOptimizer

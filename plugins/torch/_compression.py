@@ -17,6 +17,9 @@ class _Cast:
     def __init__(self, dtype: torch.dtype | None) -> None:
         self._dtype = dtype
 
+    def __str__(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
+
     def compress(self, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
         if self._dtype is None or not tensor.is_floating_point():
             return tensor, None

@@ -109,7 +109,8 @@ class _Normalize(torch.autograd.Function):
             shift, slope = (each.view(shape) for each in sums / count.to(sums.dtype))
             gain = inverse_deviation if weight is None else inverse_deviation * weight
             of_input = normalized.mul_(-slope).add_(gradient).sub_(shift).mul_(gain.view(shape))
-        affine = (own[1] if needs_weight else None, own[0] if needs_bias else None)
+        # Copies, or the two gradients would share a storage and its version counter.
+        affine = (own[1].clone() if needs_weight else None, own[0].clone() if needs_bias else None)
         return of_input, *affine, None, None, None, None
 
 

@@ -10,6 +10,7 @@ from shoal.runtime import _core
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
+from shoal.runtime.control.inspection import Recovered
 from shoal.runtime.control.messages import Notice, Question, Refusal, Reply, Stage
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost, StateError
@@ -75,7 +76,7 @@ class CommitClient:
         assert isinstance(reply, Shelved)
         return dict(reply.shards)
 
-    def tell(self, message: Stage | Notice) -> None:
+    def tell(self, message: Stage | Notice | Recovered) -> None:
         if self.daemon_address:
             self._exchange(message)
 

@@ -50,6 +50,10 @@ class DaemonLink:
                     return replies[0], descriptors
         raise PeerLost("this node's daemon has died, or belongs to another user")
 
+    def tell(self, message: messages.Question) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.sendall(encode(message))
+
     def request(self, request: messages.Request) -> bytes:
         """Asks the launcher."""
         reply, _ = self.ask(request)

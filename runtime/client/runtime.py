@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import sys
 import threading
+import traceback
 import warnings
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from shoal.runtime.client.attach import Attachment
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.control import messages
 from shoal.runtime.control.beacon import local_addresses
+from shoal.runtime.control.inspection import Stack, WantStack
 from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.control.settings import read_settings
 from shoal.runtime.engines.gloo_sockets import GlooSockets
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
     from shoal.runtime.engines.engine import Engine
     from shoal.runtime.engines.worker import WorkerEngines
+
+_STACK_FRAMES = 40
 
 
 class Runtime:
@@ -144,8 +149,11 @@ class Runtime:
 
     def _watch_daemon(self) -> None:
         assert self._link
-        for _ in self._link.listen():
-            self.is_asked_to_regroup = True
+        for message in self._link.listen():
+            if isinstance(message, WantStack):
+                self._link.tell(Stack(_main_stack()))
+            else:
+                self.is_asked_to_regroup = True
         if not self._is_leaving:
             self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
             self.queue.segment.break_off()
@@ -157,6 +165,12 @@ def expected_position() -> Position:
         int(os.environ[f"HOROVOD_{n}"]) for n in ("SIZE", "LOCAL_RANK", "LOCAL_SIZE")
     )
     return Position(size - 1, size, slot, slots, 0, 1, 0, 1)
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    text = "".join(traceback.format_stack(frame, _STACK_FRAMES)) if frame else ""
+    return text.encode(errors="replace").decode()
 
 
 def _join(link: DaemonLink) -> tuple[messages.Generation, list[int]]:

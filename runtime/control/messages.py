@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
+from shoal.runtime.control.inspection import Inspect, Recovered, Sighting, Stack, WantStack
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.wire import Message
@@ -139,7 +140,7 @@ class Stalled(Message, frozen=True):
     description: str
 
 
-Report = Register | Ready | Joined | Exited | Stalled
+Report = Register | Ready | Joined | Exited | Stalled | Sighting
 
 
 # From the coordinator to a daemon.
@@ -197,7 +198,7 @@ class Finish(Message, frozen=True):
     """Clean up and exit."""
 
 
-Order = Prepare | Start | Generation | Refusal | Stop | Finish
+Order = Prepare | Start | Generation | Refusal | Stop | Finish | Inspect
 
 
 # From the launcher to a daemon, on its standard input after the Bootstrap.
@@ -275,6 +276,15 @@ class Notice(Message, frozen=True):
     level: int = logging.WARNING
 
 
+class NodeLoss(Notice, frozen=True):
+    """It never leaves the coordinator's process."""
+
+    host: str = ""
+    reason: str = ""
+    # How long ago the node was last heard from, unless its end was seen.
+    silence: float = 0.0
+
+
 class Prompt(Message, frozen=True):
     """A debugger has printed `text` and wants a line, which is empty at the end of input."""
 
@@ -302,7 +312,17 @@ class Return(Message, frozen=True):
 Request = Prompt | Fetch | Return
 # All that passes on a worker's socket, in each direction.
 Question = (
-    Joined | Post | Lookup | Request | Stage | Notice | VaultQuestion | Allocate | TableQuestion
+    Joined
+    | Post
+    | Lookup
+    | Request
+    | Stage
+    | Notice
+    | VaultQuestion
+    | Allocate
+    | TableQuestion
+    | Stack
+    | Recovered
 )
 Reply = (
     Generation
@@ -316,6 +336,7 @@ Reply = (
     | Allocated
     | Opened
     | Shelved
+    | WantStack
 )
 # A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
 Display = Output | Notice | Request | Outcome

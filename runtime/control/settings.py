@@ -59,6 +59,9 @@ class Settings(msgspec.Struct, frozen=True):
     preload: tuple[str, ...] = ()
     # Each rank writes a trace to this, followed by its number and ".json".
     timeline: str = ""
+    # Or rank 0 alone writes this file, as in Horovod.
+    timeline_file: str = ""
+    timeline_marks_cycles: bool = False
     compat: bool = False
 
     @property
@@ -119,6 +122,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
     "PRELOAD": ("preload", _words),
     "COMPAT": ("compat", _one_of(_SWITCHES)),
+    "TIMELINE_MARK_CYCLES": ("timeline_marks_cycles", _one_of(_SWITCHES)),
     "TIMELINE": ("timeline", str),
 }
 
@@ -129,7 +133,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     for prefix in reversed(PREFIXES):
         for suffix, (field, parse) in _VARIABLES.items():
             if prefix + suffix == "HOROVOD_TIMELINE":
-                continue  # It names one file in another form, and is no prefix.
+                field = "timeline_file"
             if text := environment.get(prefix + suffix, "").strip():
                 try:
                     fields[field] = parse(text)
@@ -137,4 +141,6 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
                     raise ValueError(f"{prefix}{suffix}: {error}") from None
     if fields.pop("no_stall_check", False):
         fields |= {"stall_warning": 0.0, "stall_limit": 0.0}
+    if fields.get("timeline", "").endswith(".json"):
+        fields["timeline_file"] = fields.pop("timeline")
     return Settings(**fields)

@@ -9,6 +9,7 @@ from typing import Any
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import beacon, messages
 from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.inspection import Inspect, Recovered, WorkerLost
 from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Notice, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.daemon import preemption
@@ -70,6 +71,9 @@ class ElasticDaemon(LaunchedDaemon):
         while True:
             self._refresh()
             order = await self._channel.receive()
+            if isinstance(order, Inspect):  # It says nothing of this node's lease.
+                self._answer_inspection(order, self._channel.send)
+                continue
             self._heard_at = self._loop.time()
             match order:
                 case Directive():
@@ -242,6 +246,8 @@ class ElasticDaemon(LaunchedDaemon):
                 self._staff.note(event, self._formation.number)
                 if event.name == "committed":
                     return  # The next heartbeat is soon enough.
+            case Recovered():
+                self._channel.send(event)
             case messages.Stalled(description):
                 self._staff.fatal = Outcome(1, description)
         super()._on_event(event)
@@ -249,6 +255,8 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
         failure = self._staff.note_exit(rank, status, last_words, self._loop.time())
+        if failure and rank in self._ranks and not self._stopped_at:
+            self._channel.send(WorkerLost(self._bootstrap.host, failure.reason))
         if rank in self._ranks:
             cause = AbortCause.RANK_DIED if failure else AbortCause.RANK_LEFT
             self._node.abort(cause, self._ranks.pop(rank))

@@ -7,6 +7,7 @@ from typing import Any
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import messages
 from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.inspection import Inspect, WorkerLost
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon, allow_descriptors
@@ -39,6 +40,8 @@ class FixedDaemon(LaunchedDaemon):
                 self._node.form(order, self._bootstrap.node)
             case messages.Refusal():
                 self._node.reply(order.rank, order)
+            case Inspect():
+                self._answer_inspection(order, self._channel.send)
             case messages.Stop(number):
                 self._stop_workers(number)
 
@@ -61,6 +64,9 @@ class FixedDaemon(LaunchedDaemon):
 
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
         culprit = self._node.abort(AbortCause.RANK_DIED if status else AbortCause.RANK_LEFT, rank)
+        if status and culprit in (None, rank) and not self._workers.is_stopping:
+            reason = f"rank {rank} {messages.describe_exit(status)[1]}"
+            self._channel.send(WorkerLost(self._bootstrap.host, reason))
         self._channel.send(messages.Exited(rank, status, last_words, culprit))
 
 

@@ -6,10 +6,11 @@ import resource
 import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from shoal.runtime.control import messages
+from shoal.runtime.control.inspection import Inspect, Vitals
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.daemon import standard_input
 from shoal.runtime.daemon.environment import localize
@@ -32,6 +33,7 @@ class LaunchedDaemon(ABC):
         self._workers = Workers(self._relay, self._settings.preload, self._on_worker_exit)
         self._node = Node(bootstrap, self._on_event)
         self._abandoned = asyncio.Event()
+        self._examining: set[asyncio.Task[Vitals]] = set()
         # When the workers were first told to stop.
         self._stopped_at: float | None = None
 
@@ -64,6 +66,11 @@ class LaunchedDaemon(ABC):
 
     @abstractmethod
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None: ...
+
+    def _answer_inspection(self, order: Inspect, send: Callable[[Vitals], None]) -> None:
+        self._examining.add(task := asyncio.create_task(self._node.examine(order)))
+        task.add_done_callback(self._examining.discard)
+        task.add_done_callback(lambda done: None if done.cancelled() else send(done.result()))
 
     def _hear_launcher(self) -> None:
         try:

@@ -13,6 +13,7 @@ from shoal.runtime._core import AbortCause
 from shoal.runtime.commits.messages import Denied, Held, Obtain, VaultQuestion
 from shoal.runtime.control import messages
 from shoal.runtime.control.beacon import LOOPBACK
+from shoal.runtime.control.inspection import Inspect, Recovered, Stack, Vitals
 from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Notice, Refusal
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.daemon.board import Board
@@ -20,6 +21,7 @@ from shoal.runtime.daemon.clients import Client, Listener
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers, open_engine
 from shoal.runtime.daemon.stalls import StallWatch
+from shoal.runtime.daemon.vitals import Examiner
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.machine import usable_cores
 from shoal.runtime.network.bridge import Bridge, BridgeHooks
@@ -30,7 +32,7 @@ from shoal.runtime.post.forwarder import Forwarder
 from shoal.runtime.post.mesh import Endpoint
 from shoal.runtime.tables.messages import ListTables, OpenTable, SettleTables
 
-Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request
+Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request | Recovered
 
 _DEPARTURES = (AbortCause.RANK_LEFT, AbortCause.RANK_DIED)
 
@@ -52,6 +54,8 @@ class Node:
         may_have_peers = bootstrap.nodes > 1 or bootstrap.capacity is not None
         self.peers = Peers(bootstrap, self.commits.store.vault) if may_have_peers else None
         self._members: dict[int, Client] = {}
+        self._seated: dict[int, Client] = {}
+        self._examiner = Examiner(bootstrap.host)
         self._joining: set[int] = set()
         self._unasked: list[Client] = []
         self._requesters: dict[int, Client] = {}
@@ -115,6 +119,7 @@ class Node:
         for worker, rank in zip(workers or ranks, ranks, strict=True):
             self._joining.discard(worker)
             self._unasked.append(client := self._members[worker])
+            self._seated[rank] = client
             client.on_close = functools.partial(self._on_close, self._board, rank)
             if client.closed:
                 client.on_close()
@@ -206,12 +211,15 @@ class Node:
             await asyncio.sleep(watch.interval)
             if self._board is not board:
                 watch, board = StallWatch(self._settings), self._board
-            holdups = [Holdup(*each) for each in self._segment.holdups()] if self._segment else []
-            holdups = self._bridge.holdups(holdups) if self._bridge else holdups
-            if self._segment:
-                holdups += [Holdup(*each) for each in self._segment.noticed_waits()]
-            if finding := watch.observe(holdups, self._loop.time()):
+            if finding := watch.observe(self._holdups(), self._loop.time()):
                 self._on_event(finding)
+
+    async def examine(self, order: Inspect) -> Vitals:
+        counters = self._segment.counters() if self._segment else []
+        holdups = self._holdups() if order.with_waits else []
+        return await self._examiner.examine(
+            order, self._board.number, self._seated, counters, holdups
+        )
 
     def end_generation(self) -> None:
         self.abort(AbortCause.DAEMON_LOST)
@@ -221,7 +229,15 @@ class Node:
             self._bridge.stop()
         self._segment = self._bridge = self._forwarder = None
         self._unasked.clear()
+        self._seated = {}
         self.dismissed.clear()
+
+    def _holdups(self) -> list[Holdup]:
+        if not self._segment:
+            return []
+        holdups = [Holdup(*each) for each in self._segment.holdups()]
+        holdups = self._bridge.holdups(holdups) if self._bridge else holdups
+        return holdups + [Holdup(*each) for each in self._segment.noticed_waits()]
 
     def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon_threadsafe(function, *arguments)
@@ -280,14 +296,10 @@ class Node:
 
     def _on_question(self, client: Client, question: messages.Question) -> None:
         match question:
-            case Joined(rank) if rank in self._members and self._members[rank].is_connected():
-                reason = f"rank {rank} is in the job already; its subprocess cannot call init()"
-                client.send(Refusal(rank, reason))
-            case Joined(rank):
-                self._members[rank] = client
-                if rank not in self._joining:
-                    self._joining.add(rank)
-                    self._on_event(question)
+            case Joined():
+                self._note_joined(client, question)
+            case Stack(text):
+                self._examiner.note_stack(client, text)
             case messages.Post() | messages.Lookup() if question.generation != self._board.number:
                 client.send(Refusal(-1, "the generation has ended"))
             case messages.Post():
@@ -299,12 +311,23 @@ class Node:
                 self._ask_vault(client, question)
             case messages.Allocate() | OpenTable() | ListTables():
                 self._memory.answer(client, question)
-            case messages.Stage() | Notice():
+            case messages.Stage() | Notice() | Recovered():
                 self._on_event(question)
                 client.send(Held())
             case _:
                 self._requesters[question.rank] = client
                 self._on_event(question)
+
+    def _note_joined(self, client: Client, joined: Joined) -> None:
+        rank = joined.rank
+        if rank in self._members and self._members[rank].is_connected():
+            reason = f"rank {rank} is in the job already; its subprocess cannot call init()"
+            client.send(Refusal(rank, reason))
+            return
+        self._members[rank] = client
+        if rank not in self._joining:
+            self._joining.add(rank)
+            self._on_event(joined)
 
     def _ask_vault(self, client: Client, question: VaultQuestion | SettleTables) -> None:
         if isinstance(question, Obtain) and (not self._segment or self._segment.ending()):

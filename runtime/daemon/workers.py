@@ -40,6 +40,10 @@ class Workers:
         self.all_exited = asyncio.Event()
         self.all_exited.set()
 
+    @property
+    def is_stopping(self) -> bool:
+        return None in self._kill_timers
+
     def start(self, rank: int, command: list[bytes], environment: dict[bytes, bytes]) -> None:
         for pipe in self._pipes.get(rank, ()):
             pipe.close()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shoal.runtime.control.coordinator import STOP_WAIT, Signalled
-from shoal.runtime.control.messages import Notice, Outcome, signal_name
+from shoal.runtime.control.messages import NodeLoss, Notice, Outcome, signal_name
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.events import Action, Event, Limits, Send
@@ -181,7 +181,9 @@ class ElasticCoordinator:
         succession.lose(node.id, node.heard, has_exited)
         self._start_size = self._limits.minimum
         if not (self._ending or self.outcome):
-            self._actions.append(Notice(f"lost {node.host}: {reason}"))
+            silence = 0.0 if has_exited else self._last_event - node.heard
+            text = f"lost {node.host}: {reason}"
+            self._actions.append(NodeLoss(text, host=node.host, reason=reason, silence=silence))
         self._release(node, Release(Outcome(UNFINISHED, f"evicted: {reason}", is_eviction=True)))
 
     def _release(self, node: NodeRecord, release: Release) -> None:

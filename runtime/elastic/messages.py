@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from shoal.runtime.commits.messages import NO_COMMIT, Name
+from shoal.runtime.control.inspection import Inspect, Sighting
 from shoal.runtime.control.messages import Contact, Outcome
 from shoal.runtime.control.wire import Message
 
@@ -126,5 +127,5 @@ class Release(Message, frozen=True):
     outcome: Outcome
 
 
-ElasticReport = Status | Farewell
-ElasticOrder = Directive | Formation | Release
+ElasticReport = Status | Farewell | Sighting
+ElasticOrder = Directive | Formation | Release | Inspect

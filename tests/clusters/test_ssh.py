@@ -5,7 +5,9 @@ interfaces, and logging in prints a welcome.
 """
 
 import contextlib
+import importlib.metadata
 import json
+import re
 import signal
 import sys
 
@@ -156,3 +158,17 @@ def test_run_needs_no_shared_files(head, jobs):
     (jobs.folder / "private").mkdir()
     shell = 'mount -t tmpfs tmpfs private && TMPDIR=$PWD/private exec python "$0"'
     head("sh", "-c", shell, jobs.script(source)).succeed()
+
+
+def test_the_doctor_measures_sound_hosts_and_gives_a_fix_for_the_others(head, lab):
+    with lab.shaped("a", "100mbit"):
+        job = head("shoal", "doctor", "-H", "a,b,locked,bare,nowhere")
+        assert job.wait(150) == 1
+    assert job.stdout.count(f"torch {importlib.metadata.version('torch')}") == 2
+    assert 0 < int(re.search(r"a to b: (\d+) MB/s", job.stdout)[1]) <= 16
+    fixes = re.findall("fix: (.*)", job.stdout)
+    assert [fix.split()[:2] for fix in fixes] == [
+        ["install", "your"],
+        ["install", "Shoal"],
+        ["check", "the"],
+    ]

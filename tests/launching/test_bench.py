@@ -9,11 +9,12 @@ from shoal._bench import cases
 
 
 def test_every_system_is_measured_and_compared(jobs):
-    flags = ["--sizes", "4, 64KiB", "--rounds", "1", "--seconds", "0.01", "--json"]
+    flags = ["--sizes", "4, 64KiB", "--rounds", "1", "--seconds", "0.01", "--json", "--plot"]
     report = json.loads(jobs.start("shoal", "bench", *flags).succeed(timeout=170).stdout)
     results = {(result["operation"], result["bytes"]): result for result in report["results"]}
     assert len(results) == 9
     assert set(results["train", 0]["speedup"]) == {"gloo"}
+    assert all(word in (jobs.folder / "bench.svg").read_text() for word in ("Open MPI", "64 KiB"))
     gather = results["allgather", 65536]
     assert set(gather["systems"]) == {"shoal", "gloo", "mpi"}
     ours, theirs = gather["systems"]["shoal"], gather["systems"]["mpi"]

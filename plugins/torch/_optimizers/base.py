@@ -1,16 +1,23 @@
 """What all distributed optimizers share. Each is mixed in before the user's optimizer class."""
 
 import contextlib
+import json
+import logging
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import session, timeline
+from shoal._common import session, timeline, uneven
+from shoal.torch._compression import Compression
+from shoal.torch._optimizers import description
 from shoal.torch._optimizers.hooks import ParameterHook, Strategy, finish_all
+from shoal.torch._optimizers.meter import FIRST_SAMPLES, Meter
 from shoal.torch._optimizers.tracing import PassTracer
 
 W = TypeVar("W", bound="Wrapper")
@@ -41,8 +48,12 @@ class Wrapper(Optimizer):
             {key: value for key, value in vars(optimizer).items() if key != "step"}
         )
         wrapper._adopt(optimizer, names, strategy, models)
-        wrapper._hook_new_parameters()
-        wrapper.turn_on_timeline()
+        wrapper._begin_hooks()
+        wrapper._log("as it was made")
+        wrapper._follow_timeline()
+        if _after_step not in wrapper._optimizer_step_post_hooks.values():
+            wrapper.register_step_post_hook(_after_step)
+        _alive.add(wrapper)
         return wrapper
 
     def _adopt(
@@ -61,6 +72,33 @@ class Wrapper(Optimizer):
         self._synchronized = False
         self._skipping = False
         self._warned = False
+        self._wants_timeline = True
+        first = next((each for each, _ in parameters_of(self)), None)
+        self._meter = Meter(torch.device("cpu") if first is None else first.device)
+        self._failure: tuple[str, int] | None = None
+        self._joins_before = uneven.calls
+        self._trained = [each for each, _ in parameters_of(self) if each.requires_grad]
+
+    def logging_data(self) -> dict[str, Any]:
+        """What it was made with, and how its sampled iterations went. Times are in nanoseconds."""
+        meter, compression = self._meter, getattr(self._strategy, "compression", None)
+        error, iteration = self._failure or (None, None)
+        return description.describe(
+            self._live_models(), self._trained, self._gradient_buckets()
+        ) | {
+            "comm_hook": type(self._strategy).__name__.strip("_"),
+            "compression": None
+            if compression is Compression.none
+            else compression and str(compression),
+            "iteration": meter.iteration,
+            "sampled_iterations": meter.samples,
+            **meter.mean_times(),
+            "unused_parameters": sorted(meter.unused),
+            "can_set_static_graph": meter.is_static,
+            "join_uneven_inputs": uneven.calls > self._joins_before,
+            "error": error,
+            "error_iteration": iteration,
+        }
 
     def synchronize(self) -> None:
         raise NotImplementedError
@@ -76,13 +114,12 @@ class Wrapper(Optimizer):
 
     def turn_on_timeline(self) -> None:
         """Shows each parameter's passes, if the job writes a timeline. It is on at the start."""
-        if timeline.is_on and not self._tracer:
-            self._tracer = PassTracer([model for each in self._models if (model := each())])
+        self._wants_timeline = True
+        self._follow_timeline()
 
     def turn_off_timeline(self) -> None:
-        if self._tracer:
-            self._tracer.remove()
-            self._tracer = None
+        self._wants_timeline = False
+        self._follow_timeline()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._finish_communication()
@@ -90,6 +127,27 @@ class Wrapper(Optimizer):
         super().load_state_dict(state_dict)
         # Loading replaces both, and a scheduler may still hold the old optimizer.
         self._wrapped.state, self._wrapped.param_groups = self.state, self.param_groups
+
+    def _begin_hooks(self) -> None:
+        self._hook_new_parameters()
+
+    def _follow_timeline(self) -> None:
+        if self._tracer:
+            self._tracer.remove()
+        is_wanted = timeline.is_on and self._wants_timeline
+        self._tracer = PassTracer(self._live_models()) if is_wanted else None
+
+    def _live_models(self) -> list[nn.Module]:
+        return [model for each in self._models if (model := each()) is not None]
+
+    def _gradient_buckets(self) -> list[list[Tensor]]:
+        return description.fusable_runs(self._trained, session.settings().fusion_bytes)
+
+    def _log(self, when: str) -> None:
+        if session.is_initialized() and session.settings().log_level <= logging.DEBUG:
+            print(
+                f"shoal: the optimizer {when}: {json.dumps(self.logging_data())}", file=sys.stderr
+            )
 
     def _expect_micro_batches(self, count: int) -> None:
         """A sampler calls this at the start of each step."""
@@ -100,8 +158,14 @@ class Wrapper(Optimizer):
     def _finish_communication(self) -> None:
         try:
             finish_all([hook for hook in self._hooks.values() if self._is_due(hook)])
+        except Exception as error:
+            self._failure = f"{type(error).__name__}: {error}", self._meter.iteration
+            self._log("after a failure")
+            raise
         finally:
             self._strategy.forget()
+        if self._meter.is_sampling:
+            self._meter.note("communication end")
 
     def _is_due(self, hook: ParameterHook) -> bool:
         return True
@@ -139,6 +203,27 @@ class Wrapper(Optimizer):
         self._hooks[parameter] = ParameterHook.of(parameter, name, self._strategy)
 
 
+def _after_step(optimizer: Optimizer, arguments: object, options: object) -> None:
+    """The hook's table is shared with the optimizer that was wrapped."""
+    if isinstance(optimizer, Wrapper):
+        meter, hooks = optimizer._meter, optimizer._hooks
+        meter.next_iteration(
+            optimizer._live_models, lambda: (h.name for p, h in hooks.items() if p.requires_grad)
+        )
+        optimizer._strategy.meter = meter if meter.is_sampling else None
+        if meter.iteration == FIRST_SAMPLES + 2:
+            optimizer._log(f"after {FIRST_SAMPLES} samples")
+
+
+def _follow_timeline() -> None:
+    for wrapper in list(_alive):
+        wrapper._follow_timeline()
+
+
+_alive: "weakref.WeakSet[Wrapper]" = weakref.WeakSet()
+timeline.after_switching.append(_follow_timeline)
+
+
 def runs_step_hooks(step: Callable[..., Any]) -> Any:
     """Tells torch not to wrap this `step`, which sees to the optimizer's step hooks itself."""
     step.hooked = True  # type: ignore[attr-defined]
@@ -160,11 +245,14 @@ def parameters_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:
             yield parameter, f"allreduce.noname.{number}.{index}"
 
 
-def names_of(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
+def names_of(
+    optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None
+) -> tuple[list[nn.Module], dict[Tensor, str]]:
+    """And the model, if it can be found."""
     require_plain(optimizer)
-    if named is None:
-        return dict(parameters_of(optimizer))
-    return names_from(optimizer, named, "named_parameters")
+    defaults = dict(parameters_of(optimizer))
+    models = description.find_models(named, defaults)
+    return models, defaults if named is None else names_from(optimizer, named, "named_parameters")
 
 
 def names_from(

@@ -109,13 +109,13 @@ def DistributedOptimizer(
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     passes = base.checked_passes(backward_passes_per_step, "backward_passes_per_step")
-    names = base.names_of(optimizer, named_parameters)
+    models, names = base.names_of(optimizer, named_parameters)
     strategy = Reduction(
         passes, compression, op, gradient_predivide_factor, sparse_as_dense, process_set
     )
     if op == Adasum and base.has_peers():
-        return cast(Reducing, Merging.around(optimizer, names, strategy))
-    return Reducing.around(optimizer, names, strategy)
+        return cast(Reducing, Merging.around(optimizer, names, strategy, models))
+    return Reducing.around(optimizer, names, strategy, models)
 
 
 def DistributedGradientAllreduceOptimizer(

@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal._common import session
+from shoal.torch._optimizers.meter import Meter
 
 # Waits for a parameter's communication, and puts the result in its place.
 Finish = Callable[[], None]
@@ -24,6 +25,8 @@ class Strategy(ABC):
     follows_forward = False
     # A sampler turns this off for all but a step's last micro-batch.
     is_counting = True
+    # Set during an iteration that is sampled.
+    meter: Meter | None = None
 
     def __init__(self, passes_per_step: int) -> None:
         self.passes_per_step = passes_per_step
@@ -50,13 +53,15 @@ class ParameterHook:
         self.strategy = strategy
         self.model: weakref.ref[nn.Module] | None = None
         self._parameter = parameter
-        self._name = name
+        self.name = name
         self._passes = 0
         self._finish: Finish | None = None
         own = weakref.ref(self)
 
         def on_gradient(_: Tensor) -> None:
-            if (hook := own()) and not hook.strategy.follows_forward:
+            if (hook := own()) and (meter := hook.strategy.meter):
+                meter.note_gradient(name)
+            if hook and not hook.strategy.follows_forward:
                 hook.count_pass()
 
         registration = parameter.register_post_accumulate_grad_hook(on_gradient)
@@ -91,7 +96,7 @@ class ParameterHook:
         if not self.strategy.is_counting:
             return
         if self._finish:
-            self.strategy.on_extra_pass(self._name)
+            self.strategy.on_extra_pass(self.name)
         else:
             self._passes += 1
             if self._passes >= self.strategy.passes_per_step and session.has_joined():
@@ -100,7 +105,9 @@ class ParameterHook:
     def start(self) -> None:
         """Does nothing if the communication has begun, or the parameter is frozen."""
         if not self._finish and self._parameter.requires_grad:
-            self._finish = self.strategy.start(self._parameter, self._name)
+            if meter := self.strategy.meter:
+                meter.note("communication")
+            self._finish = self.strategy.start(self._parameter, self.name)
 
     def finish(self) -> None:
         """Waits for the communication, if there is any, and starts counting passes anew."""

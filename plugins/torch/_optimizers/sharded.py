@@ -124,7 +124,7 @@ class Sharded(Reducing):
             )
         super().load_state_dict(state_dict if "shard" in state_dict else self._divide(state_dict))
 
-    def _shard(self) -> None:
+    def _begin_hooks(self) -> None:
         plain, number = self._wrapped.state_dict(), next(_numbers)
         names = {
             each: f"{name} (sharded optimizer {number})"
@@ -150,6 +150,9 @@ class Sharded(Reducing):
         self._grid = Grid()
         for bucket in self._all_buckets():
             bucket.lay_out(self._grid)
+
+    def _gradient_buckets(self) -> list[list[Tensor]]:
+        return [list(bucket.parameters) for bucket in self._all_buckets()]
 
     def _hook_new_parameters(self) -> None:
         pass
@@ -228,7 +231,7 @@ def ShardedOptimizer(
 
     The optimizer must treat each element by itself, as SGD and Adam do.
     """
-    names = base.names_of(optimizer, named_parameters)
+    models, names = base.names_of(optimizer, named_parameters)
     if refused := [
         each.__name__ for each in type(optimizer).__mro__ if each.__name__ in _NOT_ELEMENTWISE
     ]:
@@ -238,6 +241,4 @@ def ShardedOptimizer(
     if op not in (Average, Sum):
         raise ValueError("ShardedOptimizer takes op=Average or op=Sum")
     passes = base.checked_passes(backward_passes_per_step, "backward_passes_per_step")
-    sharded = Sharded.around(optimizer, names, _Scattering(passes, op=op))
-    sharded._shard()
-    return sharded
+    return Sharded.around(optimizer, names, _Scattering(passes, op=op), models)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shoal._common import session
+from shoal._common import session, timeline
 from shoal.runtime.errors import HostsUpdatedInterrupt
 from shoal.torch.elastic._votes import Pacer, must_regroup
 
@@ -24,6 +24,7 @@ class State:
     # The calls of `step_done` and `commit`, by which ranks that are not in step are compared.
     _steps = 0
     _is_finishing = False
+    _committed_at = 0.0
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -94,7 +95,9 @@ class State:
 
     def _commit(self) -> None:
         started = time.monotonic()
-        self.save()
+        with timeline.span("elastic", "COMMIT"):
+            self.save()
+        self._committed_at = time.monotonic()
         if self._pacer:
             self._pacer.note_commit(time.monotonic() - started)
             if session.place_in_node()[0] == 0:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from shoal._common import session
+from shoal._common import session, timeline
 from shoal._common.objects import allgather_object
 from shoal._common.uneven import after_join
 from shoal._gossip.resizing import Resizer
+from shoal.runtime.control.inspection import Recovered
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
@@ -107,7 +108,8 @@ class _Call:
         if must_restart and not self._ending and _restart.is_wanted_again():
             _restart.restart()
         try:
-            session.rejoin()
+            with timeline.span("elastic", "REGROUP"):
+                session.rejoin()
         except PeerLost:
             if self._ending:
                 return False
@@ -133,9 +135,13 @@ class _Call:
         has_trained = self._is_survivor or self._is_ahead
         if left_at:
             self._resizer.begin(has_trained)
-        state._fetch(self._is_ahead)
+        with timeline.span("elastic", "TRANSFER"):
+            state._fetch(self._is_ahead)
         fetched_at = time.monotonic()
-        state._resume(self._is_survivor, self._has_faulted)
+        committed_at = state._committed_at
+        with timeline.span("elastic", "RESTORE"):
+            state._resume(self._is_survivor, self._has_faulted)
+        state._committed_at = time.monotonic()
         if left_at:
             self._resizer.reopen(has_trained)
         elif not has_trained:
@@ -145,9 +151,11 @@ class _Call:
         if left_at and session.rank() == 0:
             times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)
             phases = "regroup {:.3f} s, transfer {:.3f} s, restore {:.3f} s".format(*times)
-            cause = "a fault" if self._has_faulted else "a resize"
+            cause: Any = "fault" if self._has_faulted else "resize"
+            rolled_back = left_at - committed_at if self._has_faulted and committed_at else 0.0
+            session.commits().tell(Recovered(cause, session.size(), *times, rolled_back))
             session.commits().tell(
-                Notice(f"training on {session.size()} ranks after {cause}: {phases}")
+                Notice(f"training on {session.size()} ranks after a {cause}: {phases}")
             )
 
     def _train_to_the_end(self) -> None:

@@ -209,7 +209,7 @@ def DistributedOptimizer(
     )
     _check_groups(optimizer, mode)
     members_of(process_set)
-    serving = Serving.around(optimizer, names, _NoHooks(1))
+    serving = Serving.around(optimizer, names, _NoHooks(1), [model])
     # Ranks with other models, such as a pipeline's other stages, must not take the same name.
     outline = [(name, tuple(each.shape)) for each, name in names.items()]
     digest = zlib.crc32(repr((outline, process_set)).encode())

@@ -1,4 +1,4 @@
-"""`shoal drain` and `shoal resize`, which reach a job on this machine that belongs to this user."""
+"""Commands for a running job on this machine, which only its owner may give."""
 
 import argparse
 import asyncio
@@ -11,12 +11,14 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from shoal.launcher.options import values
+from shoal.launcher.watch.survey import Survey
 from shoal.runtime.control.messages import Outcome
 from shoal.runtime.control.wire import Decoder, Message, ProtocolError, encode
 from shoal.runtime.daemon.clients import is_own_user
 
 # A drain takes one step, or as long as a replacement needs to start.
 _PATIENCE = 120.0
+_ELASTIC = "_elastic"
 
 
 class Drain(Message, frozen=True):
@@ -27,14 +29,19 @@ class Resize(Message, frozen=True):
     size: int
 
 
-Command = Drain | Resize
+class Look(Message, frozen=True):
+    pass
+
+
+Command = Drain | Resize | Look
+Reply = Outcome | Survey
 
 
 def _address(pid: object) -> str:
     return f"shoal-job-{os.geteuid()}-{pid}"
 
 
-async def serve(obey: Callable[[Command], Awaitable[Outcome]]) -> None:
+async def serve(obey: Callable[[Command], Awaitable[Reply]], is_elastic: bool) -> None:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         decoder = Decoder[Command](Command)
         ended = (ConnectionError, ProtocolError, asyncio.CancelledError)
@@ -46,22 +53,22 @@ async def serve(obey: Callable[[Command], Awaitable[Outcome]]) -> None:
                     writer.write(encode(await obey(command)))
 
     # The suffix tells apart containers that share a network, in each of which this is process 1.
-    address = f"\0{_address(os.getpid())}-{os.urandom(4).hex()}"
+    address = f"\0{_address(os.getpid())}-{os.urandom(4).hex()}{_ELASTIC * is_elastic}"
     with contextlib.closing(await asyncio.start_unix_server(answer, address)):
         await asyncio.Event().wait()
 
 
 def add_drain_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("host", help="as it was listed, or the hostname of a node that joined")
-    _add_job(parser)
+    add_job_argument(parser)
 
 
 def add_resize_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", type=values.positive_integer, help="the number of ranks")
-    _add_job(parser)
+    add_job_argument(parser)
 
 
-def _add_job(parser: argparse.ArgumentParser) -> None:
+def add_job_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--job",
         type=values.positive_integer,
@@ -72,20 +79,29 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = Drain(arguments.host) if "host" in arguments else Resize(arguments.size)
-    pattern = rf"@({_address(arguments.job or '[0-9]+')}-\w+)$"
-    jobs = sorted(
-        set(re.findall(pattern, Path("/proc/net/unix").read_text("latin-1"), re.MULTILINE))
-    )
-    if len(jobs) > 1:
-        pids = ", ".join(job.split("-")[3] for job in jobs)
-        parser.error(f"several elastic jobs are running; choose one of {pids} with --job")
-    outcome = _ask(jobs[0], command) if jobs else Outcome(1, "no such elastic job is running here")
+    outcome = ask(find_job(parser, arguments.job, only_elastic=True), command)
+    assert isinstance(outcome, Outcome)
     print(f"shoal: {outcome.reason}", file=sys.stderr if outcome.status else sys.stdout)
     return outcome.status
 
 
-def _ask(address: str, command: Command) -> Outcome:
-    decoder = Decoder[Outcome](Outcome)
+def find_job(parser: argparse.ArgumentParser, pid: int | None, only_elastic: bool = False) -> str:
+    """Exits unless there is exactly one."""
+    pattern = rf"@({_address(pid or '[0-9]+')}-\w+{_ELASTIC * only_elastic})$"
+    jobs = sorted(
+        set(re.findall(pattern, Path("/proc/net/unix").read_text("latin-1"), re.MULTILINE))
+    )
+    kind = "elastic job" if only_elastic else "job"
+    if len(jobs) > 1:
+        pids = ", ".join(job.split("-")[3] for job in jobs)
+        parser.error(f"several {kind}s are running; choose one of {pids} with --job")
+    if not jobs:
+        parser.exit(1, f"shoal: no such {kind} is running here\n")
+    return str(jobs[0])
+
+
+def ask(address: str, command: Command) -> Reply:
+    decoder = Decoder[Reply](Reply)
     with socket.socket(socket.AF_UNIX) as job:
         job.settimeout(_PATIENCE)
         try:

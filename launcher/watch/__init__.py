@@ -1,0 +1,1 @@
+"""Seeing inside a job: its status, metrics, event log and report."""

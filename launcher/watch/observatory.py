@@ -1,0 +1,94 @@
+"""Asks a job's daemons how their ranks are, and tells the owner, the log and the metrics."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from shoal.launcher.spec import WatchSpec
+from shoal.launcher.watch.survey import Survey, compare
+from shoal.runtime.control.inspection import Inspect, Sighting, Vitals, WorkerLost
+
+# In seconds: between two looks, for a daemon to answer, and for its waits to reach the hub.
+_PERIOD = 1.0
+_PATIENCE = 2.0
+_RELAY = 0.1
+# A long job's log gets a sample less often, down to this.
+_LONGEST_PERIOD = 30.0
+_MOST_STACKS = 16
+
+
+class Observatory:
+    """`hosts` gives the nodes that can be asked. Make it inside a running event loop."""
+
+    def __init__(
+        self,
+        spec: WatchSpec,
+        hosts: Callable[[], dict[int, str]],
+        send: Callable[[int, Inspect], None],
+    ) -> None:
+        self._spec, self._hosts, self._send = spec, hosts, send
+        self._numbers = itertools.count()
+        self._answers: dict[int, asyncio.Queue[tuple[int, Vitals]]] = {}
+
+    def record(self, event: str, **facts: Any) -> None:
+        if self._spec.log:
+            self._spec.log.write(event, **facts)
+        if self._spec.metrics:
+            self._spec.metrics.count(event)
+
+    def hear(self, node: int, sighting: Sighting) -> None:
+        if isinstance(sighting, Vitals):
+            if sighting.number in self._answers:
+                self._answers[sighting.number].put_nowait((node, sighting))
+        elif isinstance(sighting, WorkerLost):
+            self.record("fault", host=sighting.host, reason=sighting.reason, silence=0.0)
+        else:
+            self.record("recovery", **msgspec.structs.asdict(sighting))
+
+    async def survey(self) -> Survey:
+        hosts = self._hosts()
+        await self._look(hosts, with_waits=True)
+        await asyncio.sleep(_RELAY)
+        earlier = await self._look(hosts, with_waits=True)
+        await asyncio.sleep(_PERIOD)
+        survey = compare(earlier, await self._look(hosts, with_waits=True), hosts)
+        if missing := sorted({rank for each in survey.stuck for rank in each.missing_ranks}):
+            answers = await self._look(hosts, stacks=tuple(missing[:_MOST_STACKS]))
+            stacks = {each.rank: each.stack for vitals in answers.values() for each in vitals.ranks}
+            for rank in survey.ranks:
+                rank.stack = stacks.get(rank.rank)
+        return survey
+
+    async def sample(self) -> None:
+        """Returns at once if nobody wants samples."""
+        log, metrics, started = self._spec.log, self._spec.metrics, time.monotonic()
+        earlier: dict[int, Vitals] = {}
+        while log or metrics:
+            hosts = self._hosts()
+            later = await self._look(hosts)
+            survey, earlier = compare(earlier, later, hosts), later
+            if metrics:
+                metrics.survey = survey
+            if log and survey.ranks:
+                log.write_sample(survey, min(_LONGEST_PERIOD, (time.monotonic() - started) / 300))
+            await asyncio.sleep(_PERIOD)
+
+    async def _look(self, hosts: dict[int, str], **wishes: Any) -> dict[int, Vitals]:
+        order = Inspect(next(self._numbers), **wishes)
+        found: dict[int, Vitals] = {}
+        answers = self._answers[order.number] = asyncio.Queue[tuple[int, Vitals]]()
+        for node in hosts:
+            self._send(node, order)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    while len(found) < len(hosts):
+                        node, found[node] = await answers.get()
+        finally:
+            del self._answers[order.number]
+        return found

@@ -1,0 +1,151 @@
+import collections
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+import shoal.torch as hvd
+from support.jobs import wait_until
+from support.ranks import logical_nodes, on_ranks
+
+
+def spans(path):
+    """Each row's activities. All that begin must end, on the same thread and no earlier."""
+    events = json.loads(path.read_text().rstrip(",\n") + "]")
+    rows = {e["pid"]: e["args"]["name"] for e in events if e.get("name") == "process_name"}
+    stacks, found = collections.defaultdict(list), collections.defaultdict(set)
+    for event in events:
+        if event["ph"] == "B":
+            stacks[event["pid"], event["tid"]].append(event)
+        elif event["ph"] == "E":
+            begin = stacks[event["pid"], event["tid"]].pop()
+            assert begin["ts"] <= event["ts"]
+            found[rows[event["pid"]]].add(begin["name"])
+    assert not any(stacks.values())
+    return found
+
+
+def test_each_rank_writes_a_trace_that_can_be_read_while_it_runs(jobs):
+    source = """
+        import torch, shoal.torch as bf
+        bf.init()
+        x = torch.ones(3)
+        bf.neighbor_allreduce(x, name='say "hi"\\n')
+        bf.wait(bf.allreduce_nonblocking(x))
+        bf.win_create(x, "window")
+        bf.win_accumulate(x, "window")
+        bf.win_put(x, "window")
+        bf.win_update("window")
+        model = torch.nn.Sequential(torch.nn.Linear(3, 1))
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = bf.DistributedAdaptWithCombineOptimizer(sgd, model)
+        model(x).backward()
+        optimizer.step()
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        with bf.timeline_context("mine", "LAST"):
+            pass
+        signal.pause()
+    """
+    job = jobs.launch(2, source, "--timeline-filename", "traces/rank")
+    path = jobs.folder / "traces/rank1.json"
+    wait_until(
+        lambda: path.exists() and '"ph": "E"' in path.read_text().partition("LAST")[2], "the trace"
+    )
+    job.kill()
+    job.wait_until_gone()
+    found = spans(path)
+    assert {"ENQUEUE_NEIGHBOR_ALLREDUCE", "MPI_NEIGHBOR_ALLREDUCE"} < found[
+        'neighbor.allreduce.say "hi"\n'
+    ]
+    assert any(
+        "PROC_ALLREDUCE" in found[row] for row in found if row.startswith("allreduce.noname.")
+    )
+    assert {"WIN_CREATE", "WIN_PUT", "MPI_WIN_ACCUMULATE", "WIN_SYNC_COMPUTE_AVERAGE"} < found[
+        "window"
+    ]
+    assert found["0.weight"] == {"FORWARD", "GRADIENT COMPT."}
+    assert '"tid": 2' in path.read_text()
+
+
+def test_without_a_timeline_activities_say_so_once(jobs):
+    source = "sh.init(); print(sh.timeline_start_activity('x', 'A'), sh.timeline_end_activity('x'))"
+    job = jobs.start("python", jobs.script(source)).succeed()
+    assert (job.stdout, job.stderr.count("no timeline")) == ("False False\n", 1)
+
+
+@on_ranks(2)
+def test_horovods_timeline_can_be_started_twice_and_is_json_once_stopped():
+    with tempfile.TemporaryDirectory() as folder:
+        model = torch.nn.Linear(2, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+        for name in ("first", "second"):
+            hvd.start_timeline(f"{folder}/{name}.json", mark_cycles=True)
+        model(torch.ones(2)).backward()
+        hvd.barrier()
+        optimizer.step()
+        for _ in range(3000):  # More events than the ring holds.
+            hvd.allreduce(torch.ones(1), name="many")
+        pending = hvd.allreduce_async(torch.ones(1))
+        hvd.stop_timeline()
+        hvd.synchronize(pending)
+        traces = {path.stem: json.loads(path.read_text()) for path in Path(folder).iterdir()}
+    assert traces.keys() == (set() if hvd.rank() else {"first", "second"})
+    if traces:
+        names = collections.Counter(event.get("name") for event in traces["second"])
+        assert names["NEGOTIATE_ALLREDUCE"] == names["ALLREDUCE"] == 3002
+        assert {"CYCLE_START", "FUSION_OF_2", "FORWARD", "GRADIENT COMPT."} < names.keys()
+        assert "start_time_since_epoch_in_micros" in traces["second"][0]["args"]
+
+
+# Chromium's own importer. It returns each process's name and its threads' spans.
+IMPORT = """
+const model = new tr.Model();
+new tr.importer.Import(model, new tr.importer.ImportOptions()).importTraces([arguments[0]]);
+const spans = thread => thread.sliceGroup.slices.map(s => [thread.name, s.title, s.start, s.end]);
+const describe = process => [process.name, Object.values(process.threads).flatMap(spans)];
+return [model.importWarnings.map(each => each.message), model.getAllProcesses().map(describe)];
+"""
+ODD_NAME = 'a "b"\n</script>\\'
+
+
+def test_merged_traces_share_a_clock_and_load_in_chromium(jobs, browser):
+    source = f"""
+        import threading
+        if rank:
+            true_time = time.time_ns
+            time.time_ns = lambda: true_time() + 3600 * 10**9
+        sh.init()
+        for handle in [sh.allreduce_async(np.ones(1)) for _ in range(3)]:
+            sh.wait(handle)
+        time.sleep(0.3 * rank)
+        sh.allreduce(np.ones(1), name={ODD_NAME!r})
+        threading.Thread(target=sh.timeline_start_activity, args=["mine", "UNFINISHED"]).start()
+        signal.pause()
+    """
+    job = jobs.launch(2, source, "-H", logical_nodes([1, 1]), "--timeline-filename", "rank")
+    paths = [jobs.folder / f"rank{rank}.json" for rank in (0, 1)]
+    wait_until(
+        lambda: all(p.exists() and "UNFINISHED" in p.read_text() for p in paths), "the traces"
+    )
+    job.kill()
+    job.wait_until_gone()
+    paths[1].write_text(paths[1].read_text() + '{"ph": "B", "na')
+    jobs.start("shoal", "timeline", "merge", "rank").succeed()
+    browser.get("chrome://tracing")
+    warnings, processes = browser.execute_script(
+        IMPORT, (jobs.folder / "timeline.json").read_text()
+    )
+    assert warnings == []
+    assert [name.split()[:2] for name, _ in processes] == [["rank", "0"], ["rank", "1"]]
+    waits = []
+    for _, found in processes:
+        assert ["mine", "UNFINISHED"] in [span[:2] for span in found]
+        assert sum(span[:2] == ["allreduce.noname", "ALLREDUCE"] for span in found) == 3
+        waits += [s[2:] for s in found if s[:2] == [f"allreduce.{ODD_NAME}", "ENQUEUE_ALLREDUCE"]]
+    (early_start, early_end), (late_start, _) = waits
+    assert early_start < late_start < early_end + 100
+    refused = jobs.start("shoal", "timeline", "merge", "timeline.json", "-o", "again.json")
+    assert (refused.wait(), "is not a timeline" in refused.stderr) == (2, True)
