@@ -3,7 +3,8 @@
     launch -np 4 --min-np 1 python examples/finetune.py --output tuned
     launch -np 4 --min-np 1 python examples/finetune.py --sharded --text book.txt
 
-Without --text it learns from the language reference that comes with Python.
+It needs `pip install transformers`. Without --text it learns from the language reference that
+comes with Python.
 """
 
 import argparse

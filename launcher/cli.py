@@ -5,11 +5,7 @@ import sys
 from importlib import metadata
 from typing import Any, NoReturn
 
-from shoal.launcher import launch, remote, timeline
-from shoal.launcher.bench import command as bench
-from shoal.launcher.doctor import command as doctor
-from shoal.launcher.elastic import standalone
-from shoal.launcher.watch import report, status
+from shoal.launcher import launch
 
 
 class _PrintVersion(argparse.Action):
@@ -26,6 +22,18 @@ def launch_main() -> NoReturn:
 
 
 def shoal_main() -> NoReturn:
+    arguments = shoal_parser().parse_args()
+    sys.exit(arguments.main(arguments.parser, arguments))
+
+
+def shoal_parser() -> argparse.ArgumentParser:
+    # Here, so that `launch` does not wait for them.
+    from shoal.launcher import remote, timeline
+    from shoal.launcher.bench import command as bench
+    from shoal.launcher.doctor import command as doctor
+    from shoal.launcher.elastic import standalone
+    from shoal.launcher.watch import report, status
+
     parser = argparse.ArgumentParser(
         prog="shoal", description="A launcher and runtime for distributed training."
     )
@@ -48,8 +56,7 @@ def shoal_main() -> NoReturn:
         _add_version(command)
         add_arguments(command)
         command.set_defaults(main=main, parser=command)
-    arguments = parser.parse_args()
-    sys.exit(arguments.main(arguments.parser, arguments))
+    return parser
 
 
 def _add_version(parser: argparse.ArgumentParser) -> None:

@@ -215,14 +215,18 @@ class Snapshots:
             stem = _tables_name(shard[1])
             name, expected = f"{stem}.safetensors", self._parse(folder, f"{stem}.json", _File)
             with self._checked(folder, name, {name: expected}) as (file, note):
+                if (size := self._files.size(f"{folder}/{name}")) != expected.size:
+                    raise SnapshotError(
+                        f"{name} is corrupt: it has {size} bytes, not {expected.size}"
+                    )
 
-                def read(size: int, limit: int = expected.size) -> bytes:
-                    note(data := file.read(min(size, limit)))
+                def read(size: int) -> bytes:
+                    note(data := file.read(size))
                     return data
 
                 try:
-                    table_files.load(read, shelf, shard)
-                except (ValueError, TypeError) as error:
+                    table_files.load(read, size, shelf, shard)
+                except ValueError as error:
                     raise SnapshotError(f"{name} is corrupt: {error}") from None
         return msgspec.structs.replace(commit, shard_count=count, shards=shards)
 

@@ -59,11 +59,13 @@ def main(descriptor: str, modules: str, target: str, *arguments: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     is_script = target not in ("-m", "-c")
     sys.path.insert(0, os.path.dirname(os.path.realpath(target)) if is_script else os.getcwd())
+    gc.disable()  # It would find nothing, and slow the imports by an eighth.
     for module in modules.split(","):
         for name in (module, *_COMPANIONS.get(module, ())):
             importlib.import_module(name)
     # The collector would otherwise write to every object, and so copy the shared pages.
     gc.freeze()
+    gc.enable()
     serve(socket.socket(fileno=int(descriptor)))
     reseed()
     # A worker that restarts itself needs the command that it stands for.

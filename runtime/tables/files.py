@@ -9,7 +9,6 @@ from shoal.runtime.tables.messages import ShardName, Spec
 from shoal.runtime.tables.shelf import PATIENCE, Shelf, Stored
 
 _PIECE_BYTES = 8 << 20
-_MAX_HEADER_BYTES = 64 << 20
 _ID_BYTES = _LENGTH_BYTES = 8
 CODES = {"float32": "F32", "float64": "F64"}
 # Each tensor's dtype, shape and size in bytes.
@@ -53,15 +52,20 @@ def dump(tables: Sequence[Stored]) -> Iterator[bytes]:
                 yield stored.table.kept(start, min(step, count - start), bool(column))
 
 
-def load(read: Callable[[int], bytes], shelf: Shelf, shard: ShardName) -> None:
+def load(read: Callable[[int], bytes], file_bytes: int, shelf: Shelf, shard: ShardName) -> None:
     """Into fresh rows. Raises ValueError for what is not such a file."""
     try:
-        size = min(int.from_bytes(read(_LENGTH_BYTES), "little"), _MAX_HEADER_BYTES)
+        size = min(int.from_bytes(read(_LENGTH_BYTES), "little"), file_bytes)
         header: Any = msgspec.json.decode(read(size))
         specs = msgspec.json.decode(header["__metadata__"]["tables"], type=list[Spec])
         counts = [int(header[f"{spec.name}.ids"]["shape"][0]) for spec in specs]
-    except (msgspec.DecodeError, LookupError, TypeError, RecursionError) as error:
+    except (msgspec.DecodeError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"its header is unreadable: {error}") from None
+    sizes = [
+        count * (_ID_BYTES + spec.row_bytes) for spec, count in zip(specs, counts, strict=True)
+    ]
+    if min(sizes, default=0) < 0 or _LENGTH_BYTES + size + sum(sizes) != file_bytes:
+        raise ValueError("its header does not fit its size")
     for spec, count in zip(specs, counts, strict=True):
         table, step = shelf.open(shard, spec).table, rows_at_once(spec)
         ids = memoryview(read(count * _ID_BYTES)).cast("q")

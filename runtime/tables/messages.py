@@ -21,7 +21,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True):
 
     name: str
     dtype: Literal["float32", "float64"]
-    width: Annotated[int, msgspec.Meta(gt=0)]
+    width: Annotated[int, msgspec.Meta(gt=0, le=1 << 32)]
     seed: Size = 0
     spread: float = 0.0
     is_dense: bool = False

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -145,6 +146,7 @@ if trainer.is_global_zero:
 """
 
 
+@pytest.mark.slow
 def test_lightning_starts_its_own_ranks_on_the_backend(jobs):
     job = jobs.start(sys.executable, jobs.script(LIGHTNING)).succeed(120)
     assert "result shoal 1 3.0\n" in job.stdout

@@ -47,6 +47,7 @@ def test_torchrun_on_one_machine_with_a_restart_and_torch_distributed(jobs, exer
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts(lab, jobs, exercise):
     agents = []
     for node, (host, ranks) in enumerate([("a", 2), ("b", 1)]):
@@ -67,6 +68,7 @@ def test_mpirun_on_one_machine(jobs, exercise, has_mpi4py):
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["", "gloo"])
 def test_mpirun_on_two_hosts_with_ranks_dealt_in_turn(head, exercise, engine):
     flags = ["--host", "a:2,b:1", "--map-by", "node", "-x", f"SHOAL_ENGINE={engine}"]
@@ -153,6 +155,7 @@ def test_srun(head, slurm, exercise):
     assert places(job) == "a/0/0 a/0/1 b/1/0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
@@ -168,12 +171,14 @@ def test_launch_takes_its_nodes_from_the_allocation(head, lab, slurm, exercise, 
     assert (lab.folder / "b.log").read_text().count("Accepted") == logins
 
 
+@pytest.mark.slow
 def test_a_script_in_a_batch_job_is_one_rank(head, jobs, slurm, exercise):
     script = f"--wrap={' '.join(exercise)}"
     head("sbatch", "--wait", "--ntasks=3", "--output=batch.out", script, env=slurm).succeed()
     assert (jobs.folder / "batch.out").read_text() == "places: a/0/0\n"
 
 
+@pytest.mark.slow
 def test_the_sbatch_example_saves_when_cancelled_and_then_resumes(head, slurm, training):
     # sbatch --wait would poll too seldom.
     wait = 'id=$("$@"); while squeue -h | grep -q .; do sleep 0.2; done; scontrol show job "$id"'

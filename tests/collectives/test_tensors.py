@@ -132,6 +132,7 @@ def test_what_cannot_be_sent_is_refused_with_the_cause():
                 collective(tensor)
 
 
+@pytest.mark.slow
 @on_ranks(2, "1+1")
 def test_a_tensor_above_2_gib():
     count = 2**31 + 4099

@@ -160,7 +160,7 @@ def test_a_bad_snapshot_is_named_and_the_one_before_is_used(tmp_path, message):
 def test_only_its_own_old_snapshots_are_pruned(tmp_path):
     save(tmp_path, 1, 2)
     newer_format, torn = sorted(tmp_path.iterdir())
-    DAMAGE["format version 2"](newer_format)
+    DAMAGE["format version 3"](newer_format)
     DAMAGE["it is torn"](torn)
     (tmp_path / "commit-notes").mkdir()
     save(tmp_path, 3, 4, 5)

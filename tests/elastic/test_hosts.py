@@ -17,6 +17,7 @@ def on(lab, jobs):
     lab.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_hosts_that_vanish_or_cannot_reach_each_other_are_evicted_and_come_back(training, lab, on):
     flags = "--min-np 1 -H a:1,b:1,c:1 --heartbeat-timeout 3 --blacklist-cooldown-range 0.1 0.5"
     # Each step is mostly a transfer between the nodes, so that is where they get stuck.
@@ -36,6 +37,7 @@ def test_hosts_that_vanish_or_cannot_reach_each_other_are_evicted_and_come_back(
     training.finish(job, size=2)
 
 
+@pytest.mark.slow
 def test_nodes_join_a_coordinator_that_restarts_and_no_partition_trains_twice(training, lab, on):
     def coordinator():
         flags = (
@@ -92,6 +94,7 @@ def test_nodes_join_a_coordinator_that_restarts_and_no_partition_trains_twice(tr
     assert not list(training.folder.glob("notes/*"))
 
 
+@pytest.mark.slow
 def test_a_large_state_crosses_a_slow_link_once(training, lab, on, discovery):
     discovery("echo a")
     command = training.command(extra="big=torch.ones(64 << 20)", hook="assert state.big[-1] == 1")

@@ -13,6 +13,7 @@ from shoal.runtime.control.settings import Settings
 from shoal.runtime.daemon import preemption
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_exits_75_and_the_same_command_resumes_at_any_size(training, jobs):
     flags = "--state-dir state --commit-interval 1000 --grace-period 30"
     job = training.launch(f"-np 2 {flags}", loaders=1)

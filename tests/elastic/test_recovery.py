@@ -84,6 +84,7 @@ def test_drains_and_resizes_repeat_no_step(training, jobs):
     assert command("resize", "2") == (1, "shoal: no such elastic job is running here\n")
 
 
+@pytest.mark.slow
 def test_discovery_may_be_empty_fail_hang_and_replace_every_host(training, discovery):
     discovery("")
     flags = "-np 2 --min-np 2 --network-interface lo --start-timeout 4 --commit-interval 1000"

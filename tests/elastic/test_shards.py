@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
+import pytest
 import safetensors.torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,6 +46,7 @@ def test_a_sharded_optimizer_outlives_a_node_and_a_resize_to_one(training, jobs)
     training.finish(job, size=2)
 
 
+@pytest.mark.slow
 def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training):
     folder = training.folder / "state"
     flags = f"-H {logical_nodes([1, 1, 1])} {FLAGS} --state-dir {folder}"
@@ -76,6 +80,7 @@ def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training
     assert f"resuming from the snapshot {older}" in job.stderr
 
 
+@pytest.mark.slow
 def test_lost_shards_end_the_job_with_the_reason(training):
     job = training.launch(f"-H {logical_nodes([1, 1, 1])} {FLAGS}", kind="ShardedOptimizer")
     training.wait_for_steps(job, 3, count=5)
@@ -101,6 +106,7 @@ def test_distributed_data_parallel_keeps_its_processes(training, jobs):
     training.finish(job, size=3)
 
 
+@pytest.mark.slow
 def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
     job = training.launch(f"-H {logical_nodes([2, 1])} {FLAGS}", kind="FSDP", width=7)
     training.wait_for_steps(job, 3)
@@ -114,3 +120,10 @@ def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
     assert training.entries(job)[-1][-1] > 12
     assert "starts again" in job.stderr
     training.finish(job, size=2)
+
+
+def test_format_version_2_still_opens(jobs):
+    here = Path(__file__).parent
+    shutil.copytree(here / "snapshot_v2", jobs.folder / "state")
+    job = jobs.start("launch", "-np", "1", "--state-dir", "state", here / "stored_script.py")
+    assert job.succeed().lines(0) == ["[0.0, 2.0, 8.0, 18.0, 32.0] {-1.707} [0.0, 1.0, 2.0]"]

@@ -45,6 +45,7 @@ def test_ranks_outlive_one_that_has_finished_until_they_need_it(jobs, slots):
     ]
 
 
+@pytest.mark.slow
 def test_a_daemon_that_a_worker_started_stays_for_slower_ranks(jobs):
     source = """
         import psutil

@@ -13,6 +13,7 @@ def test_consensus_and_least_squares_reach_the_central_answer(jobs):
         assert max(errors) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_decentralized_training_learns_the_digits(jobs):
     flags = ["-np", "4", "--preload=torch,torch._dynamo,sklearn.datasets"]

@@ -8,6 +8,7 @@ import torch
 from shoal._bench import cases
 
 
+@pytest.mark.slow
 def test_every_system_is_measured_and_compared(jobs):
     flags = ["--sizes", "4, 64KiB", "--rounds", "1", "--seconds", "0.01", "--json", "--plot"]
     report = json.loads(jobs.start("shoal", "bench", *flags).succeed(timeout=170).stdout)

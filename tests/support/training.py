@@ -39,6 +39,8 @@ state = elastic.TorchState(model, optimizer, sampler=sampler, steps=0, **EXTRA()
 @elastic.run
 def train(state):
     print("enter", os.getpid(), os.getppid(), hvd.rank(), hvd.size(), hvd.local_rank(), state.steps)
+    if hvd.size() > 1:
+        hvd.add_process_set([0])  # It raises if the last generation's is still there.
     loader, first = DataLoader(data, batch_sampler=sampler, num_workers=LOADERS), state.steps
     while True:
         for step in sampler.steps(loader, reducer):

@@ -108,6 +108,7 @@ for mode in ("sync", "async", "half_async", "geo"):
 """
 
 
+@pytest.mark.slow
 def test_the_examples_modes_come_within_a_point_of_sync(jobs):
     source = EXAMPLE.format(path=str(CHECKOUT / "examples" / "clicks.py"))
     job = jobs.launch(3, source, "--preload=torch").succeed(150)

@@ -6,7 +6,7 @@ from support.jobs import CHECKOUT, wait_until
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [1, 4, 16])
+@pytest.mark.parametrize("ranks", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 16))])
 def test_the_example_reaches_97_percent(jobs, ranks):
     launcher = ["launch", "-np", str(ranks)] if ranks > 1 else []
     launcher += ["--min-np=2", "--preload=torch,sklearn.datasets"] if ranks == 16 else []
@@ -16,7 +16,7 @@ def test_the_example_reaches_97_percent(jobs, ranks):
     assert "100%" in job.stderr
 
 
-@pytest.mark.downloads
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_fine_tuning_survives_a_kill(jobs):
     flags = [

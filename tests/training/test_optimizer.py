@@ -97,6 +97,7 @@ def checkpointed_reentrantly(model):
     return lambda x: checkpoint(model[2:], model[:2](x), use_reentrant=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [compiled, checkpointed, checkpointed_reentrantly])
 @on_ranks(2)
 def test_compiled_and_checkpointed_training_matches_one_process(wrap):

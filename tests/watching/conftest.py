@@ -13,7 +13,6 @@ def browser():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromium-driver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    options.add_experimental_option("localState", {"internal_only_uis_enabled": True})  # Tracing.
     flags = "headless no-sandbox disable-gpu disable-background-networking disable-component-update"
     for flag in [*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND"]:
         options.add_argument(f"--{flag}")

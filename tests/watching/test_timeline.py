@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 import shoal.torch as hvd
+from shoal._common.team import Team
 from support.jobs import wait_until
 from support.ranks import logical_nodes, on_ranks
 
@@ -84,7 +85,7 @@ def test_horovods_timeline_can_be_started_twice_and_is_json_once_stopped():
         for name in ("first", "second"):
             hvd.start_timeline(f"{folder}/{name}.json", mark_cycles=True)
         model(torch.ones(2)).backward()
-        hvd.barrier()
+        Team([0, 1], "both have submitted").barrier()  # It leaves the queue alone.
         optimizer.step()
         for _ in range(3000):  # More events than the ring holds.
             hvd.allreduce(torch.ones(1), name="many")
@@ -100,13 +101,16 @@ def test_horovods_timeline_can_be_started_twice_and_is_json_once_stopped():
         assert "start_time_since_epoch_in_micros" in traces["second"][0]["args"]
 
 
-# Chromium's own importer. It returns each process's name and its threads' spans.
+# The trace engine of Chromium's developer tools. It gives each process's name and its spans.
 IMPORT = """
-const model = new tr.Model();
-new tr.importer.Import(model, new tr.importer.ImportOptions()).importTraces([arguments[0]]);
-const spans = thread => thread.sliceGroup.slices.map(s => [thread.name, s.title, s.start, s.end]);
-const describe = process => [process.name, Object.values(process.threads).flatMap(spans)];
-return [model.importWarnings.map(each => each.message), model.getAllProcesses().map(describe)];
+const Trace = await import("devtools://devtools/bundled/models/trace/trace.js");
+const model = Trace.TraceModel.Model.createWithAllHandlers();
+await model.parse(JSON.parse(arguments[0]).traceEvents, {});
+const {Meta, Renderer} = model.parsedTrace().data;
+const spans = thread => thread.entries.map(e => [thread.name, e.name, e.ts, e.ts + e.dur]);
+return [...Renderer.processes].map(
+    ([pid, p]) => [Meta.processNames.get(pid).args.name, [...p.threads.values()].flatMap(spans)]
+);
 """
 ODD_NAME = 'a "b"\n</script>\\'
 
@@ -134,11 +138,8 @@ def test_merged_traces_share_a_clock_and_load_in_chromium(jobs, browser):
     job.wait_until_gone()
     paths[1].write_text(paths[1].read_text() + '{"ph": "B", "na')
     jobs.start("shoal", "timeline", "merge", "rank").succeed()
-    browser.get("chrome://tracing")
-    warnings, processes = browser.execute_script(
-        IMPORT, (jobs.folder / "timeline.json").read_text()
-    )
-    assert warnings == []
+    browser.get("devtools://devtools/bundled/trace_app.html")
+    processes = browser.execute_script(IMPORT, (jobs.folder / "timeline.json").read_text())
     assert [name.split()[:2] for name, _ in processes] == [["rank", "0"], ["rank", "1"]]
     waits = []
     for _, found in processes:
@@ -146,6 +147,6 @@ def test_merged_traces_share_a_clock_and_load_in_chromium(jobs, browser):
         assert sum(span[:2] == ["allreduce.noname", "ALLREDUCE"] for span in found) == 3
         waits += [s[2:] for s in found if s[:2] == [f"allreduce.{ODD_NAME}", "ENQUEUE_ALLREDUCE"]]
     (early_start, early_end), (late_start, _) = waits
-    assert early_start < late_start < early_end + 100
+    assert early_start < late_start < early_end + 100_000
     refused = jobs.start("shoal", "timeline", "merge", "timeline.json", "-o", "again.json")
     assert (refused.wait(), "is not a timeline" in refused.stderr) == (2, True)

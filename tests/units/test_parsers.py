@@ -1,0 +1,81 @@
+"""Damaged input either parses, or raises the parser's own error. FUZZ_CASES sets how much."""
+
+import contextlib
+import io
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.launcher.options import hosts
+from shoal.runtime.commits.messages import Load, Reserve
+from shoal.runtime.commits.snapshots import MANIFEST, SnapshotError, Snapshots
+from shoal.runtime.commits.vault import Vault
+from shoal.runtime.control import messages, wire
+from shoal.runtime.tables import files
+from shoal.runtime.tables.shelf import Shelf
+from shoal.runtime.windows.commons import Commons
+
+(SNAPSHOT,) = (Path(__file__).parents[1] / "elastic" / "snapshot_v2").iterdir()
+many = settings(max_examples=int(os.environ.get("FUZZ_CASES", 200)))
+
+
+@st.composite
+def damaged(draw, sound):
+    data = bytearray(sound)
+    insertions = st.binary(max_size=3) | st.sampled_from([b"9" * 30, b"-", b"[", b":", b"=", b"1"])
+    for _ in range(draw(st.integers(1, 4))):
+        start = draw(st.integers(0, len(data)))
+        data[start : start + draw(st.integers(0, 3))] = draw(insertions)
+    return bytes(data)
+
+
+@pytest.fixture(scope="module")
+def shelf():
+    return Shelf(Commons())
+
+
+@many
+@given(damaged(b"a slots=2 # b\r\nme@[fd00::3]:8\nc 4 port=22\nd max_slots=3 user=x\n"))
+def test_hostfiles_and_discovery_output(data):
+    for parse in (hosts.parse_host_list, lambda text: hosts.parse_lines(text, "hosts")):
+        with contextlib.suppress(ValueError):
+            for host in parse(data.decode(errors="replace")):
+                assert not host.name.startswith("-")
+                assert host.name.split() == [host.name]
+
+
+@many
+@given(damaged(wire.encode(Reserve((1, 2), 300, 4, 5)) + wire.encode(messages.Post("k", b"v", 1))))
+def test_control_messages(data):
+    decoder = wire.Decoder(messages.Question)
+    with contextlib.suppress(wire.ProtocolError):
+        for message in decoder.feed(data[:9]) + decoder.feed(data[9:]):
+            assert decoder.decode(wire.encode(message)) == message
+
+
+@many
+@given(damaged((SNAPSHOT / "tables-00000.safetensors").read_bytes()))
+def test_table_files(shelf, data):
+    shelf.keep_only(())
+    file = io.BytesIO(data)
+    with contextlib.suppress(ValueError):
+        files.load(file.read, len(data), shelf, (0, 0))
+        assert all(each.table.fresh_count <= len(data) for each in shelf.tables_in((0, 0)))
+
+
+@many
+@given(damaged((SNAPSHOT / MANIFEST).read_bytes()))
+def test_manifests(tmp_path_factory, shelf, data):
+    folder = tmp_path_factory.getbasetemp() / "fuzzed" / SNAPSHOT.name
+    shutil.copytree(SNAPSHOT, folder, dirs_exist_ok=True)
+    (folder / MANIFEST).write_bytes(data)
+    vault, notes = Vault(0, False), []
+    with contextlib.suppress(SnapshotError):
+        Snapshots(str(folder.parent)).load(vault, shelf, notes.append, Load(0, 1))
+    for descriptor in vault.descriptors:
+        os.close(descriptor)
+    assert notes[0].startswith("resuming" if vault.newest else "skipping")
