@@ -26,7 +26,7 @@ py::list take(Depot& depot) {
   py::list taken;
   for (Parcel* parcel : depot.take()) {
     const Label& label = parcel->label;
-    py::dict recipients;
+    const py::dict recipients;
     for (const Address& address : parcel->addresses()) {
       if (!depot.counter().is_local(address.recipient.rank)) {
         recipients[py::int_(address.recipient.rank)] = address.recipient.weight;
@@ -66,7 +66,7 @@ std::optional<uint64_t> deliver(Depot& depot, const LabelRow& row, const py::dic
 
 }  // namespace
 
-void bind_depot(py::module_& module) {
+void bind_depot(const py::module_& module) {
   module.attr("PARCEL_BYTES") = kParcelBytes;
   py::class_<Depot>(module, "Depot")
       .def(py::init([](int descriptor, int doorbell) {

@@ -329,19 +329,18 @@ void PythonQueue::abandon(std::unique_ptr<Operation> operation) {
 }
 
 void PythonQueue::wait_interruptibly(const Operation& operation) {
-  if (operation.edges) {
-    wait_interruptibly(*operation.edges);
-  }
-  while (!operation.request.finished()) {
-    if (PyErr_CheckSignals() != 0) {
-      throw py::error_already_set();
-    }
-    Messenger* carrier = operation.order ? &messenger() : nullptr;
-    const Spell spell(segment().rank(local_rank_));
-    if (carrier != nullptr) {
-      carrier->wait(operation.request, spell.next_signal_check());
-    } else {
-      queue_.wait(operation.request, spell.next_signal_check());
+  for (const Operation* part : {static_cast<const Operation*>(operation.edges.get()), &operation}) {
+    while (part != nullptr && !part->request.finished()) {
+      if (PyErr_CheckSignals() != 0) {
+        throw py::error_already_set();
+      }
+      Messenger* carrier = part->order ? &messenger() : nullptr;
+      const Spell spell(segment().rank(local_rank_));
+      if (carrier != nullptr) {
+        carrier->wait(part->request, spell.next_signal_check());
+      } else {
+        queue_.wait(part->request, spell.next_signal_check());
+      }
     }
   }
 }

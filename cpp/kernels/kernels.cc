@@ -117,19 +117,25 @@ template <typename Set>
 void mix_with(const Reduction& reduction) {
   switch (reduction.dtype) {
     case DType::kInt32:
-      return mix_real<Portable, formats::WeighedInteger<int32_t>>(reduction);
+      mix_real<Portable, formats::WeighedInteger<int32_t>>(reduction);
+      return;
     case DType::kInt64:
-      return mix_real<Portable, formats::WeighedInteger<int64_t>>(reduction);
+      mix_real<Portable, formats::WeighedInteger<int64_t>>(reduction);
+      return;
     case DType::kFloat16:
-      return mix_real<Set, typename Set::Float16>(reduction);
+      mix_real<Set, typename Set::Float16>(reduction);
+      return;
     case DType::kBFloat16:
-      return mix_real<Set, formats::BFloat16>(reduction);
+      mix_real<Set, formats::BFloat16>(reduction);
+      return;
     case DType::kFloat32:
     case DType::kComplex64:
-      return mix_real<Set, formats::Float<float>>(reduction);
+      mix_real<Set, formats::Float<float>>(reduction);
+      return;
     case DType::kFloat64:
     case DType::kComplex128:
-      return mix_real<Set, formats::Float<double>>(reduction);
+      mix_real<Set, formats::Float<double>>(reduction);
+      return;
     default:
       throw std::logic_error("this dtype has no weighted sum");
   }

@@ -140,11 +140,12 @@ class Loop {
         const std::array from{sources_[0], sources_[1]};
         const std::array weights{static_cast<Value>(weights_[0]), static_cast<Value>(weights_[1])};
         std::byte* const to = outputs_[0];
+        const size_t count = bytes / sizeof(Value);
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC ivdep
 #pragma GCC unroll 4
 #endif
-        for (size_t i = 0; i < bytes / sizeof(Value); ++i) {
+        for (size_t i = 0; i < count; ++i) {
           formats::write(to, i,
                          (formats::read<Value>(from[0], i) * weights[0]) +
                              (formats::read<Value>(from[1], i) * weights[1]));

@@ -41,7 +41,7 @@ Parcel* Counter::send(const Label& label, std::span<const Recipient> recipients,
 
   const auto addresses = parcel->addresses();
   uint32_t readers = 0;
-  Address* remote = nullptr;
+  const Address* remote = nullptr;
   for (size_t i = 0; i < recipients.size(); ++i) {
     addresses[i] = {.next = 0, .parcel = offset_of(parcel), .recipient = recipients[i]};
     if (is_local(recipients[i].rank)) {

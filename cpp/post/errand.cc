@@ -163,7 +163,7 @@ bool Errand::send(Counter& counter, bool& is_held_back) {
 }
 
 bool Errand::receive(Counter& counter) {
-  auto& inlets = legs_[leg_].inlets;
+  const auto& inlets = legs_[leg_].inlets;
   bool are_open = true;
   for (const Inlet& inlet : inlets) {
     are_open &= inlet.message->is_open;

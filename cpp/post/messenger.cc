@@ -119,8 +119,9 @@ void Messenger::enqueue(Request& request, Order order) {
     }
   }
   const uint64_t serial = serials_;
-  Entry& entry = entries_.try_emplace(serial, request, order, segment_.geometry(), rank_, serial)
-                     .first->second;
+  const Entry& entry =
+      entries_.try_emplace(serial, request, order, segment_.geometry(), rank_, serial)
+          .first->second;
   if (request.name) {
     names_.insert(request.key);
   } else if (order.edges != nullptr) {
@@ -277,7 +278,7 @@ void Messenger::finish(Entry& entry, Request::Status status) {
   }
   --in_flight_;
   long_in_flight_ -= entry.is_long ? 1 : 0;
-  entries_.erase(uint64_t{entry.first_serial});
+  entries_.erase(entries_.find(entry.first_serial));
   if (std::exchange(is_wait_published_, false)) {
     segment_.wait_notice(local_rank_, WaitNotice::kErrand).clear();
   }

@@ -21,7 +21,7 @@ Geometry tight(int ranks, bool crowded) {
 }
 
 // Sends the tensor to `to`, and adds what `from` sends to it, in place.
-Messenger::Order pass_on(Tensor& tensor, int own, int to, int from) {
+Messenger::Order pass_on(const Tensor& tensor, int own, int to, int from) {
   const Request& request = tensor.request;
   Leg leg{.messages = {},
           .inlets = {},
@@ -52,14 +52,15 @@ TEST_CASE("errands finish in any order, however little room the post has") {
         for (const int number : numbers) {
           const size_t count = (number * kPerParcel) + (round * number % 3);
           tensors.emplace_back(Kind::kNeighborAllreduce, std::to_string(number),
-                               std::vector<int32_t>(count, 1 << rank));
+                               std::vector<int32_t>(count, rank * rank));
           messenger.submit(tensors.back().request,
                            pass_on(tensors.back(), rank, (rank + 1) % kRanks, before));
         }
         for (; !tensors.empty(); tensors.pop_back()) {
           REQUIRE(messenger.wait(tensors.back().request, at_the_latest()));
           const auto result = tensors.back().result();
-          CHECK(std::ranges::count(result, (1 << rank) + (1 << before)) == std::ssize(result));
+          CHECK(std::ranges::count(result, (rank * rank) + (before * before)) ==
+                std::ssize(result));
         }
       }
     });

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <map>
-#include <random>
 #include <thread>
 #include <vector>
 
@@ -42,10 +41,10 @@ TEST_CASE("two views of a table follow a map through commits and rollbacks") {
   Table reader = memory.table();
   std::map<int64_t, double> live;
   std::map<int64_t, double> kept;
-  std::mt19937_64 random(Table::Form{}.seed);
+  uint64_t draws = 0;
   for (int round = 0; round < 8; ++round) {
     for (int push = 0; push < 3000; ++push) {
-      const auto id = static_cast<int64_t>((random() % 9000) << 50U);
+      const auto id = static_cast<int64_t>((scatter(++draws) % 9000) << 50U);
       add_one(writer, id);
       ++live[id];
     }
