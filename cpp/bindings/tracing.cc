@@ -65,6 +65,19 @@ void bind_timeline(py::module_& module) {
       timeline->begin(row, activity, Timeline::this_thread(), Clock::now());
     }
   });
+  module.def("switch_activity", [](const py::list& rows, bool ends, std::string_view next) {
+    const auto& timeline = current_timeline();
+    const auto now = Clock::now();
+    for (size_t i = 0; timeline && i < rows.size(); ++i) {
+      const auto row = rows[i].cast<std::string>();
+      if (ends) {
+        timeline->end(row, Timeline::this_thread(), now);
+      }
+      if (!next.empty()) {
+        timeline->begin(row, next, Timeline::this_thread(), now);
+      }
+    }
+  });
   module.def("end_activity", [](std::string_view row) {
     if (const auto& timeline = current_timeline()) {
       timeline->end(row, Timeline::this_thread(), Clock::now());

@@ -9,9 +9,9 @@
 namespace shoal {
 namespace {
 
-constexpr std::chrono::milliseconds kWriteInterval{10};
+constexpr std::chrono::milliseconds kWriteInterval{50};
 // When it is full, those who add more wait for the disk.
-constexpr size_t kRingEvents = 1U << 13U;
+constexpr size_t kRingEvents = 1U << 11U;
 // Stands for whichever thread runs the requests.
 constexpr uint64_t kExecutor = 0;
 // Each unnamed request has a row, so old ones must be forgotten.

@@ -9,33 +9,45 @@ from shoal.runtime import _core
 
 class PassTracer:
     def __init__(self, models: list[nn.Module]) -> None:
-        self._is_open: set[str] = set()
+        self._layers: list[_Layer] = []
         self._registrations: list[RemovableHandle] = []
         for model in models:
+            by_layer: dict[str, dict[str, Tensor]] = {}
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad:
-                    self._trace(model.get_submodule(name.rpartition(".")[0]), parameter, name)
+                    by_layer.setdefault(name.rpartition(".")[0], {})[name] = parameter
+            for path, parameters in by_layer.items():
+                module, layer = model.get_submodule(path), _Layer(list(parameters))
+                self._layers.append(layer)
+                self._registrations += [
+                    module.register_forward_pre_hook(layer.before_forward),
+                    module.register_forward_hook(layer.after_forward),
+                    next(iter(parameters.values())).register_hook(layer.close),
+                ]
 
     def remove(self) -> None:
         while self._registrations:
             self._registrations.pop().remove()
-        for name in list(self._is_open):
-            self._switch(name, None)
+        for layer in self._layers:
+            layer.close()
 
-    def _trace(self, layer: nn.Module, parameter: Tensor, name: str) -> None:
-        def after_forward(*_: object) -> None:
-            self._switch(name, "GRADIENT COMPT." if torch.is_grad_enabled() else None)
 
-        self._registrations += [
-            layer.register_forward_pre_hook(lambda *_: self._switch(name, "FORWARD")),
-            layer.register_forward_hook(after_forward),
-            parameter.register_hook(lambda _: self._switch(name, None)),
-        ]
+class _Layer:
+    """Its parameters share their hooks, each of which costs a step some microseconds."""
 
-    def _switch(self, name: str, activity: str | None) -> None:
-        if name in self._is_open:
-            self._is_open.remove(name)
-            _core.end_activity(name)
-        if activity:
-            self._is_open.add(name)
-            _core.begin_activity(name, activity)
+    def __init__(self, rows: list[str]) -> None:
+        self._rows = rows
+        self._is_open = False
+
+    def before_forward(self, *_: object) -> None:
+        self._switch("FORWARD")
+
+    def after_forward(self, *_: object) -> None:
+        self._switch("GRADIENT COMPT." if torch.is_grad_enabled() else "")
+
+    def close(self, *_: object) -> None:
+        self._switch("")
+
+    def _switch(self, activity: str) -> None:
+        _core.switch_activity(self._rows, self._is_open, activity)
+        self._is_open = bool(activity)
