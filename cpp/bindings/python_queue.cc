@@ -307,7 +307,7 @@ void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
     const Spell spell(segment().rank(local_rank_));
     carrier.submit_and_wait(operation->request, std::move(*operation->order),
                             spell.next_signal_check());
-  } else {
+  } else if (!queue_.try_express(operation->request)) {
     const Spell spell(segment().rank(local_rank_));
     queue_.submit_and_wait(operation->request, spell.next_signal_check());
   }

@@ -41,6 +41,7 @@ Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank, int doorbel
       patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
       doorbell_(doorbell),
       requests_(segment_, local_rank),
+      express_(segment_, local_rank),
       executor_(segment_, local_rank, requests_, outbox_) {
   if (local_rank < 0 || local_rank >= segment_.ranks()) {
     throw std::invalid_argument("the node has no local rank " + std::to_string(local_rank));
@@ -70,6 +71,14 @@ bool Queue::submit_and_wait(Request& request, Clock::time_point deadline) {
   const Caller caller(*this);
   enqueue(request, true);
   return drive(request, deadline);
+}
+
+bool Queue::try_express(Request& request) {
+  if (!express_.takes(request)) {
+    return false;
+  }
+  validate(request.signature, segment_.geometry().job_ranks);
+  return requests_.bypass(request, [&] { return express_.run(request); });
 }
 
 bool Queue::withdraw(Request& request) {

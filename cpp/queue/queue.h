@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "queue/executor.h"
+#include "queue/express.h"
 #include "queue/matching.h"
 #include "queue/outbox.h"
 #include "queue/request.h"
@@ -42,6 +43,10 @@ class Queue {
 
   // `submit` and then `wait`, without waking the progress thread in between.
   bool submit_and_wait(Request& request, Clock::time_point deadline);
+
+  // Tries the express lane, which waits for microseconds at most. True if the request has finished,
+  // and otherwise it has not been submitted.
+  bool try_express(Request& request);
 
   // Takes back a request that not every rank has submitted yet. False if it is too late.
   bool withdraw(Request& request);
@@ -82,6 +87,7 @@ class Queue {
   const int doorbell_;
   RequestTable requests_;
   Outbox outbox_;
+  Express express_;
 
   std::mutex token_;
   Executor executor_;

@@ -7,19 +7,16 @@
 #include "base/errors.h"
 
 namespace shoal {
-namespace {
 
 // Unnamed requests leave the kind out, so that ranks whose nth calls differ get an error, not a
 // hang. Barriers count apart, since they may be called on either side of an asynchronous request.
-Digest key_of(const Request& request) {
+Digest RequestTable::key_of(const Request& request) {
   const Kind kind = request.signature.kind;
   if (request.name) {
     return Digest{}.add(static_cast<uint64_t>(kind) + 2).add(*request.name);
   }
   return Digest{}.add(kind == Kind::kBarrier ? 1U : 0U).add(request.number);
 }
-
-}  // namespace
 
 RequestTable::RequestTable(const Segment& segment, int local_rank)
     : segment_(segment), local_rank_(local_rank), stash_(segment.geometry().stash_bytes) {}

@@ -24,6 +24,20 @@ class RequestTable {
   // std::invalid_argument if its name is in flight, or QueueFull.
   Part admit(Request& request);
 
+  // Gives the request the key that `admit` would, and lets `finish_at_once` try to finish it
+  // without a slot. False if it has not, and then the table is as it was.
+  template <typename Finish>
+  bool bypass(Request& request, Finish finish_at_once) {
+    const std::scoped_lock lock(mutex_);
+    request.number = request.name ? 0 : counter_for(request) + 1;
+    request.key = key_of(request);
+    if ((request.name && names_.contains(request.key)) || !finish_at_once()) {
+      return false;
+    }
+    counter_for(request) += request.name ? 0 : 1;
+    return true;
+  }
+
   // Undoes `admit` for a request that no peer will read.
   void forget(Request& request);
 
@@ -51,6 +65,7 @@ class RequestTable {
   // Looking at the peers' cursors costs cache misses, so slots are taken back in batches.
   static constexpr size_t kReclaimBatch = 16;
 
+  static Digest key_of(const Request& request);
   uint64_t& counter_for(const Request& request);
   uint32_t take_slot();
   void reclaim();

@@ -145,6 +145,16 @@ struct Desk {
   }
 };
 
+// A rank's request in the express lane. The smallest lie wholly in one cache line.
+struct alignas(kFalseSharingRange) ExpressCell {
+  static constexpr size_t kBytes = 4 * kKiB;
+
+  uint64_t fingerprint = 0;
+  uint64_t rows = 0;
+  uint64_t bytes = 0;
+  alignas(kCacheLine / 2) std::array<std::byte, kBytes> data;
+};
+
 struct RankState {
   int32_t global_rank = 0;
   // Meetings that this rank has reached, over all streamed plans.
@@ -159,6 +169,7 @@ struct RankState {
   alignas(kFalseSharingRange) std::atomic<uint64_t> steps{0};
   std::atomic<uint64_t> waited_ns{0};
   alignas(kFalseSharingRange) std::array<WaitNotice, WaitNotice::kTopics> waits;
+  std::array<ExpressCell, 2> express;
 };
 
 enum class AbortCause : uint8_t {
@@ -204,7 +215,7 @@ struct Header {
   uint32_t matches_touched = 0;
   uint64_t matches_opened = 0;
   uint32_t free_matches = kNone;
-  uint32_t unmatched = 0;
+  std::atomic<uint32_t> unmatched{0};  // The express lane reads it without the lock.
   uint32_t first_matched = kNone;
   uint32_t last_matched = kNone;
 
@@ -213,6 +224,8 @@ struct Header {
   alignas(kFalseSharingRange) std::atomic<uint64_t> runnable{0};
   std::atomic<uint64_t> urgent{0};
   std::atomic<uint64_t> log_length{0};
+
+  alignas(kFalseSharingRange) std::atomic<uint64_t> express_arrivals{0};
 };
 
 static_assert(std::atomic<Abort>::is_always_lock_free);

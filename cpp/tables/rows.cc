@@ -1,6 +1,7 @@
 #include "tables/rows.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -33,79 +34,101 @@ Rows::Rows(int descriptor, uint64_t offset, size_t row_bytes)
       index_(descriptor, offset + kPage, kPage),
       records_(descriptor, offset + kRecordsStart, kPage) {}
 
-int64_t Rows::id_at(size_t number) const {
-  int64_t id = 0;
-  std::memcpy(&id, record(number), sizeof id);
-  return id;
-}
-
 template <typename Accept>
-size_t Rows::search(int64_t id, Accept is_it) const {
-  const uint64_t hash = scatter(id);
+uint32_t Rows::search(uint64_t hash, Accept is_it) const {
   const uint32_t low = mask();
-  for (uint32_t at = hash & low; size() > 0 && slots()[at] != 0; at = (at + 1) & low) {
-    const uint32_t slot = slots()[at];
-    if (((slot ^ tag_of(hash)) & ~low) == 0 && is_it((slot & low) - 1)) {
-      return (slot & low) - 1;
+  const uint32_t* index = slots();
+  for (uint32_t at = hash & low; index[at] != 0; at = (at + 1) & low) {
+    if (((index[at] ^ tag_of(hash)) & ~low) == 0 && is_it((index[at] & low) - 1)) {
+      return (index[at] & low) - 1;
     }
   }
-  return size();
+  return kAbsent;
 }
 
-std::byte* Rows::find(int64_t id) const {
-  const size_t number = search(id, [&](size_t each) { return id_at(each) == id; });
-  return number < size() ? row_at(number) : nullptr;
+uint32_t Rows::find(int64_t id) const {
+  return size() == 0 ? kAbsent
+                     : search(scatter(id), [&](size_t each) { return id_at(each) == id; });
 }
 
-std::byte* Rows::append(int64_t id) {
+// Each pass starts the loads that the next one needs.
+Rows::Numbers Rows::find(std::span<const int64_t> ids) const {
+  Numbers numbers;
+  numbers.fill(kAbsent);
+  if (size() == 0) {
+    return numbers;
+  }
+  for (const int64_t id : ids) {
+    __builtin_prefetch(slots() + (scatter(id) & mask()));
+  }
+  for (size_t at = 0; at < ids.size(); ++at) {
+    numbers[at] = search(scatter(ids[at]), [](size_t) { return true; });
+    if (numbers[at] != kAbsent) {
+      const size_t bytes = std::min(stride_, 4 * kCacheLine);
+      for (size_t line = 0; line < bytes; line += kCacheLine) {
+        __builtin_prefetch(record(numbers[at]) + line);
+      }
+    }
+  }
+  for (size_t at = 0; at < ids.size(); ++at) {
+    if (numbers[at] != kAbsent && id_at(numbers[at]) != ids[at]) {
+      numbers[at] = find(ids[at]);
+    }
+  }
+  return numbers;
+}
+
+uint32_t Rows::append(int64_t id) {
   const size_t number = size();
-  if (number + 1 >= kMaxRows || (number + 1) * stride_ > (kPlotBytes - kRecordsStart) / 2) {
+  const size_t end = (number + 1) * stride_;
+  if (number + 1 >= kMaxRows || end > (kPlotBytes - kRecordsStart) / 2) {
     throw std::length_error("a node holds at most 2^31 rows and 1 TiB of one table");
   }
-  const bool is_crowded = 2 * (number + 1) > header().slots;
-  if (is_crowded) {
-    header().slots = std::max<uint64_t>(kFewestSlots, 2 * header().slots);
+  if (2 * (number + 1) > header().slots) {
+    double_index();
   }
-  map(number + 1);
-  if (const size_t end = (number + 1) * stride_; end % kGrowth < stride_ && end >= kGrowth) {
+  cover(records_, end);
+  // A small table takes no more than it needs.
+  if (end > header().warm_bytes && end > kGrowth) {
     const size_t start = end - (end % kGrowth);
     cover(records_, start + kGrowth);
     records_.populate(start, kGrowth);
+    header().warm_bytes = start + kGrowth;
   }
   std::memcpy(record(number), &id, sizeof id);
-  if (is_crowded) {
-    std::fill_n(slots(), header().slots, 0);
-  }
-  for (size_t each = is_crowded ? 0 : number; each <= number; ++each) {
-    if (each + kLead < number) {
-      prefetch_slot(id_at(each + kLead));
-    }
-    enter(each);
-  }
+  enter(number);
   ++header().count;
-  return row_at(number);
+  return static_cast<uint32_t>(number);
 }
 
-void Rows::truncate(size_t count) {
-  records_.discard(round_up(count * stride_, kPage));
-  header().count = count;
-  if (count == 0) {
-    index_.discard();
-    header().slots = 0;
+void Rows::give_back_from(size_t number) {
+  const size_t start = round_up(number * stride_, kPage);
+  if (start < std::max<size_t>(header().warm_bytes, size() * stride_)) {
+    cover(records_, header().warm_bytes);
+    records_.discard(start);
+    header().warm_bytes = start;
   }
+  header().count = std::min(number, size());
 }
 
-void Rows::prefetch_slot(int64_t id) const {
-  if (size() > 0) {
-    __builtin_prefetch(slots() + (scatter(id) & mask()));
-  }
+void Rows::clear(size_t spare_rows) {
+  give_back_from(spare_rows);
+  header().count = 0;
+  header().slots = std::min<uint64_t>(header().slots, std::bit_floor(2 * spare_rows));
+  index_.discard(round_up(header().slots * sizeof(uint32_t), kPage));
+  std::fill_n(slots(), header().slots, 0);
 }
 
-void Rows::prefetch_row(int64_t id) const {
-  if (const size_t number = search(id, [](size_t) { return true; }); number < size()) {
-    for (size_t at = 0; at < std::min(stride_, 4 * kCacheLine); at += kCacheLine) {
-      __builtin_prefetch(record(number) + at);
+void Rows::double_index() {
+  header().slots = std::max<uint64_t>(kFewestSlots, 2 * header().slots);
+  map(size());
+  index_.populate(0, header().slots * sizeof(uint32_t));
+  std::fill_n(slots(), header().slots, 0);
+  for (size_t number = 0; number < size(); ++number) {
+    if (number + kLookedUpAtOnce < size()) {
+      __builtin_prefetch(slots() + (scatter(id_at(number + kLookedUpAtOnce)) & mask()));
     }
+    enter(number);
   }
 }
 

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <limits>
+#include <span>
 
 #include "base/bell.h"
 #include "base/mapping.h"
@@ -16,8 +20,9 @@ constexpr uint64_t scatter(uint64_t word) {
   return word ^ (word >> 31U);
 }
 
-// Ids between a prefetch and its use.
-constexpr size_t kLead = 8;
+// Ids are looked up so many at a time, which lets their cache misses overlap. The rows of many more
+// would leave the first-level cache before they are used.
+constexpr size_t kLookedUpAtOnce = 64;
 
 // Rows by id, in a plot of a sparse file that several processes map. All zeros is empty. The rows
 // lie one after another, each behind its id, so an entry costs 16 to 24 bytes beside its values.
@@ -30,29 +35,37 @@ class Rows {
     Bell unlocked;
     uint64_t count;
     uint64_t slots;
+    // Up to here the records have their pages.
+    uint64_t warm_bytes;
   };
 
   static constexpr uint64_t kPlotBytes = uint64_t{1} << 41U;
+  static constexpr uint32_t kAbsent = std::numeric_limits<uint32_t>::max();
+  using Numbers = std::array<uint32_t, kLookedUpAtOnce>;
 
   Rows(int descriptor, uint64_t offset, size_t row_bytes);
 
   [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.data()); }
   [[nodiscard]] size_t size() const { return header().count; }
-  [[nodiscard]] int64_t id_at(size_t number) const;
+  [[nodiscard]] int64_t id_at(size_t number) const {
+    int64_t id = 0;
+    std::memcpy(&id, record(number), sizeof id);
+    return id;
+  }
   [[nodiscard]] std::byte* row_at(size_t number) const { return record(number) + sizeof(int64_t); }
 
   // Maps what other processes have added.
   void catch_up() { map(size()); }
-  // Null if there is none. Rows stay where they are until the next `append`.
-  [[nodiscard]] std::byte* find(int64_t id) const;
+  // The row's number, or kAbsent. Its address lasts only until the next `append`.
+  [[nodiscard]] uint32_t find(int64_t id) const;
+  // The same for up to `kLookedUpAtOnce` ids, whose rows it also brings into the cache.
+  [[nodiscard]] Numbers find(std::span<const int64_t> ids) const;
   // For an id that is not here.
-  std::byte* append(int64_t id);
-  // Gives back the memory of the rows from this one on. Only `truncate(0)` leaves `find` usable.
-  void truncate(size_t count);
-
-  // Call these in turn, some ids ahead of `find`.
-  void prefetch_slot(int64_t id) const;
-  void prefetch_row(int64_t id) const;
+  uint32_t append(int64_t id);
+  // Gives back the memory of the rows from this one on. `clear` must follow before any `find`.
+  void give_back_from(size_t number);
+  // Keeps the memory for up to so many rows, since new pages cost more than the rows' arithmetic.
+  void clear(size_t spare_rows);
 
  private:
   [[nodiscard]] std::byte* record(size_t number) const {
@@ -62,11 +75,12 @@ class Rows {
   // search the cache misses for other rows.
   [[nodiscard]] uint32_t* slots() const { return reinterpret_cast<uint32_t*>(index_.data()); }
   [[nodiscard]] uint32_t mask() const { return static_cast<uint32_t>(header().slots - 1); }
-  // The number of the first row that `is_it` accepts among those with this id's bits, or the size.
+  // The number of the first row that `is_it` accepts among those with this hash's bits, or kAbsent.
   template <typename Accept>
-  size_t search(int64_t id, Accept is_it) const;
+  uint32_t search(uint64_t hash, Accept is_it) const;
   void map(size_t count);
   void enter(size_t number) const;
+  void double_index();
 
   size_t stride_;
   Mapping header_;

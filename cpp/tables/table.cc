@@ -13,6 +13,8 @@ namespace {
 
 // Fresh rows are freed in such steps as they are kept, so that the two never add up to much more.
 constexpr size_t kFreedAtOnce = 16 * kMiB;
+// After a commit, the fresh rows keep their memory up to this fraction of the kept ones'.
+constexpr size_t kSpareShare = 8;
 constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
 
 // Both precisions get the same values, up to rounding.
@@ -22,6 +24,19 @@ void fill(std::span<T> row, uint64_t stream, double spread) {
     const auto bits = static_cast<int32_t>(scatter(stream += kGoldenRatio) >> 32U);
     value = static_cast<T>(bits * 0x1p-31 * spread);
   }
+}
+
+template <typename Visit>
+void for_each_run(Table::Ids ids, Visit visit) {
+  for (size_t start = 0; start < ids.size(); start += kLookedUpAtOnce) {
+    visit(ids.subspan(start, std::min(kLookedUpAtOnce, ids.size() - start)));
+  }
+}
+
+// An id that was absent at the look-up may have come earlier in the same run.
+std::byte* found_or_new(Rows& rows, int64_t id, uint32_t number) {
+  number = number == Rows::kAbsent ? rows.find(id) : number;
+  return rows.row_at(number == Rows::kAbsent ? rows.append(id) : number);
 }
 
 }  // namespace
@@ -56,22 +71,27 @@ void Table::unlock() const {
 }
 
 void Table::read(Ids ids, std::byte* rows) const {
-  for (size_t at = 0; at < ids.size(); ++at, rows += form_.row_bytes()) {
-    look_ahead(ids, at);
-    if (const std::byte* row = find(ids[at])) {
-      std::memcpy(rows, row, form_.row_bytes());
-    } else {
-      seed(ids[at], rows);
+  for_each_run(ids, [&](Ids run) {
+    const Places places = locate(run);
+    for (size_t at = 0; at < run.size(); ++at, rows += form_.row_bytes()) {
+      if (places.fresh[at] != Rows::kAbsent) {
+        std::memcpy(rows, fresh_.row_at(places.fresh[at]), form_.row_bytes());
+      } else if (places.kept[at] != Rows::kAbsent) {
+        std::memcpy(rows, kept_.row_at(places.kept[at]), form_.row_bytes());
+      } else {
+        seed(run[at], rows);
+      }
     }
-  }
+  });
 }
 
 void Table::write(Ids ids, const std::byte* rows) {
-  for (size_t at = 0; at < ids.size(); ++at, rows += form_.row_bytes()) {
-    look_ahead(ids, at);
-    std::byte* row = fresh_.find(ids[at]);
-    std::memcpy(row == nullptr ? fresh_.append(ids[at]) : row, rows, form_.row_bytes());
-  }
+  for_each_run(ids, [&](Ids run) {
+    const Rows::Numbers numbers = fresh_.find(run);
+    for (size_t at = 0; at < run.size(); ++at, rows += form_.row_bytes()) {
+      std::memcpy(found_or_new(fresh_, run[at], numbers[at]), rows, form_.row_bytes());
+    }
+  });
 }
 
 void Table::update(Ids ids, const std::byte* rows, const Rule& rule, Table* state) {
@@ -89,17 +109,19 @@ void Table::update(Ids ids, const std::byte* rows, const Rule& rule, Table* stat
 template <typename T>
 void Table::update_as(Ids ids, const std::byte* rows, const Rule& rule, Table* state) {
   const Updater<T> updater(rule);
-  for (size_t at = 0; at < ids.size(); ++at, rows += form_.row_bytes()) {
-    bool is_new = false;
-    look_ahead(ids, at);
-    T* weights = reinterpret_cast<T*>(writable(ids[at], is_new));
-    T* slots = nullptr;
-    if (state != nullptr) {
-      state->look_ahead(ids, at);
-      slots = reinterpret_cast<T*>(state->writable(ids[at], is_new));
+  for_each_run(ids, [&](Ids run) {
+    const Places places = locate(run);
+    const Places of_state = state == nullptr ? Places{} : state->locate(run);
+    for (size_t at = 0; at < run.size(); ++at, rows += form_.row_bytes()) {
+      bool is_new = false;
+      T* weights = reinterpret_cast<T*>(writable(run, places, at, is_new));
+      T* slots = nullptr;
+      if (state != nullptr) {
+        slots = reinterpret_cast<T*>(state->writable(run, of_state, at, is_new));
+      }
+      updater.apply({weights, form_.width}, reinterpret_cast<const T*>(rows), slots, is_new);
     }
-    updater.apply({weights, form_.width}, reinterpret_cast<const T*>(rows), slots, is_new);
-  }
+  });
 }
 
 std::vector<int64_t> Table::ids(size_t start, size_t count) const {
@@ -122,35 +144,48 @@ std::string Table::copy_kept(size_t start, size_t count, bool values) {
 
 void Table::keep_fresh_rows() {
   const size_t step = ceil_div(kFreedAtOnce, form_.row_bytes());
-  while (fresh_.size() > 0) {
-    const size_t first = fresh_.size() - std::min(step, fresh_.size());
-    for (size_t number = first; number < fresh_.size(); ++number) {
-      if (number + (2 * kLead) < fresh_.size()) {
-        kept_.prefetch_slot(fresh_.id_at(number + (2 * kLead)));
-        kept_.prefetch_row(fresh_.id_at(number + kLead));
+  std::vector<int64_t> ids;
+  for (size_t end = fresh_.size(); end > 0; end -= ids.size()) {
+    ids.resize(std::min(step, end));
+    size_t number = end - ids.size();
+    std::ranges::generate(ids, [&, next = number]() mutable { return fresh_.id_at(next++); });
+    for_each_run(ids, [&](Ids run) {
+      const Rows::Numbers numbers = kept_.find(run);
+      for (size_t at = 0; at < run.size(); ++at) {
+        std::memcpy(found_or_new(kept_, run[at], numbers[at]), fresh_.row_at(number++),
+                    form_.row_bytes());
       }
-      const int64_t id = fresh_.id_at(number);
-      std::byte* row = kept_.find(id);
-      std::memcpy(row == nullptr ? kept_.append(id) : row, fresh_.row_at(number),
-                  form_.row_bytes());
-    }
-    fresh_.truncate(first);
+    });
+    fresh_.give_back_from(std::max(end - ids.size(), kept_.size() / kSpareShare));
   }
+  fresh_.clear(kept_.size() / kSpareShare);
 }
 
-const std::byte* Table::find(int64_t id) const {
-  const std::byte* row = fresh_.find(id);
-  return row == nullptr ? kept_.find(id) : row;
+Table::Places Table::locate(Ids ids) const {
+  Places places{.fresh = fresh_.find(ids), .kept = {}};
+  std::array<int64_t, kLookedUpAtOnce> others{};
+  size_t count = 0;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    others[count] = ids[at];
+    count += places.fresh[at] == Rows::kAbsent ? 1 : 0;
+  }
+  const Rows::Numbers kept = kept_.find(std::span(others).first(count));
+  for (size_t at = 0, next = 0; at < ids.size(); ++at) {
+    places.kept[at] = kept[next];
+    next += places.fresh[at] == Rows::kAbsent ? 1 : 0;
+  }
+  return places;
 }
 
-std::byte* Table::writable(int64_t id, bool& is_new) {
-  std::byte* row = fresh_.find(id);
-  const std::byte* kept = row == nullptr ? kept_.find(id) : nullptr;
-  is_new = row == nullptr && kept == nullptr;
+std::byte* Table::writable(Ids ids, const Places& places, size_t at, bool& is_new) {
+  const size_t before = fresh_.size();
+  std::byte* row = found_or_new(fresh_, ids[at], places.fresh[at]);
+  const bool is_first_write = fresh_.size() > before;
+  is_new = is_first_write && places.kept[at] == Rows::kAbsent;
   if (is_new) {
-    seed(id, row = fresh_.append(id));
-  } else if (kept != nullptr) {
-    std::memcpy(row = fresh_.append(id), kept, form_.row_bytes());
+    seed(ids[at], row);
+  } else if (is_first_write) {
+    std::memcpy(row, kept_.row_at(places.kept[at]), form_.row_bytes());
   }
   return row;
 }
@@ -163,17 +198,6 @@ void Table::seed(int64_t id, std::byte* row) const {
     fill<double>({reinterpret_cast<double*>(row), form_.width}, stream, form_.spread);
   } else {
     fill<float>({reinterpret_cast<float*>(row), form_.width}, stream, form_.spread);
-  }
-}
-
-void Table::look_ahead(Ids ids, size_t at) const {
-  for (const Rows* rows : {&fresh_, &kept_}) {
-    if (at + (2 * kLead) < ids.size()) {
-      rows->prefetch_slot(ids[at + (2 * kLead)]);
-    }
-    if (at + kLead < ids.size()) {
-      rows->prefetch_row(ids[at + kLead]);
-    }
   }
 }
 

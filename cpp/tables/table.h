@@ -49,17 +49,24 @@ class Table {
   [[nodiscard]] std::string copy_kept(size_t start, size_t count, bool values);
   [[nodiscard]] size_t kept_count() const { return kept_.size(); }
   [[nodiscard]] size_t fresh_count() const { return fresh_.size(); }
-  [[nodiscard]] bool holds(int64_t id) const { return find(id) != nullptr; }
+  [[nodiscard]] bool holds(int64_t id) const {
+    return fresh_.find(id) != Rows::kAbsent || kept_.find(id) != Rows::kAbsent;
+  }
   [[nodiscard]] const Form& form() const { return form_; }
 
   void keep_fresh_rows();
-  void drop_fresh_rows() { fresh_.truncate(0); }
+  void drop_fresh_rows() { fresh_.clear(0); }
 
  private:
-  [[nodiscard]] const std::byte* find(int64_t id) const;
-  std::byte* writable(int64_t id, bool& is_new);
+  // Where some ids' rows are. Only those that are not fresh are looked for among the kept.
+  struct Places {
+    Rows::Numbers fresh;
+    Rows::Numbers kept;
+  };
+
+  [[nodiscard]] Places locate(Ids ids) const;
+  std::byte* writable(Ids ids, const Places& places, size_t at, bool& is_new);
   void seed(int64_t id, std::byte* row) const;
-  void look_ahead(Ids ids, size_t at) const;
   template <typename T>
   void update_as(Ids ids, const std::byte* rows, const Rule& rule, Table* state);
 
