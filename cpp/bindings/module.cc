@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "bindings/parts.h"
 #include "bindings/python_queue.h"
+#include "bindings/tensor_view.h"
 #include "kernels/kernels.h"
 #include "queue/stalls.h"
 #include "segment/segment.h"
@@ -215,6 +216,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_tables(module);
   shoal::bind_timeline(module);
   shoal::bind_windows(module);
+  module.def("is_plain_and_real", shoal::is_plain_and_real);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

@@ -140,8 +140,8 @@ void bind_tables(py::module_& module) {
       .def_property_readonly("kept_count", &Table::kept_count)
       .def_property_readonly("fresh_count", &Table::fresh_count)
       .def("keep_fresh_rows",
-           [](Table& table, double seconds) {
-             locked(table, seconds, [&] { table.keep_fresh_rows(); });
+           [](Table& table, double spare_share, double seconds) {
+             locked(table, seconds, [&] { table.keep_fresh_rows(spare_share); });
            })
       .def("drop_fresh_rows",
            [](Table& table) { locked(table, 0, [&] { table.drop_fresh_rows(); }); });

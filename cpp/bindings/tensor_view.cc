@@ -1,5 +1,6 @@
 #include "bindings/tensor_view.h"
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -13,7 +14,7 @@ namespace {
 
 using dlpack::Code;
 
-DType dtype_of(Code code, size_t bits) {
+std::optional<DType> find_dtype(Code code, size_t bits) {
   struct Known {
     Code code;
     DType dtype;
@@ -40,26 +41,45 @@ DType dtype_of(Code code, size_t bits) {
       return known.dtype;
     }
   }
+  return std::nullopt;
+}
+
+DType dtype_of(Code code, size_t bits) {
+  if (const auto dtype = find_dtype(code, bits)) {
+    return *dtype;
+  }
   throw std::invalid_argument("the core has no such dtype");
 }
 
-TensorView from_dlpack(const dlpack::Tensor& tensor, py::object owner) {
-  if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedCpu) {
-    throw std::invalid_argument("the tensor is not in host memory");
-  }
-  const DType dtype = dtype_of(tensor.code, tensor.lanes == 1 ? tensor.bits : 0);
+size_t bits_of(const dlpack::Tensor& tensor) { return tensor.lanes == 1 ? tensor.bits : 0; }
+
+bool is_on_host(const dlpack::Tensor& tensor) {
+  return tensor.device_type == dlpack::kCpu || tensor.device_type == dlpack::kPinnedCpu;
+}
+
+// Nothing unless they lie one after another.
+std::optional<size_t> count_elements(const dlpack::Tensor& tensor) {
   int64_t elements = 1;
-  bool contiguous = true;
+  bool contiguous = tensor.data != nullptr;
   for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
     contiguous &=
         tensor.strides == nullptr || tensor.shape[axis] == 1 || tensor.strides[axis] == elements;
     elements *= tensor.shape[axis];
   }
-  if (elements > 0 && (!contiguous || tensor.data == nullptr)) {
+  return elements == 0 || contiguous ? std::optional<size_t>(elements) : std::nullopt;
+}
+
+TensorView from_dlpack(const dlpack::Tensor& tensor, py::object owner) {
+  if (!is_on_host(tensor)) {
+    throw std::invalid_argument("the tensor is not in host memory");
+  }
+  const DType dtype = dtype_of(tensor.code, bits_of(tensor));
+  const auto elements = count_elements(tensor);
+  if (!elements) {
     throw std::invalid_argument("the tensor has no contiguous memory");
   }
   return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-          .bytes = static_cast<size_t>(elements) * info(dtype).size,
+          .bytes = *elements * info(dtype).size,
           .dtype = dtype,
           .shape = {tensor.shape, static_cast<size_t>(tensor.ndim)},
           .owner = std::move(owner)};
@@ -128,16 +148,29 @@ const dlpack::ExchangeApi* exchange_api(py::handle type) {
 
 }  // namespace
 
+bool is_plain_and_real(py::handle tensor) {
+  const auto* api = exchange_api(py::type::handle_of(tensor));
+  dlpack::Tensor description{};
+  if (api == nullptr || api->borrow(tensor.ptr(), &description) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  return is_on_host(description) && description.code != Code::kComplex &&
+         find_dtype(description.code, bits_of(description)) &&
+         count_elements(description).value_or(0) > 0;
+}
+
 TensorView view_tensor(py::handle tensor, bool writable) {
+  // Buffers first, so that they do not displace the tensors' type from `exchange_api`.
+  if (PyObject_CheckBuffer(tensor.ptr()) != 0) {
+    return from_buffer(tensor, writable);
+  }
   if (const auto* api = exchange_api(py::type::handle_of(tensor))) {
     dlpack::Tensor description{};
     if (api->borrow(tensor.ptr(), &description) != 0) {
       throw py::error_already_set();
     }
     return from_dlpack(description, py::reinterpret_borrow<py::object>(tensor));
-  }
-  if (PyObject_CheckBuffer(tensor.ptr()) != 0) {
-    return from_buffer(tensor, writable);
   }
   // The capsule is left unconsumed, so it frees the export when it goes.
   py::object capsule = tensor.attr("__dlpack__")();

@@ -25,4 +25,7 @@ struct TensorView {
 // tensors first.
 TensorView view_tensor(pybind11::handle tensor, bool writable);
 
+// A quick test that most tensors pass. If true, `view_tensor` takes it, and it is not complex.
+bool is_plain_and_real(pybind11::handle tensor);
+
 }  // namespace shoal

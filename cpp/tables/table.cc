@@ -13,8 +13,6 @@ namespace {
 
 // Fresh rows are freed in such steps as they are kept, so that the two never add up to much more.
 constexpr size_t kFreedAtOnce = 16 * kMiB;
-// After a commit, the fresh rows keep their memory up to this fraction of the kept ones'.
-constexpr size_t kSpareShare = 8;
 constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
 
 // Both precisions get the same values, up to rounding.
@@ -142,7 +140,10 @@ std::string Table::copy_kept(size_t start, size_t count, bool values) {
   return data;
 }
 
-void Table::keep_fresh_rows() {
+void Table::keep_fresh_rows(double spare_share) {
+  const auto spare_rows = [&] {
+    return static_cast<size_t>(spare_share * static_cast<double>(kept_.size()));
+  };
   const size_t step = ceil_div(kFreedAtOnce, form_.row_bytes());
   std::vector<int64_t> ids;
   for (size_t end = fresh_.size(); end > 0; end -= ids.size()) {
@@ -156,9 +157,9 @@ void Table::keep_fresh_rows() {
                     form_.row_bytes());
       }
     });
-    fresh_.give_back_from(std::max(end - ids.size(), kept_.size() / kSpareShare));
+    fresh_.give_back_from(std::max(end - ids.size(), spare_rows()));
   }
-  fresh_.clear(kept_.size() / kSpareShare);
+  fresh_.clear(spare_rows());
 }
 
 Table::Places Table::locate(Ids ids) const {

@@ -54,7 +54,8 @@ class Table {
   }
   [[nodiscard]] const Form& form() const { return form_; }
 
-  void keep_fresh_rows();
+  // The next fresh rows inherit the memory, up to this share of the kept ones'.
+  void keep_fresh_rows(double spare_share);
   void drop_fresh_rows() { fresh_.clear(0); }
 
  private:

@@ -53,13 +53,36 @@ TEST_CASE("two views of a table follow a map through commits and rollbacks") {
       reader.drop_fresh_rows();
       live = kept;
     } else {
-      reader.keep_fresh_rows();
+      reader.keep_fresh_rows(round % 2 == 0 ? 0.25 : 0);
       kept = live;
     }
     CHECK(reader.ids(0, live.size() + 1).size() == live.size());
     reader.unlock();
     for (const auto& [id, value] : live) {
       REQUIRE(value_of(writer, id) == value);
+    }
+  }
+  close(memory.descriptor);
+}
+
+TEST_CASE("a batch may be of any length, and name a row twice") {
+  const Memory memory;
+  Table table = memory.table();
+  std::map<int64_t, double> expected;
+  uint64_t draws = 0;
+  for (const size_t length : {0, 1, 63, 64, 65, 700, 3, 5000, 128}) {
+    std::vector<int64_t> ids(length);
+    for (int64_t& id : ids) {
+      ++expected[id = static_cast<int64_t>(scatter(++draws) % 900)];
+    }
+    std::vector<double> rows(length, 1);
+    table.update(ids, reinterpret_cast<const std::byte*>(rows.data()), {}, nullptr);
+    table.read(ids, reinterpret_cast<std::byte*>(rows.data()));
+    for (size_t at = 0; at < length; ++at) {
+      REQUIRE(rows[at] == expected[ids[at]]);
+    }
+    if (length % 2 == 0) {
+      table.keep_fresh_rows(0.5);
     }
   }
   close(memory.descriptor);

@@ -209,7 +209,8 @@ class Collectives(Generic[T]):
     ) -> Any:
         if name is True or name is False:  # BlueFog's order.
             is_local, name, op = name, op, None
-        op = resolve_op(average, op, stacklevel=4)
+        if op is None or average is not None:
+            op = resolve_op(average, op, stacklevel=4)
         if process_set is not global_process_set or is_local or op == Adasum:
             ranks = (
                 session.machines().nodes[session.machine_rank()]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from shoal._common import handles, session
+from shoal._common.meeting import meet
 from shoal._common.objects import allgather_object
 from shoal._tables import servers
 from shoal.runtime.commits.messages import Commit, Newest
@@ -47,14 +48,26 @@ def copy_to_keepers(
     shards = {node: (tables.layout, number) for number, node in enumerate(tables.nodes)}
     own = shards[tables.own_node]
     if session.place_in_node()[0] == 0:
+        followers: dict[bool, list[int]] = {}
         for keeper in keepers[tables.own_node]:
             has_copy = (commit := held[keeper]) is not None and own in commit.shards
-            for spec in session.commits().list_tables().get(own, ()):
-                for ids, rows in tables.own_rows(own, spec, only_fresh=has_copy):
-                    request = Request(own, spec, "write", len(ids))
-                    handles.wait_for_all(tables.send(keeper, request, ids, rows, None))
+            followers.setdefault(has_copy, []).append(keeper)
+        for has_copy, nodes in followers.items():
+            _send_rows(own, nodes, only_fresh=has_copy)
     meet("the copies of the tables")
     return own, *(shards[node] for node, each in enumerate(keepers) if tables.own_node in each)
+
+
+def _send_rows(shard: ShardName, nodes: list[int], only_fresh: bool) -> None:
+    """Each piece travels while the next is read."""
+    tables = servers.current()
+    under_way: list[int] = []
+    for spec in session.commits().list_tables().get(shard, ()):
+        for ids, rows in tables.own_rows(shard, spec, only_fresh):
+            request = Request(shard, spec, "write", len(ids))
+            handles.wait_for_all(under_way)
+            under_way = [h for node in nodes for h in tables.send(node, request, ids, rows, None)]
+    handles.wait_for_all(under_way)
 
 
 def settle() -> None:
@@ -95,7 +108,3 @@ def publish() -> None:
     meet("the tables' first values")
     for user in list(users):
         user._refresh()
-
-
-def meet(name: str) -> None:
-    allgather_object(None, name)

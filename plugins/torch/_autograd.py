@@ -70,6 +70,10 @@ def allreduce(
         is_hierarchical_local, name = name, compression if isinstance(compression, str) else None
         compression = Compression.none
     how = (resolve_op(average, op), prescale_factor, postscale_factor, process_set)
+    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+        return collectives.allreduce(
+            tensor, None, name, *how, is_hierarchical_local=is_hierarchical_local
+        )
     where: dict[str, Any] = {"is_hierarchical_local": is_hierarchical_local}
     return _apply(
         [tensor],
@@ -105,6 +109,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the root's tensor. The root's gradient is the average of the upstream gradients."""
+    if not getattr(tensor, "requires_grad", False):
+        return collectives.broadcast(tensor, root_rank, name, process_set)
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
         mean = allreduce(gradients[0], process_set=process_set)

@@ -27,16 +27,19 @@ _EXPORTS_ANY_TENSOR = (
 
 class Tensors:
     def is_direct(self, tensor: Tensor) -> bool:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
         # Negation and conjugation can be pending as flags, which DLPack does not carry.
         return (
-            type(tensor) in _PLAIN_TYPES
-            and (tensor.dtype in _REAL or (tensor.dtype in _COMPLEX and not tensor.is_conj()))
-            and tensor.is_cpu
-            and tensor.layout is torch.strided
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and (_EXPORTS_ANY_TENSOR or not tensor.requires_grad)
-        )
+            _core.is_plain_and_real(tensor)
+            or (
+                (tensor.dtype in _REAL or (tensor.dtype in _COMPLEX and not tensor.is_conj()))
+                and tensor.is_cpu
+                and tensor.layout is torch.strided
+                and tensor.is_contiguous()
+                and (_EXPORTS_ANY_TENSOR or not tensor.requires_grad)
+            )
+        ) and not tensor.is_neg()
 
     def stage(self, tensor: Tensor, reducing: bool) -> Staged[Tensor]:
         _require_dense(tensor)

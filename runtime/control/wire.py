@@ -29,7 +29,7 @@ class ProtocolError(Exception):
 
 def encode(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return _HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)) + body + _END
+    return b"".join([_HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)), body, _END])
 
 
 class Decoder(Generic[M]):
@@ -43,7 +43,7 @@ class Decoder(Generic[M]):
         if len(frame) < _HEADER.size or _frame_length(frame) != len(frame):
             raise ProtocolError("the message is cut short or too long")
         try:
-            return self._decoder.decode(frame[_HEADER.size : -len(_END)])
+            return self._decoder.decode(memoryview(frame)[_HEADER.size : -len(_END)])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"the message is malformed: {error}") from None
 

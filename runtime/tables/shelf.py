@@ -14,6 +14,9 @@ from shoal.runtime.windows.commons import Commons
 
 # Nobody holds a table's lock at a commit, unless a script's own thread goes on reading.
 PATIENCE = 10.0
+# Between commits, this share of the node's own rows can change before it needs new pages, which cost
+# more than the rest of an update. That memory is never given back.
+_SPARE_SHARE = 0.25
 
 
 @dataclass
@@ -66,11 +69,12 @@ class Shelf:
     def settle(self, commit: Commit | None, rolls_back: bool) -> None:
         """A shard that is not at that commit yet has its changes, and no others, as fresh rows."""
         self.keep_only(commit.shards if commit else ())
-        for shard in list(self._shards.values()) if commit else ():
+        for place, shard in list(self._shards.items()) if commit else ():
             assert commit
             for name, stored in list(shard.tables.items()):
                 if shard.kept_at != commit.name:
-                    stored.table.keep_fresh_rows(PATIENCE)
+                    is_own = place == commit.shards[0]
+                    stored.table.keep_fresh_rows(_SPARE_SHARE * is_own, PATIENCE)
                 if rolls_back:
                     # A new plot has a free lock, and is out of an earlier generation's reach.
                     self._commons.free(stored.plots.fresh)

@@ -5,6 +5,7 @@ import zlib
 import msgspec
 
 from shoal._common import session
+from shoal._common.meeting import meet
 from shoal._common.objects import allgather_object
 from shoal._tables import keeping
 from shoal.runtime.commits.messages import (
@@ -22,7 +23,6 @@ from shoal.runtime.commits.messages import (
 from shoal.runtime.errors import StateError
 from shoal.torch.elastic._packing import Layout, Packed
 from shoal.torch.elastic._parts import PartReader, PartWriter
-from shoal.torch.elastic._votes import meet
 
 _SAMPLE_BYTES = 16 << 10
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shoal._common import session, timeline
+from shoal._common.meeting import meet
 from shoal._common.objects import allgather_object
 from shoal._common.uneven import after_join
 from shoal._gossip.resizing import Resizer
@@ -17,7 +18,7 @@ from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost,
 from shoal.torch._optimizers.hooks import forget_communication
 from shoal.torch.elastic import _restart, _termination
 from shoal.torch.elastic._base import ResizeAfterCommit, State
-from shoal.torch.elastic._votes import meet, meet_in_time
+from shoal.torch.elastic._votes import meet_in_time
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal._common import session
+from shoal._common.meeting import meet
 from shoal._common.ops import Max
 from shoal.torch.elastic import _termination
 
@@ -130,12 +131,7 @@ def must_regroup() -> bool:
 
 def are_all_present() -> bool:
     """False while some rank is in `join()`."""
-    return bool(Verdict(*meet("elastic roll call")).absence < 0)
-
-
-def meet(name: str, blocking: bool = True) -> Any:
-    """A barrier whose name a stall warning shows."""
-    return _submit(_NOTHING, name, blocking)
+    return int(meet("elastic roll call")) == session.size()
 
 
 def meet_in_time(name: str) -> bool:

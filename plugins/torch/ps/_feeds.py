@@ -95,17 +95,12 @@ class Changes(_Copied):
         self._are_summed = are_summed
         # The values when changes were last taken, moved by what has been received since.
         self._base: Array | None = None
+        self._known_shares: Array | None = None
 
     def take(self, workers: int) -> Rows:
         base, self._base = self._base, self.blocks.pack(self.blocks.tensors)
         change = np.zeros_like(self._base) if base is None else self._base - base
-        if any(self._are_summed):
-            shares = [
-                torch.tensor(1 if each else 1 / workers, dtype=torch.float64)
-                for each in self._are_summed
-            ]
-            return Rows(self.blocks.batch, change * self.blocks.pack(shares))
-        return Rows(self.blocks.batch, change / workers)
+        return Rows(self.blocks.batch, change * self._shares(workers))
 
     def receive(self, rows: Array, unsent: Sequence[Rows]) -> None:
         base = sum((each.values for each in unsent), rows)
@@ -119,7 +114,16 @@ class Changes(_Copied):
         self.forget()
 
     def forget(self) -> None:
-        self._base = None
+        self._base = self._known_shares = None
+
+    def _shares(self, workers: int) -> Array | float:
+        """What each value's change counts for."""
+        if not any(self._are_summed):
+            return 1 / workers
+        if self._known_shares is None:
+            shares = [1.0 if each else 1 / workers for each in self._are_summed]
+            self._known_shares = self.blocks.pack(torch.tensor(shares, dtype=torch.float64).unbind())
+        return self._known_shares
 
 
 def changes_of(name: str, tensors: Sequence[Tensor], are_summed: Sequence[bool]) -> Changes:

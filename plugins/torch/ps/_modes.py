@@ -27,7 +27,8 @@ class Mode(ABC):
         self._team = team
         # For each step that is not pushed yet, each feed's rows.
         self._queue: deque[list[Rows]] = deque()
-        self._under_way: list[tuple[int, Array | None]] = []
+        # For each feed, where the exchange that is under way puts its table's values.
+        self._coming: Sequence[Array | None] = ()
         self._handle: int | None = None
 
     @abstractmethod
@@ -47,7 +48,7 @@ class Mode(ABC):
         if self._handle is not None:
             handles.abandon(self._handle)
         self._queue.clear()
-        self._under_way, self._handle = [], None
+        self._coming, self._handle = (), None
         for feed in self.feeds:
             feed.forget()
 
@@ -61,8 +62,9 @@ class Mode(ABC):
         self._start([merge(feed.spec, parts) for feed, parts in columns])
 
     def _start(self, pushes: Sequence[Rows | None]) -> None:
-        self._under_way = [feed.start(rows) for feed, rows in zip(self.feeds, pushes, strict=True)]
-        self._handle = handles.group(handle for handle, _ in self._under_way)
+        started = [feed.start(rows) for feed, rows in zip(self.feeds, pushes, strict=True)]
+        self._coming = [rows for _, rows in started]
+        self._handle = handles.group(handle for handle, _ in started)
 
     def _wait(self) -> None:
         handle, self._handle = self._handle, None
@@ -71,9 +73,9 @@ class Mode(ABC):
 
     def _finish(self) -> None:
         """Waits, and then changes the model, which must not be in the middle of a pass."""
-        under_way, self._under_way = self._under_way, []
+        coming, self._coming = self._coming, ()
         self._wait()
-        for index, (_, rows) in enumerate(under_way):
+        for index, rows in enumerate(coming):
             if rows is not None:
                 self.feeds[index].receive(rows, [step[index] for step in self._queue])
 
