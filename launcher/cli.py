@@ -1,6 +1,7 @@
 """The `shoal` and `launch` commands."""
 
 import argparse
+import signal
 import sys
 from importlib import metadata
 from typing import Any, NoReturn
@@ -23,7 +24,10 @@ def launch_main() -> NoReturn:
 
 def shoal_main() -> NoReturn:
     arguments = shoal_parser().parse_args()
-    sys.exit(arguments.main(arguments.parser, arguments))
+    try:
+        sys.exit(arguments.main(arguments.parser, arguments))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def shoal_parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """What the launcher does for any job: it starts daemons, shows their output, and sees them out."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shlex
@@ -18,9 +19,10 @@ from shoal.launcher.output.screen import Screen
 from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import Starter
 from shoal.runtime.control import messages
-from shoal.runtime.control.coordinator import FORWARDED_SIGNALS, STOP_SIGNALS
+from shoal.runtime.control.coordinator import FORWARDED_SIGNALS, STOP_SIGNALS, STOP_WAIT
 from shoal.runtime.control.messages import Bootstrap, Notice, Outcome
 from shoal.runtime.control.wire import ProtocolError
+from shoal.runtime.machine import allow_descriptors
 
 
 def run_job(make: "Callable[[], Job]") -> int:
@@ -97,7 +99,13 @@ class Job(ABC):
         bootstrap = msgspec.structs.replace(
             bootstrap, host=starter.host, is_remote=starter.is_remote, program=program
         )
-        node, id = await Node.start(starter, bootstrap), bootstrap.node
+        allow_descriptors(0, len(self._nodes) + 1)
+        id = bootstrap.node
+        try:
+            node = await Node.start(starter, bootstrap)
+        except OSError as error:
+            self._on_node_ended(id, f"cannot run {starter.command[0]}: {error.strerror}")
+            return
         self._nodes[id] = node, self._tasks.create_task(self._relay(id, node))
         self._in_background(self._watch(id, node))
 
@@ -132,14 +140,29 @@ class Job(ABC):
         # Like any program, wait for a slow reader of the output, unless the user wants out.
         shown = asyncio.gather(*(relay for _, relay in self._nodes.values()))
         impatience = asyncio.create_task(self._wait_for_impatience())
+        watchdog = asyncio.create_task(self._watch_lingering_nodes())
         either: list[asyncio.Future[Any]] = [shown, impatience]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         impatience.cancel()
+        watchdog.cancel()
         if not shown.done():
             self._screen.give_up()
         for node in nodes:
             node.abandon()
         await asyncio.gather(shown, *(node.wait() for node in nodes))
+
+    async def _watch_lingering_nodes(self) -> None:
+        """A daemon may be writing the last snapshot, or be frozen."""
+        settings = self._spec.settings
+        limit, patience = settings.elastic_timeout + STOP_WAIT, settings.grace_period + STOP_WAIT
+        await asyncio.sleep(patience)
+        if hosts := sorted(node.host for node, _ in self._nodes.values() if node.is_running):
+            text = f"waiting for the daemon on {', '.join(hosts)} to exit; Ctrl-C ends it"
+            self._screen.announce(Notice(text))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stop_requested.wait(), limit)
+        for node, _ in self._nodes.values():
+            node.cut_off()
 
     async def _wait_for_impatience(self) -> None:
         await self._stop_requested.wait()

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import logging
 import os
 import re
 import shutil
@@ -14,18 +13,19 @@ from typing import NoReturn
 from shoal.launcher import mpirun, slurm
 from shoal.launcher.doctor import facts
 from shoal.launcher.job import Job, run_job
-from shoal.launcher.options import compatibility, flags, watch_flags
+from shoal.launcher.options import flags, watch_flags
 from shoal.launcher.options.config_file import config_flags
 from shoal.launcher.options.hosts import Host
+from shoal.launcher.options.notices import print_notices
 from shoal.launcher.placement import Placement
 from shoal.launcher.spec import JobSpec, OutputSpec, WatchSpec
 from shoal.launcher.starters import SshOptions
-from shoal.runtime.control.settings import Settings, read_settings
+from shoal.runtime.control.ranks import MAX_RANKS
+from shoal.runtime.control.settings import read_settings
 from shoal.runtime.daemon.environment import compat_variables
 from shoal.runtime.daemon.forks import split_python_command
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_MOST_RANKS = 1 << 20
 
 add_arguments = flags.add_flags
 
@@ -51,6 +51,11 @@ def _with_config_file(
         configured = parser.parse_args(words)
         arguments.variables = configured.variables | arguments.variables
         arguments.ignored = configured.ignored | arguments.ignored
+        defaults = vars(parser.parse_args([]))
+        for name in vars(configured).keys() - {"variables", "ignored"}:
+            if getattr(configured, name) != defaults[name]:
+                setting = f"{name} in {arguments.config_file}"
+                arguments.ignored = arguments.ignored | {setting: "give it as a flag"}
     return arguments
 
 
@@ -75,13 +80,13 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
             or arguments.host_discovery_script
         ):
             raise ValueError("MPI cannot resize a job; leave out --mpi")
-        _print_notices(arguments, settings, is_elastic=False)
+        print_notices(arguments, settings, is_elastic=False)
         _become_mpirun(arguments, command, environment, placement.fixed_hosts(), placement.ssh)
     if settings.preload:
         split_python_command(command)
     make, size = placement.job()
     output = _output_spec(arguments, size, placement.is_elastic)
-    _print_notices(arguments, settings, placement.is_elastic)
+    print_notices(arguments, settings, placement.is_elastic)
     watch = WatchSpec() if arguments.join else watch_flags.watch_spec(arguments, command)
     return functools.partial(
         make, JobSpec(command, environment, settings, output, arguments.run_folder, watch)
@@ -108,7 +113,7 @@ def _checked_state_dir(location: str, arguments: argparse.Namespace) -> str:
 
 def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> OutputSpec:
     shown = arguments.show_ranks
-    limit = _MOST_RANKS if may_grow else size
+    limit = MAX_RANKS if may_grow else size
     if shown and (highest := max(ranks[-1] for ranks in shown)) >= limit:
         raise ValueError(f"--show-ranks names rank {highest}, but the last rank is {limit - 1}")
     folder = Path(arguments.output_filename) if arguments.output_filename else None
@@ -120,45 +125,6 @@ def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> Ou
     return OutputSpec(
         shown and frozenset().union(*shown), size, arguments.prefix_output_with_timestamp, folder
     )
-
-
-def _print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic: bool) -> None:
-    watching = {"--event-log": arguments.event_log, "--metrics-port": arguments.metrics_port}
-    if settings.engine == "mpi":
-        unused = watching | {
-            "--show-ranks": arguments.show_ranks,
-            "--max-restarts": settings.max_restarts,
-        }
-        unused["--output-filename"] = arguments.output_filename
-        unused["--prefix-output-with-timestamp"] = arguments.prefix_output_with_timestamp
-        unused["--preload"] = settings.preload
-        groups = {"mpirun runs this job; see --mpi-args": unused}
-    else:
-        groups = {
-            "it is for --mpi": {"--mpi-args": arguments.mpi_args, "--prefix": arguments.prefix}
-        }
-    coordinators = {
-        "--reset-limit": arguments.reset_limit is not None,
-        "--blacklist-cooldown-range": arguments.blacklist_cooldown_range,
-        "--heartbeat-timeout": "HEARTBEAT_TIMEOUT" in arguments.variables,
-    }
-    if not is_elastic:
-        groups["it is for elastic jobs; see --min-np"] = coordinators | {
-            "--elastic-timeout": "ELASTIC_TIMEOUT" in arguments.variables,
-            "--preemption-notice": settings.preemption_notice,
-        }
-    else:
-        groups["an elastic job replaces workers one by one"] = {
-            "--max-restarts": settings.max_restarts
-        }
-    if arguments.join:
-        sizes = {"--min-np": arguments.min_np, "--max-np": arguments.max_np}
-        groups["the coordinator decides that"] = coordinators | sizes | watching
-    for reason, given in groups.items():
-        arguments.ignored = arguments.ignored | {flag: reason for flag in given if given[flag]}
-    if settings.log_level <= logging.WARNING:
-        for notice in compatibility.notices(arguments):
-            print(f"shoal: {notice}", file=sys.stderr)
 
 
 def _become_mpirun(

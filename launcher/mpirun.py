@@ -35,6 +35,8 @@ def command_for(
     interfaces: tuple[str, ...],
     extra: list[str],
 ) -> list[str]:
+    if odd := [host for host, _ in placed if host.port not in (None, ssh.port)]:
+        raise ValueError(f"mpirun cannot give {odd[0].name} a port of its own; use --ssh-port")
     command = local_command(sum(count for _, count in placed))
     names = [f"{host.user}@{host.name}" if host.user else host.name for host, _ in placed]
     slots = ",".join(f"{name}:{count}" for name, (_, count) in zip(names, placed, strict=True))

@@ -19,10 +19,12 @@ _ERROR_BYTES = 4096
 
 
 class Node:
-    def __init__(self, name: str, process: asyncio.subprocess.Process, errors: IO[bytes]) -> None:
+    def __init__(
+        self, starter: Starter, process: asyncio.subprocess.Process, errors: IO[bytes]
+    ) -> None:
         assert process.stdin
         assert process.stdout
-        self._name = name
+        self._name, self.host = starter.name, starter.host
         self._process = process
         self._lifeline = process.stdin
         self._display = process.stdout
@@ -42,9 +44,13 @@ class Node:
             # process group spares the daemon, which cleans up.
             start_new_session=True,
         )
-        node = cls(starter.name, process, errors)
+        node = cls(starter, process, errors)
         node.tell(bootstrap)
         return node
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.returncode is None
 
     async def relay_display(self, show: Callable[[list[Display]], Awaitable[None]]) -> None:
         """Returns once the daemon has ended and all that it sent has been shown."""
@@ -89,7 +95,7 @@ class Node:
     def cut_off(self) -> None:
         """Ends an ssh or srun that does not end by itself."""
         self.abandon()
-        if self._process.returncode is None:
+        if self.is_running:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGTERM)
                 os.killpg(self._process.pid, signal.SIGCONT)

@@ -19,7 +19,7 @@ from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import SshOptions, Starter, starters_for, through_slurm
 from shoal.runtime import _core
 from shoal.runtime.control.messages import Contact, Credentials
-from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.ranks import MAX_RANKS, RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.elastic.events import Limits
 
@@ -61,6 +61,10 @@ class Placement:
         for host, count in placed:
             if count > (limit := _core.MAX_LOCAL_RANKS):
                 raise ValueError(f"{host.name} would get {count}, but holds at most {limit} ranks")
+        if (total := sum(count for _, count in placed)) > MAX_RANKS:
+            raise ValueError(
+                f"the hosts have {total} slots, but a job has at most {MAX_RANKS} ranks"
+            )
         return placed
 
     def job(self) -> tuple[MakeJob, int]:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import resource
 import socket
 from pathlib import Path
 
@@ -69,3 +70,11 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def allow_descriptors(workers: int, nodes: int) -> None:
+    """Raises this process's limit on open files to what it needs for so many, if it may."""
+    count = 8 * workers + 6 * nodes + 128
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

@@ -36,10 +36,9 @@ class Mapping {
   }
 
   // Kernels before 5.14 refuse, and then the pages come one by one.
-  void populate([[maybe_unused]] size_t from, [[maybe_unused]] size_t bytes) const {
-#ifdef MADV_POPULATE_WRITE
-    madvise(data() + from, bytes, MADV_POPULATE_WRITE);
-#endif
+  void populate(size_t from, size_t bytes) const {
+    constexpr int kPopulateWrite = 23;  // Older headers lack MADV_POPULATE_WRITE.
+    madvise(data() + from, bytes, kPopulateWrite);
   }
 
   // Gives the memory back to the system, in every process. It then reads as zeros.

@@ -86,6 +86,7 @@ void bind_segment(py::module_& module) {
             }
           },
           py::call_guard<py::gil_scoped_release>())
+      .def("wait_for_death", &Segment::wait_for_death, py::call_guard<py::gil_scoped_release>())
       .def("holdups", [](const Segment& segment) { return listed(find_holdups(segment)); })
       .def("noticed_waits",
            [](const Segment& segment) { return listed(find_noticed_waits(segment)); })

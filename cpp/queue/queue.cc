@@ -191,11 +191,13 @@ std::optional<Executor::Obstacle> Queue::advance() {
 void Queue::make_progress() {
   become_background_thread("shoal-progress");
   const auto has_work = [this] { return self().callers.load() == 0 && executor_.is_needed(); };
+  self().life.raise();
+  segment_.header().ended.ring();
   while (true) {
     self().progress_bell.wait([&] { return has_work() || segment_.aborted(); }, Patience::kNone,
                               kNever);
     if (segment_.aborted()) {
-      return;  // No peer can be helped now. Callers finish or fail the rest.
+      break;  // No peer can be helped now. Callers finish or fail the rest.
     }
     if (const auto obstacle = advance()) {
       segment_.header().activity.wait(
@@ -203,6 +205,7 @@ void Queue::make_progress() {
           patience_, kNever);
     }
   }
+  self().life.lower();
 }
 
 }  // namespace shoal

@@ -9,6 +9,7 @@
 #include "base/bell.h"
 #include "base/bytes.h"
 #include "queue/request.h"
+#include "segment/life_sign.h"
 #include "segment/wait_notice.h"
 
 // The records that the processes of one node share. They hold indices, never pointers, since each
@@ -157,6 +158,7 @@ struct alignas(kFalseSharingRange) ExpressCell {
 
 struct RankState {
   int32_t global_rank = 0;
+  LifeSign life;
   // Meetings that this rank has reached, over all streamed plans.
   alignas(kFalseSharingRange) std::atomic<uint64_t> meetings{0};
   // Log records that it has finished.
@@ -199,6 +201,7 @@ struct Header {
 
   // Rung when a request matches, a meeting completes, or the generation aborts.
   alignas(kFalseSharingRange) Bell activity;
+  // Rung for those who watch the generation: at its end, and when a rank raises its life sign.
   Bell ended;
   // Rung for the daemon when a rank's cursor moves.
   Bell cursor_moved;

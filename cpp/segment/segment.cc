@@ -87,8 +87,8 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   rank_table = reserve(ranks * sizeof(RankState));
   departures = reserve(geometry.job_ranks * sizeof(std::atomic<bool>));
   buckets = reserve(bucket_count * sizeof(uint32_t));
-  log = reserve(geometry.max_in_flight * record_stride);
   chunks = reserve(ranks * kChunksPerRank * geometry.chunk_bytes);
+  log = reserve(geometry.max_in_flight * record_stride);
   exchange = reserve(geometry.exchange_bytes);
   matches = reserve(geometry.slots() * match_stride);
   submissions = reserve((ranks + 1) * geometry.slots() * sizeof(Submission));
@@ -159,12 +159,7 @@ void Segment::wake_executors(bool urgent) const {
   }
 }
 
-void Segment::warm_up() const {
-  // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 it fails, and the first
-  // collectives fault the pages in instead.
-  constexpr int kPopulate = 23;
-  madvise(base_, offsets_.matches, kPopulate);
-}
+void Segment::warm_up() const { mapping_.populate(0, offsets_.log); }
 
 void Segment::abort(AbortCause cause, int global_rank) const {
   Abort running;
@@ -177,6 +172,14 @@ void Segment::abort(AbortCause cause, int global_rank) const {
     state.progress_bell.ring();
   }
   ring_desks();
+}
+
+bool Segment::wait_for_death(int local_rank) const {
+  LifeSign& life = rank(local_rank).life;
+  const auto has_news = [&] { return life.was_raised() || aborted(); };
+  while (!header().ended.wait(has_news, Patience::kNone, kNever)) {
+  }
+  return life.was_raised() && life.wait_for_end();
 }
 
 void Segment::note_departure(int global_rank) const {

@@ -91,6 +91,9 @@ class Segment {
   [[nodiscard]] bool aborted() const { return header().abort.load().cause != 0; }
   [[nodiscard]] std::string abort_reason() const;
 
+  // Returns true as soon as the rank has died, or false once the generation has ended otherwise.
+  [[nodiscard]] bool wait_for_death(int local_rank) const;
+
   // Says that a rank of any node has gone, and that all it sent has been posted here.
   void note_departure(int global_rank) const;
   [[nodiscard]] bool has_left(int global_rank) const { return departure(global_rank).load(); }
@@ -111,10 +114,10 @@ class Segment {
     size_t rank_table = 0;
     size_t departures = 0;
     size_t buckets = 0;
-    size_t log = 0;
     size_t chunks = 0;
+    size_t log = 0;  // This and what follows is touched only on demand.
     size_t exchange = 0;
-    size_t matches = 0;  // This and what follows is touched only on demand.
+    size_t matches = 0;
     size_t submissions = 0;
     size_t stashes = 0;
     size_t end = 0;

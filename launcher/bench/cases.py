@@ -5,13 +5,16 @@ from dataclasses import dataclass
 _TRAINING = ("train", "ddp", "fsdp", "gossip", "straggler", "straggler-allreduce")
 USUAL = ("allreduce", "nonblocking", "broadcast", "allgather", "barrier", "train")
 _IN_SHARES = ("allgather", "reducescatter", "alltoall")
-OPERATIONS = (*USUAL, *_IN_SHARES[1:], "neighbor", "window", *_TRAINING[1:])
+# Allreduce in 16 bits, and a copy and an add with no communication, to set beside Shoal's.
+_YARDSTICKS = ("bfloat16", "float16", "copy-add")
+OPERATIONS = (*USUAL, *_IN_SHARES[1:], "neighbor", "window", *_TRAINING[1:], *_YARDSTICKS)
 _WITHOUT_SIZE = ("barrier", *_TRAINING)
 # The operations that a peer has no form of.
-LACKING = {"mpi": _TRAINING, "gloo": ("window",), "nccl": ("window",)}
+LACKING = {"mpi": _TRAINING + _YARDSTICKS} | dict.fromkeys(
+    ("gloo", "nccl"), ("window", *_YARDSTICKS)
+)
 
 _ELEMENT_BYTES = 4
-_NONBLOCKING_COUNT = 200
 _NONBLOCKING_BYTES = 4096
 
 
@@ -28,11 +31,13 @@ class Case:
         return (1 if self.operation in _IN_SHARES else 2) * (ranks - 1) / ranks
 
 
-def plan_cases(operations: list[str], sizes: list[int], ranks: int) -> list[Case]:
+def plan_cases(
+    operations: list[str], sizes: list[int], counts: list[int], ranks: int
+) -> list[Case]:
     cases = []
     for operation in operations:
         if operation == "nonblocking":
-            cases.append(Case(operation, _NONBLOCKING_BYTES, _NONBLOCKING_COUNT))
+            cases += [Case(operation, _NONBLOCKING_BYTES, count) for count in counts]
         elif operation in _WITHOUT_SIZE:
             cases.append(Case(operation))
         else:

@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from shoal.launcher.bench import recovery, report, runner, tables
+from shoal.launcher.bench import coordinator, recovery, report, runner, tables
 from shoal.launcher.bench.cases import OPERATIONS, USUAL, Case, plan_cases
+from shoal.launcher.bench.soak import TRAININGS
 from shoal.launcher.options import values
 from shoal.runtime import _core
 from shoal.runtime.machine import usable_cores, visible_gpus
@@ -24,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=["collectives", "chaos", "elastic", "tables", "watching"],
+        choices=["collectives", "chaos", "coordinator", "elastic", "tables", "watching"],
         default="collectives",
-        help="chaos trains through faults; elastic times steps, commits and the start; "
+        help="chaos trains through faults; coordinator simulates large jobs; "
+        "elastic times steps, commits and the start; "
         "tables trains a large embedding; watching times statistics and the timeline",
     )
     parser.add_argument(
@@ -53,6 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="4,4K,64K,1M,16M,64M",
         metavar="LIST",
         help="tensor sizes in bytes; K, M and G are powers of 1024 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--counts",
+        type=lambda text: list(map(values.positive_integer, values.comma_list(text))),
+        default="200",
+        metavar="LIST",
+        help="how many tensors nonblocking has in flight (default: %(default)s)",
     )
     parser.add_argument(
         "--peers",
@@ -89,6 +98,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also draw the curves (default: %(const)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    parser.add_argument(
+        "--training",
+        choices=TRAININGS,
+        default=TRAININGS[0],
+        help="in chaos, how the job trains (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--minutes",
+        type=values.non_negative,
+        default=0,
+        help="in chaos, go on with faults for this long, in place of --faults",
+    )
     for flag, default, meaning in [
         ("--faults", 100, "faults to train through"),
         ("--kills", 5, "workers to kill under each launcher, for timing"),
@@ -104,6 +125,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
         if arguments.suite == "collectives":
             return _measure_collectives(parser, arguments)
+        if arguments.suite == "coordinator":
+            return coordinator.main(arguments)
         if arguments.suite == "tables":
             return tables.tables(arguments)
         if not importlib.util.find_spec("sklearn"):
@@ -113,8 +136,6 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     except runner.BenchmarkError as error:
         print(f"shoal: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
 
 
 def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -131,7 +152,7 @@ def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Na
             parser.error(f"cannot measure {runner.NAMES[peer]}: {reason}")
         else:
             print(f"shoal: leaving out {runner.NAMES[peer]}: {reason}", file=sys.stderr)
-    cases = plan_cases(arguments.ops, arguments.sizes, ranks)
+    cases = plan_cases(arguments.ops, arguments.sizes, arguments.counts, ranks)
     if arguments.plot and (problem := _why_no_plot(arguments.plot, cases)):
         parser.error(f"cannot draw {arguments.plot}: {problem}")
     samples = _take_turns(systems, cases, setup, arguments.rounds)

@@ -18,25 +18,27 @@ _RANKS = 4
 # Long enough for torchrun to train between its restarts.
 _KILL_PERIOD = 30.0
 _WARM_UP = 3.0
+_ELASTIC, _RESTARTING = ["chaos.train", "allreduce"], ["digits.train_ddp"]
 
 
 def chaos(arguments: argparse.Namespace) -> int:
     figures: dict[str, Any] = {"problems": []}
-    if arguments.faults:
+    if arguments.faults or arguments.minutes:
         with workspace("float64") as folder:
-            figures = Soak(folder, arguments.seed).run(arguments.faults)
+            soak = Soak(folder, arguments.training, arguments.seed)
+            figures = soak.run(arguments.faults, 60 * arguments.minutes)
     shoal = [*LAUNCH, "--min-np=1", "--commit-interval=1"]
     systems = {
-        "Shoal, one node": ([*shoal, f"-np={_RANKS}"], "train_elastic"),
-        "Shoal, two nodes": ([*shoal, "--hosts=127.0.0.1:2,127.0.0.2:2"], "train_elastic"),
-        "torchrun": (torchrun(_RANKS), "train_ddp"),
+        "Shoal, one node": ([*shoal, f"-np={_RANKS}"], _ELASTIC),
+        "Shoal, two nodes": ([*shoal, "--hosts=127.0.0.1:2,127.0.0.2:2"], _ELASTIC),
+        "torchrun": (torchrun(_RANKS), _RESTARTING),
     }
     figures["kills"] = {}
     if arguments.kills:
         with workspace("float32") as folder:
             for name, (launcher, mode) in systems.items():
                 print(f"killing workers under {name}", file=sys.stderr)
-                with Training(folder, launcher, mode) as job:
+                with Training(folder, launcher, *mode) as job:
                     figures["kills"][name] = _kill_workers(job, arguments.kills)
     print(json.dumps(figures, indent=2) if arguments.json else "\n".join(_chaos_lines(figures)))
     return 1 if figures["problems"] else 0
@@ -75,7 +77,9 @@ def _chaos_lines(figures: dict[str, Any]) -> list[str]:
         growth = ", ".join(f"{count:+} {name}" for name, count in figures["growth"].items())
         lines += [
             "{faults} faults in {steps:,} steps on 3 nodes of 2 ranks".format(**figures),
-            "  weights differ from one process's by {weight_difference:.1e}".format(**figures),
+            "  weights differ from one process's by {weight_difference:.1e}".format(**figures)
+            if "weight_difference" in figures
+            else "  accuracy is {accuracy_shortfall:.2%} below one process's".format(**figures),
             "  {misused_samples} samples skipped or repeated in {epochs} epochs".format(**figures),
             "  {steps_repeated_by_drains_and_joins} steps repeated by drains and joins".format(
                 **figures
@@ -104,13 +108,13 @@ def costs(arguments: argparse.Namespace) -> int:
     ranks, rounds = arguments.num_proc or 16, arguments.rounds
     elastic = [*LAUNCH, "--min-np=1"]
     with workspace("float32") as folder:
-        step = _times(folder, [*elastic, "-np=2"], "time_steps", 40 * rounds)
+        step = _times(folder, [*elastic, "-np=2"], "digits.time_steps", 40 * rounds)
         commit = _times(
-            folder, [*elastic, "-np=1", f"--state-dir={folder}/state"], "time_commits", 400
+            folder, [*elastic, "-np=1", f"--state-dir={folder}/state"], "digits.time_commits", 400
         )
         launchers = {
-            "shoal": ([*LAUNCH, f"-np={ranks}", "--preload=torch"], "train_elastic"),
-            "torchrun": (torchrun(ranks), "train_ddp"),
+            "shoal": ([*LAUNCH, f"-np={ranks}", "--preload=torch"], _ELASTIC),
+            "torchrun": (torchrun(ranks), _RESTARTING),
         }
         samples = [[_first_step(folder, *how) for how in launchers.values()] for _ in range(rounds)]
     start = dict(zip(launchers, map(statistics.median, zip(*samples, strict=True)), strict=True))
@@ -134,7 +138,7 @@ def costs(arguments: argparse.Namespace) -> int:
 def watching(arguments: argparse.Namespace) -> int:
     launcher = [*LAUNCH, f"-np={arguments.num_proc or 2}"]
     with workspace("float32") as folder:
-        times = _times(folder, launcher, "time_watching", 30 * arguments.rounds)
+        times = _times(folder, launcher, "digits.time_watching", 30 * arguments.rounds)
     summary = (
         f"a step takes {1000 * times['plain']:.2f} ms; "
         f"statistics add {times['statistics'] - 1:+.1%}, "
@@ -151,6 +155,6 @@ def _times(folder: Path, launcher: list[str], mode: str, amount: int) -> dict[st
     return {name: event[name] for name in event.keys() - {"kind", "time", "pid"}}
 
 
-def _first_step(folder: Path, launcher: list[str], mode: str) -> float:
-    with Training(folder, launcher, mode) as job:
+def _first_step(folder: Path, launcher: list[str], mode: list[str]) -> float:
+    with Training(folder, launcher, *mode) as job:
         return float(job.first_step_after(0)["time"] - job.started)

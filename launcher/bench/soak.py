@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,10 @@ from shoal.launcher.bench.training import LAUNCH, Event, Training
 _HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
 _SLOTS = 2
 _SIZE = _SLOTS * len(_HOSTS)
-_TOLERANCE = 1e-9
+TRAININGS = ("allreduce", "gossip", "sharded", "tables")
+# How a result is compared with one process's: the figure, its limit, and the complaint.
+_SAME_WEIGHTS = ("weight_difference", 1e-9, "the weights differ")
+_SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
 # What may come and go without a leak: a thread that is ending, a connection, the allocator's slack.
 _SLACK = {"threads": 3, "descriptors": 8, "MiB": 64}
 
@@ -34,55 +38,68 @@ _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 
 
 class Soak:
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, training: str, seed: int) -> None:
         self._folder = folder
+        self._training = training
         self._random = random.Random(seed)
         self._pauses: dict[str, list[float]] = defaultdict(list)
         self._repeated_steps = 0
         # In the second half one worker and its daemon are spared, so that a leak would show.
         self._spared: Event = {"pid": None, "host": None}
 
-    def run(self, faults: int) -> dict[str, Any]:
+    def run(self, faults: int, seconds: float) -> dict[str, Any]:
+        """Through so many faults, or else for so long."""
         self._list(_HOSTS)
         flags = [f"-np={_SIZE}", "--min-np=1", "--preload=torch", "--network-interface=lo"]
         flags += ["--host-discovery-script", f"cat {shlex.quote(str(self._folder / 'hosts'))}"]
         flags += ["--blacklist-cooldown-range", "0.1", "0.1", "--commit-interval=1"]
-        kinds = list(itertools.islice(itertools.cycle(_FAULTS), faults))
-        self._random.shuffle(kinds)
-        with Training(self._folder, LAUNCH + flags, "train_elastic") as self._job:
+        with Training(self._folder, LAUNCH + flags, "chaos.train", self._training) as self._job:
             self._job.wait_for_size(_SIZE)
-            for number, kind in enumerate(kinds):
-                if number == faults // 2:
+            started, kinds, number = time.monotonic(), self._kinds(0 if seconds else faults), 0
+            before = None
+            while (
+                done := (time.monotonic() - started) / seconds if seconds else number / faults
+            ) < 1:
+                if before is None and done >= 0.5:
                     # A resize takes the last slot of a node, so the first is safe from it.
                     self._spared = [m for m in self._job.members() if m["slot"] == 0][-1]
                     before = self._usage()
-                print(f"fault {number + 1} of {faults}: {kind}", file=sys.stderr)
+                number, kind = number + 1, next(kinds)
+                print(f"fault {number} ({done:.0%}): {kind}", file=sys.stderr)
                 time.sleep(self._random.uniform(0, 0.5))
                 self._suffer(kind)
-            after = self._usage()
+            growth = {n: count - before[n] for n, count in self._usage().items()} if before else {}
             self._job.finish()
             (end,), steps = self._job.events("end"), self._job.events("step")
-        with Training(self._folder, [], "compare", end["epochs"]) as reference:
+        with Training(
+            self._folder, [], "chaos.compare", self._training, end["epochs"]
+        ) as reference:
             reference.finish()
             difference = reference.events("comparison")[0]["difference"]
-        growth = {name: after[name] - before[name] for name in _SLACK}
+        figure, limit, complaint = _SAME_ACCURACY if self._training == "gossip" else _SAME_WEIGHTS
         checks = {
-            "the weights differ": difference <= _TOLERANCE,
+            complaint: difference <= limit,
             "samples were skipped or repeated": end["misused"] == 0,
             "a drain or join repeated steps": self._repeated_steps == 0,
-            **{f"{name} grew": growth[name] <= _SLACK[name] for name in _SLACK},
+            **{f"{name} grew": growth[name] <= _SLACK[name] for name in growth},
         }
         return {
-            "faults": faults,
+            "faults": number,
             "epochs": end["epochs"],
             "steps": steps[-1]["step"],
-            "weight_difference": difference,
+            figure: difference,
             "misused_samples": end["misused"],
             "steps_repeated_by_drains_and_joins": self._repeated_steps,
             "growth": growth,
             "pauses": dict(self._pauses),
             "problems": [problem for problem, is_fine in checks.items() if not is_fine],
         }
+
+    def _kinds(self, count: int) -> Iterator[str]:
+        while True:
+            kinds = list(itertools.islice(itertools.cycle(_FAULTS), count or len(_FAULTS)))
+            self._random.shuffle(kinds)
+            yield from kinds
 
     def _suffer(self, kind: str) -> None:
         """Returns once the job is whole again."""

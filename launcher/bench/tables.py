@@ -42,6 +42,7 @@ def tables(arguments: argparse.Namespace) -> int:
             speed_up = each[kind] / figures["Gloo"][kind]
             print(f"  {kind} ids: {each[kind]:,.0f} samples/s, {speed_up:.2f} times Gloo's")
         if "memory_ratio" in each:
-            print(f"  a node's memory: {each['memory_ratio']:.2f} times its rows")
             print(f"  the commit after both: {each['commit_seconds']:.2f} s")
+            print(f"  a node's memory before it: {each['peak_ratio']:.2f} times its rows")
+            print(f"  and after it: {each['memory_ratio']:.2f} times")
     return 0

@@ -17,7 +17,6 @@ T = TypeVar("T")
 Event = dict[str, Any]
 
 LAUNCH = [sys.executable, "-P", "-m", "shoal.launcher", "launch"]
-_WORKER = [sys.executable, "-P", "-m", "shoal._bench.digits"]
 _PATIENCE = 600.0
 
 
@@ -30,13 +29,16 @@ def torchrun(ranks: int) -> list[str]:
 def workspace(dtype: str) -> Iterator[Path]:
     """A folder with the data in it, which spares each worker the import of scikit-learn."""
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as name:
-        with Training(Path(name), [], "prepare", dtype) as preparing:
+        with Training(Path(name), [], "digits.prepare", dtype) as preparing:
             preparing.finish()
         yield Path(name)
 
 
 class Training:
     def __init__(self, folder: Path, launcher: list[str], mode: str, *arguments: object) -> None:
+        """`mode` is a module of the benchmarks' workers, and a function in it."""
+        module, function = mode.split(".")
+        worker = [sys.executable, "-P", "-m", f"shoal._bench.{module}", function]
         for name in ("events", "stop", "checkpoint.pt"):
             (folder / name).unlink(missing_ok=True)
         self._folder = folder
@@ -46,7 +48,7 @@ class Training:
         self.started = time.monotonic()
         with (folder / "output").open("wb") as output:
             self.process = subprocess.Popen(
-                [*launcher, *_WORKER, mode, folder, *map(str, arguments)],
+                [*launcher, *worker, folder, *map(str, arguments)],
                 env=dict(os.environ) | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

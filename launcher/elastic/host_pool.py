@@ -36,7 +36,11 @@ class HostPool:
             if host not in self._slots and not run.is_draining:
                 run.is_draining = True
                 delisted.append(run.node)
-            elif not run.is_draining and self._slots[host] != earlier.get(host):
+            elif host not in self._barred and self._slots.get(host) not in (
+                None,
+                earlier.get(host),
+            ):
+                run.is_draining = False  # It may be back before it could hand its state over.
                 changed.append((run.node, host.name, self._slots[host]))
         return changed, delisted
 

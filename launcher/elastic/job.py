@@ -70,10 +70,7 @@ class ElasticJob(Job):
                 bootstrap = Bootstrap(
                     id, 0, settings, loopback, credentials=credentials, capacity=slots
                 )
-                try:
-                    await self._start_node(starter, bootstrap)
-                except OSError as error:
-                    self._on_node_ended(id, f"cannot run {starter.command[0]}: {error.strerror}")
+                await self._start_node(starter, bootstrap)
                 self._loop.call_later(settings.start_timeout, self._check_start, id)
             await asyncio.sleep(_POOL_PERIOD)
 

@@ -18,8 +18,8 @@ _SHORTEST = 32
 
 def create_if_missing(path: str) -> None:
     """It appears whole, since nodes may be waiting for it."""
-    target = Path(path).expanduser()
-    if target.exists():
+    target = Path(os.path.expanduser(path))
+    if os.path.exists(target):
         return
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
     try:
@@ -35,7 +35,7 @@ def create_if_missing(path: str) -> None:
 def read_keys(path: str) -> tuple[Keys, Keys]:
     """The coordinator's keys, and the nodes'."""
     secret = read_text(path).strip()
-    if Path(path).expanduser().stat().st_mode & stat.S_IROTH:
+    if os.stat(os.path.expanduser(path)).st_mode & stat.S_IROTH:
         raise ValueError(f"anyone can read {path}; run: chmod 600 {path}")
     if len(secret) < _SHORTEST:
         raise ValueError(

@@ -20,10 +20,12 @@ from shoal.launcher.options import elastic_flags, flags, values, watch_flags
 from shoal.launcher.options.actions import sets_variable
 from shoal.runtime.control.coordinator import Signalled
 from shoal.runtime.control.messages import Notice
+from shoal.runtime.control.ranks import MAX_NODES
 from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.control.sockets import Keys
 from shoal.runtime.elastic.events import Limits
 from shoal.runtime.elastic.messages import UNFINISHED
+from shoal.runtime.machine import allow_descriptors
 
 _LAST_WORDS_MS = 1000
 
@@ -49,7 +51,7 @@ class _BegunNote:
             _say(Notice(f"cannot write {self._path}: {error}"))
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):
             self._files.rm(self._path)
 
 
@@ -107,6 +109,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 async def _coordinate(
     limits: Limits, settings: Settings, keys: tuple[Keys, Keys], arguments: argparse.Namespace
 ) -> int:
+    allow_descriptors(0, MAX_NODES)
     note = _BegunNote(settings.state_dir, keys[0][0]) if settings.state_dir else None
     limits = dataclasses.replace(limits, has_begun=bool(note and note.is_there))
     steering = Steering(

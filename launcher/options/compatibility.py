@@ -1,14 +1,22 @@
-"""The flags of horovodrun and bfrun that Shoal has no use for. They are accepted with a notice."""
+"""The flags that are there only for horovodrun's and bfrun's sake, which `--help` leaves out."""
 
 import argparse
-from collections.abc import Iterator
+
+from shoal.launcher.options.actions import sets_variable
 
 _NO_CYCLE = "requests run as soon as they match"
 _HIERARCHICAL = "collectives between nodes are always hierarchical"
 _UNTUNED = "there is nothing to autotune"
 _OWN_CHOICE = "Shoal makes that choice itself"
 
-# Each entry has the spellings, the number of values, and why the flag does nothing.
+# Each sets a variable to a value.
+_SWITCHES = [
+    ("--timeline-mark-cycles", "TIMELINE_MARK_CYCLES", 1),
+    ("--no-timeline-mark-cycles", "TIMELINE_MARK_CYCLES", 0),
+    ("--stall-check", "STALL_CHECK_DISABLE", 0),
+]
+
+# Each has its spellings, the number of values, and the notice that says why it does nothing.
 _IGNORED: list[tuple[str, int, str]] = [
     ("--cycle-time-ms", 1, _NO_CYCLE),
     ("--cache-capacity", 1, _NO_CYCLE),
@@ -40,14 +48,12 @@ class _Ignore(argparse.Action):
         namespace.ignored = namespace.ignored | {flag: self.const}
 
 
-def add_ignored_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for flag, variable, value in _SWITCHES:
+        action = sets_variable(variable)
+        parser.add_argument(flag, action=action, nargs=0, const=value, help=argparse.SUPPRESS)
     parser.set_defaults(ignored={})
     for spellings, count, reason in _IGNORED:
         parser.add_argument(
             *spellings.split(), action=_Ignore, nargs=count, const=reason, help=argparse.SUPPRESS
         )
-
-
-def notices(arguments: argparse.Namespace) -> Iterator[str]:
-    for flag, reason in arguments.ignored.items():
-        yield f"{flag} has no effect: {reason}"

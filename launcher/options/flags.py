@@ -17,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _add_output(parser.add_argument_group("output"))
     _add_limits(parser.add_argument_group("limits"))
     _add_engines(parser.add_argument_group("moving tensors"))
-    compatibility.add_ignored_flags(parser)
+    compatibility.add_flags(parser)
     parser.add_argument(
         "--config-file", metavar="FILE", help="horovodrun's YAML; flags override it"
     )
@@ -67,7 +67,7 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
         metavar="N",
         help="for hosts that are listed without slots (default: an even share)",
     )
-    group.add_argument("-p", "--ssh-port", type=values.positive_integer, metavar="PORT")
+    group.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT")
     group.add_argument("-i", "--ssh-identity-file", metavar="FILE")
     group.add_argument(
         "--network-interface",
@@ -96,9 +96,6 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         metavar="PREFIX",
         help="each rank writes a Chrome trace to PREFIX<rank>.json, or rank 0 to a .json file",
     )
-    marks = sets_variable("TIMELINE_MARK_CYCLES")
-    for flag, value in [("--timeline-mark-cycles", 1), ("--no-timeline-mark-cycles", 0)]:
-        group.add_argument(flag, action=marks, nargs=0, const=value, help=argparse.SUPPRESS)
     watch_flags.add_flags(group)
     group.add_argument(
         "--log-level",
@@ -144,7 +141,6 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
             flag, type=values.non_negative, action=action, metavar="SECONDS", help=meaning
         )
     switch = sets_variable("STALL_CHECK_DISABLE")
-    group.add_argument("--stall-check", action=switch, nargs=0, const=0, help=argparse.SUPPRESS)
     group.add_argument("--no-stall-check", action=switch, nargs=0, const=1, help="turn both off")
     group.add_argument(
         "--max-restarts",

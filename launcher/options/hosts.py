@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass, replace
 
 from shoal.launcher.options.text_file import read_text
+from shoal.runtime.control.ranks import MAX_NODES
 
-_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@-]{0,127}", re.ASCII)
+_LONGEST_NAME, _LAST_PORT = 253, 65535
 _SLOT_KEYS = ("slots", "slot", "cpu", "count")
 _MAX_SLOT_KEYS = ("max_slots", "max-slots", "slots_max", "slots-max")
 # MPICH's hints about binding and interfaces, which Shoal works out by itself.
@@ -28,7 +30,7 @@ class Host:
 def parse_host_list(text: str) -> list[Host]:
     """Reads the value of -H, such as "a:8,b:8"."""
     hosts = []
-    for entry in re.sub(r"\s+:\s*(?=\d)|:\s+(?=\d)", ":", text).replace(",", " ").split():
+    for entry in _tidied(text).replace(",", " ").split():
         try:
             hosts.append(_parse_line(entry))
         except ValueError as error:
@@ -46,7 +48,7 @@ def parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
         host = _parse_address(text.strip().removeprefix("tcp://"))
     except ValueError:
         host = None
-    if host is None or host.user or not 0 < (host.slots or default_port) <= 65535:
+    if host is None or host.user or not 0 < (host.slots or default_port) <= _LAST_PORT:
         raise ValueError(
             f"--join needs a host and perhaps a port, such as head:29400, not {text!r}"
         )
@@ -84,8 +86,13 @@ def place_ranks(hosts: list[Host], ranks: int | None) -> list[tuple[Host, int]]:
     return placed
 
 
+def _tidied(text: str) -> str:
+    """With single spaces, and none around the colon before a number."""
+    return re.sub(r" ?: ?(?=\d)", ":", " ".join(text.split()))
+
+
 def _parse_line(line: str) -> Host:
-    first, *rest = re.sub(r"\s+:\s*(?=\d)|:\s+(?=\d)", ":", re.sub(r"\s*=\s*", "=", line)).split()
+    first, *rest = re.sub(r" ?= ?", "=", _tidied(line)).split()
     host, maximum = _parse_address(first), None
     for word in rest:
         key, equals, value = word.partition("=") if not word.isdigit() else ("slots", "=", word)
@@ -99,7 +106,7 @@ def _parse_line(line: str) -> Host:
         elif key in ("user", "username"):
             host = replace(host, user=_user(value))
         elif key == "port":
-            host = replace(host, port=_number(value, "port"))
+            host = replace(host, port=_number(value, "port", _LAST_PORT))
         elif key not in _IGNORED_KEYS:
             raise ValueError(f"cannot read {word!r}; a line is like 'host slots=4' or 'host:4'")
     return host if host.slots is not None else replace(host, slots=maximum)
@@ -114,6 +121,10 @@ def _parse_address(word: str) -> Host:
         name, slots = address.split(":")
     else:
         name = address
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(
+            f"{name[:32]!r}... is not a host name: it has over {_LONGEST_NAME} characters"
+        )
     if not (_is_ipv6(name) or _NAME.fullmatch(name)):
         hint = "; write an IPv6 address with slots as [address]:slots" if ":" in name else ""
         raise ValueError(f"{name!r} is not a host name or address{hint}")
@@ -129,8 +140,8 @@ def _is_ipv6(name: str) -> bool:
     return scope is None or bool(_NAME.fullmatch(scope))
 
 
-def _number(text: str, what: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text):
+def _number(text: str, what: str, most: int = 99_999) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > most:
         raise ValueError(f"{text!r} is not a {what}")
     return int(text)
 
@@ -155,6 +166,8 @@ def _merged(hosts: list[Host]) -> list[Host]:
                 each.listings if each.slots is None else each.slots for each in (earlier, host)
             )
             merged[key] = replace(earlier, slots=sum(counts))
+    if len(merged) > MAX_NODES:
+        raise ValueError(f"{len(merged)} hosts are listed, but a job has at most {MAX_NODES}")
     return list(merged.values())
 
 

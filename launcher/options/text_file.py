@@ -1,7 +1,7 @@
 """Reads a file that a person saved, with whichever editor."""
 
 import codecs
-from pathlib import Path
+import os
 
 MAX_BYTES = 1 << 20
 
@@ -9,7 +9,7 @@ MAX_BYTES = 1 << 20
 def read_text(path: str) -> str:
     """Raises ValueError that names the file."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None

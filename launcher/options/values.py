@@ -5,6 +5,7 @@ from argparse import ArgumentTypeError
 
 from shoal.runtime import machine
 from shoal.runtime.control import settings
+from shoal.runtime.control.ranks import MAX_RANKS
 
 
 class PerHost(int):
@@ -41,6 +42,8 @@ def process_count(text: str) -> int:
         if count := machine.visible_gpus():
             return PerHost(count)
         raise ArgumentTypeError("no CUDA GPU is visible; give a number, or 'cpu'")
+    if text.strip().isdecimal() and float(text) > MAX_RANKS:
+        raise ArgumentTypeError(f"a job has at most {MAX_RANKS} ranks")
     try:
         return positive_integer(text)
     except ArgumentTypeError as error:

@@ -1,6 +1,7 @@
 """Everything that the user sees of a job, as the event loop drives it."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -116,5 +117,10 @@ class Screen:
         if not write.cancelled():
             try:
                 write.result()
-            except OSError:
+            except OSError as error:
+                if not isinstance(error, BrokenPipeError):
+                    with contextlib.suppress(OSError):
+                        os.write(
+                            2, os.fsencode(f"shoal: cannot write the output: {error.strerror}\n")
+                        )
                 self._on_reader_gone()

@@ -12,6 +12,7 @@ import msgspec
 from shoal.launcher.watch.survey import Survey
 
 FORMAT_VERSION = 1
+_START = b'{"event":'
 
 
 class EventLog:
@@ -25,7 +26,7 @@ class EventLog:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
             size = os.fstat(self._descriptor).st_size
-            if size and os.pread(self._descriptor, 1, 0) != b"{":
+            if size and not _START.startswith(os.pread(self._descriptor, len(_START), 0)):
                 raise ValueError(f"--event-log {path} exists, and is not an event log")
             if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
                 os.write(self._descriptor, b"\n")

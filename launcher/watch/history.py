@@ -93,7 +93,12 @@ class History:
                 self._pause(self._last).causes.append("the job was started again")
             case Fault() if self.sizes:
                 where = "" if f" on {event.host} " in event.reason else f"{event.host}: "
-                self._pause(event.time - event.silence).causes.append(where + event.reason)
+                start, last = event.time - event.silence, self.pauses[-1:]
+                # The survivors may have gone on before a dead worker's exit status was known.
+                is_late = last and last[0].recovery and start < last[0].recovery.time
+                pause = last[0] if is_late and not self._open else self._pause(start)
+                pause.start = min(pause.start, start)
+                pause.causes.append(where + event.reason)
             case Generation():
                 self.sizes.append((event.time, event.size))
                 self._last_sample = event.time

@@ -46,7 +46,7 @@ class Observatory:
             if sighting.number in self._answers:
                 self._answers[sighting.number].put_nowait((node, sighting))
         elif isinstance(sighting, WorkerLost):
-            self.record("fault", host=sighting.host, reason=sighting.reason, silence=0.0)
+            self.record("fault", **msgspec.structs.asdict(sighting))
         else:
             self.record("recovery", **msgspec.structs.asdict(sighting))
 

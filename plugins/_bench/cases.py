@@ -46,6 +46,22 @@ def allreduce(backend: Backend, size: int, count: int) -> Call:
     return call
 
 
+def narrow_allreduce(backend: Backend, size: int, count: int, dtype: torch.dtype) -> Call:
+    inputs = [_pattern(2 * size, rank).to(dtype) for rank in range(backend.size)]
+    total = functools.reduce(torch.add, (each.float() for each in inputs)).to(dtype)
+    call = backend.allreduce(tensor := inputs[backend.rank])
+    call()
+    _check(torch.allclose(tensor, total, rtol=0.02))
+    tensor.zero_()
+    return call
+
+
+def copy_add(backend: Backend, size: int, count: int) -> Call:
+    """The least that an allreduce of two ranks through a buffer has to do."""
+    tensor, buffer = (_pattern(size, 0).zero_() for _ in range(2))
+    return lambda: tensor.add_(buffer.copy_(tensor))
+
+
 def broadcast(backend: Backend, size: int, count: int) -> Call:
     tensor = _pattern(size, backend.rank)
     call = backend.broadcast(tensor)
@@ -165,6 +181,9 @@ def _checked(step: Call) -> Call:
 CASES: dict[str, Callable[[Backend, int, int], Call]] = {
     "allreduce": allreduce,
     "nonblocking": allreduce,
+    "bfloat16": functools.partial(narrow_allreduce, dtype=torch.bfloat16),
+    "float16": functools.partial(narrow_allreduce, dtype=torch.float16),
+    "copy-add": copy_add,
     "broadcast": broadcast,
     "allgather": allgather,
     "barrier": barrier,

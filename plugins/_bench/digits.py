@@ -1,7 +1,4 @@
-"""The example's training, as the recovery benchmarks run it: `python -m … MODE FOLDER`.
-
-Workers append what happens to FOLDER/events, and stop after the epoch in which FOLDER/stop appears.
-"""
+"""The example's training, as the timing benchmarks run it: `python -m … MODE FOLDER`."""
 
 import json
 import os
@@ -18,12 +15,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal.torch as hvd
-from shoal._common import session, timeline
+from shoal._common import timeline
 from shoal.torch import elastic
 
-_BATCH = 64
-# Small enough that a job which has shrunk accumulates.
-_MICRO_BATCH = 24
+BATCH = 64
 _CHECKPOINT_SECONDS = 1.0
 _RUN_STEPS = 25
 
@@ -37,11 +32,13 @@ class Bench:
         torch.manual_seed(0)
         convolutions = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1)]
         head = [nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10)]
-        self.model = nn.Sequential(*convolutions, nn.ReLU(), nn.MaxPool2d(2), *head).to(
-            images.dtype
-        )
+        model = nn.Sequential(*convolutions, nn.ReLU(), nn.MaxPool2d(2), *head)
+        self.use(model.to(images.dtype), momentum=0.5)
+
+    def use(self, model: nn.Module, momentum: float) -> None:
+        self.model = model
         # Over a long run, Adam would magnify the rounding that a different split causes.
-        self.sgd = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.5)
+        self.sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=momentum)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.sgd, 0.9999)
 
     def log(self, kind: str, **facts: Any) -> None:
@@ -54,10 +51,10 @@ class Bench:
     def weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(self.model.parameters()).detach()
 
-    def state(self, cap: int | None) -> elastic.TorchState:
+    def state(self, cap: int | None = None, optimizer: Any = None) -> elastic.TorchState:
         hvd.init()
-        optimizer = hvd.DistributedOptimizer(self.sgd, self.model.named_parameters())
-        sampler = elastic.GlobalBatchSampler(self.data, _BATCH, cap)
+        optimizer = optimizer or hvd.DistributedOptimizer(self.sgd, self.model.named_parameters())
+        sampler = elastic.GlobalBatchSampler(self.data, BATCH, cap)
         uses = torch.zeros(len(self.data))
         return elastic.TorchState(
             self.model, optimizer, sampler=sampler, schedule=self.schedule, uses=uses, misused=0
@@ -70,53 +67,6 @@ def prepare(folder: Path, dtype: str) -> None:
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=getattr(torch, dtype)).unsqueeze(1) / 16
     torch.save((images, torch.tensor(digits.target)), folder / "digits.pt")
-
-
-def train_elastic(bench: Bench) -> None:
-    @elastic.run
-    def train(state: elastic.TorchState) -> None:
-        where = {"generation": session.generation(), "size": hvd.size()}
-        place = {"host": os.environ["HOROVOD_HOSTNAME"], "slot": hvd.local_rank()}
-        bench.log("member", rank=hvd.rank(), daemon=os.getppid(), **place, **where)
-        loader = DataLoader(bench.data, batch_sampler=state.sampler)
-        while True:
-            for step in state.sampler.steps(loader, state.optimizer):
-                state.optimizer.zero_grad()
-                used = torch.zeros_like(state.uses)
-                for (images, labels, numbers), weight in step:
-                    (bench.loss(images, labels) * weight).backward()
-                    used.index_add_(0, numbers, torch.ones(len(numbers)))
-                counting = hvd.allreduce_async_(used, name="uses", op=hvd.Sum)
-                state.optimizer.step()
-                state.schedule.step()
-                state.uses += hvd.wait(counting)
-                if hvd.rank() == 0:
-                    bench.log("step", step=state.schedule.last_epoch, **where)
-                state.step_done()
-            state.misused += int((state.uses != 1).sum())
-            state.uses.zero_()
-            if hvd.broadcast_object((bench.folder / "stop").exists()):
-                return
-
-    state = bench.state(_MICRO_BATCH)
-    train(state)
-    if hvd.rank() == 0:
-        torch.save(bench.weights(), bench.folder / "weights.pt")
-        bench.log("end", epochs=state.sampler.epoch, misused=state.misused)
-
-
-def compare(bench: Bench, epochs: str) -> None:
-    """One process, on whole batches and the plain optimizer."""
-    hvd.init()
-    sampler = elastic.GlobalBatchSampler(bench.data, _BATCH)
-    for sampler.epoch in range(int(epochs)):
-        for batch in sampler:
-            bench.sgd.zero_grad()
-            bench.loss(*bench.data[batch][:2]).backward()
-            bench.sgd.step()
-            bench.schedule.step()
-    difference = (bench.weights() - torch.load(bench.folder / "weights.pt")).abs().max()
-    bench.log("comparison", difference=float(difference))
 
 
 def train_ddp(bench: Bench) -> None:
@@ -134,7 +84,7 @@ def train_ddp(bench: Bench) -> None:
     where = {"generation": attempt + 1, "size": size}
     bench.log("member", rank=rank, **where)
     while True:
-        images, labels, _ = bench.data[torch.randint(len(bench.data), (_BATCH,))[rank::size]]
+        images, labels, _ = bench.data[torch.randint(len(bench.data), (BATCH,))[rank::size]]
         bench.sgd.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         bench.sgd.step()
@@ -152,7 +102,7 @@ def time_steps(bench: Bench, pairs: str) -> None:
 
     def plain(state: elastic.TorchState) -> None:
         order = torch.randperm(len(bench.data), generator=torch.Generator().manual_seed(0))
-        shares = [batch[hvd.rank() :: hvd.size()].tolist() for batch in order.split(_BATCH)]
+        shares = [batch[hvd.rank() :: hvd.size()].tolist() for batch in order.split(BATCH)]
         for images, labels, _ in DataLoader(bench.data, batch_sampler=shares):
             state.optimizer.zero_grad()
             bench.loss(images, labels).backward()
@@ -181,16 +131,16 @@ def time_steps(bench: Bench, pairs: str) -> None:
         steps = int(pairs) * state.sampler.steps_per_epoch
         bench.log("times", plain=seconds[plain] / steps, elastic=seconds[resumable] / steps)
 
-    measure(bench.state(None))
+    measure(bench.state())
 
 
 def time_watching(bench: Bench, rounds: str) -> None:
     """Short runs of steps with no statistics, with them, and with the timeline too, in turns."""
     seconds: dict[str, list[float]] = {"bare": [], "statistics": [], "timeline": []}
-    optimizer = bench.state(None).optimizer
+    optimizer = bench.state().optimizer
     tables = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
     hooks = [dict(each) for each in tables]
-    images, labels, _ = bench.data[hvd.rank() : _BATCH : hvd.size()]
+    images, labels, _ = bench.data[hvd.rank() : BATCH : hvd.size()]
     for number in range(3 * int(rounds)):
         kind = list(seconds)[(number + number // 3) % 3]
         for table, usual in zip(tables, hooks, strict=True):

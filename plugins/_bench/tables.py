@@ -94,18 +94,18 @@ def on_servers(rows: int, seconds: float) -> dict[str, float]:
         optimizer.step()
         optimizer.synchronize()
 
+    def overhead() -> float:
+        held = _ROW_BYTES * rows / hvd.size() * min(2, hvd.machine_size())
+        return float(max(hvd.allgather_object(_node_bytes() - before)) / held)
+
     @hvd.elastic.run
     def train(state: hvd.elastic.TorchState) -> dict[str, float]:
         rates = _train(model, optimizer, rows, seconds)
+        peak = overhead()
         started = time.perf_counter()
         state.commit()
-        commit_seconds = time.perf_counter() - started
-        held = _ROW_BYTES * rows / hvd.size() * min(2, hvd.machine_size())
-        overhead = max(hvd.allgather_object(_node_bytes() - before)) / held
-        return rates | {
-            "commit_seconds": commit_seconds,
-            "memory_ratio": overhead,
-        }
+        took = time.perf_counter() - started
+        return rates | {"commit_seconds": took, "memory_ratio": overhead(), "peak_ratio": peak}
 
     return train(hvd.elastic.TorchState(model, optimizer))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal._common import handles, objects, session
 from shoal.runtime.errors import MismatchError
+from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch._tensors import collectives
 
 # Well below the limit on requests in flight, and enough for fusion.
@@ -64,6 +65,8 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("the state of LBFGS cannot be broadcast")
+    if isinstance(optimizer, Sharded):
+        _require_nothing_to_shard(optimizer, root_rank)
     groups = optimizer.param_groups
     _require_same_groups([len(group["params"]) for group in groups])
     parameters = [parameter for group in groups for parameter in group["params"]]
@@ -86,6 +89,17 @@ def broadcast_optimizer_state(
             if state is not None:
                 optimizer.state[parameter] = state
     broadcast_all({f"optimizer state {i}": tensor for i, tensor in enumerate(tensors)}, root_rank)
+
+
+def _require_nothing_to_shard(optimizer: Sharded, root_rank: int) -> None:
+    """The root's state is for its own elements, and would be wrong for any other rank's."""
+    # Adagrad has state before its first step, and that is the same on every rank.
+    learnt = [state for state in optimizer.state.values() if state.get("step", 1)]
+    has_shards = any(is_shard(each) for state in learnt for each in state.values())
+    if objects.broadcast_object(has_shards, root_rank) and session.size() > 1:
+        raise ValueError(
+            "a sharded optimizer's state cannot be broadcast; call load_state_dict on every rank"
+        )
 
 
 def _require_same_groups(sizes: list[int]) -> None:

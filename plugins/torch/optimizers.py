@@ -4,11 +4,13 @@ from shoal.torch._optimizers.averaging import (
     CommunicationType,
     DistributedAdaptThenCombineOptimizer,
     DistributedAdaptWithCombineOptimizer,
+)
+from shoal.torch._optimizers.gradients import DistributedGradientAllreduceOptimizer
+from shoal.torch._optimizers.older import (
     DistributedAllreduceOptimizer,
     DistributedHierarchicalNeighborAllreduceOptimizer,
     DistributedNeighborAllreduceOptimizer,
 )
-from shoal.torch._optimizers.gradients import DistributedGradientAllreduceOptimizer
 from shoal.torch._optimizers.windowed import (
     DistributedPullGetOptimizer,
     DistributedPushSumOptimizer,

@@ -22,8 +22,8 @@ from shoal.runtime.machine import machine_id
 
 M = TypeVar("M", messages.Register, messages.Ready)
 
-# A little more than the daemon may spend on its farewell and its last snapshot.
-_EXIT_WAIT = 35.0
+# With the grace period, a little more than the daemon may spend on its farewell and last snapshot.
+_FAREWELL_WAIT = 35.0
 
 
 class Attachment:
@@ -67,7 +67,7 @@ class Attachment:
         """Launchers kill what outlives the workers, and other nodes may still need the daemon."""
         if self._daemon:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._daemon.wait(_EXIT_WAIT)
+                self._daemon.wait(_FAREWELL_WAIT + self.settings.grace_period)
 
     def _introduce_daemons(self, bootstrap: messages.Bootstrap, hosts: tuple[str, ...]) -> str:
         registered = self._ask_all(bootstrap, messages.Register, hosts)

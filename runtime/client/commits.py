@@ -40,7 +40,7 @@ class CommitClient:
             self._commons = Commons()
             self._store = CommitStore(settings, _warn, Shelf(self._commons))
             self._store.take_charge(saves=True)
-            atexit.register(self._flush, os.getpid())
+            atexit.register(self._flush, os.getpid(), settings.elastic_timeout)
 
     def ask(self, question: VaultQuestion | SettleTables) -> tuple[Held, memoryview]:
         """The answer, and the memory of its buffer, which is empty if it has none."""
@@ -85,9 +85,9 @@ class CommitClient:
             self._link.close()
             self._link = None
 
-    def _flush(self, owner: int) -> None:
+    def _flush(self, owner: int, seconds: float) -> None:
         if os.getpid() == owner:
-            self._store.flush(None)
+            self._store.flush(seconds)
 
     def _exchange(self, question: Question) -> tuple[Reply, list[int]]:
         reply, descriptors = (

@@ -24,6 +24,7 @@ from shoal.runtime.tables.shelf import Shelf
 
 # Seconds between snapshots, so that a script which commits every step does not flood the storage.
 _SNAPSHOT_GAP = 5.0
+_STORAGE_WARNING = 60.0
 
 
 class CommitStore:
@@ -93,7 +94,7 @@ class CommitStore:
         self._hurried = True
         self._wake()
 
-    def flush(self, timeout: float | None) -> None:
+    def flush(self, timeout: float) -> None:
         self.hurry()
         with self._changed:
             if not self._changed.wait_for(self._is_idle, timeout):
@@ -107,7 +108,11 @@ class CommitStore:
         """It waits for the last snapshot, which reads the rows that would change."""
         commit = self.vault.newest[0] if self.vault.newest else None
         with contextlib.ExitStack() as held:
-            held.enter_context(self.shelf.settling)
+            while not self.shelf.settling.acquire(timeout=_STORAGE_WARNING):
+                self._warn(
+                    "a commit of the tables is waiting for their last snapshot to be written"
+                )
+            held.callback(self.shelf.settling.release)
             self.shelf.settle(commit, rolls_back)
             if commit and commit.snapshot_id and commit.shards and not rolls_back:
                 threading.Thread(

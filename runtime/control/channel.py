@@ -29,6 +29,7 @@ class CoordinatorChannel(Generic[M]):
         self._socket.router_handover = True
         self._beacon: asyncio.Server | None = None
         self._decoder = Decoder[M](expected)
+        self._last_sent: tuple[Message | None, bytes] = None, b""
 
     async def open(self, loopback: bool) -> Credentials:
         """With new keys, on any port."""
@@ -53,7 +54,9 @@ class CoordinatorChannel(Generic[M]):
                 logger.warning("shoal: ignored a control message: %s", error)
 
     def send(self, node: int, order: Message) -> None:
-        self._socket.send_multipart([b"%d" % node, encode(order)])
+        if order is not self._last_sent[0]:  # One order often goes to every node.
+            self._last_sent = order, encode(order)
+        self._socket.send_multipart([b"%d" % node, self._last_sent[1]])
 
     def close(self, linger_ms: int = 0) -> None:
         if self._beacon:

@@ -66,12 +66,13 @@ class Coordinator:
     def __init__(
         self, table: RankTable, hosts: Sequence[str], settings: Settings, run_id: str, now: float
     ) -> None:
-        self._table = table
+        self._table, self._size = table, table.size
         self._hosts = hosts
         self._settings = settings
         self._run_id = run_id
         self._start_deadline: float | None = now + settings.start_timeout
         self._registered: dict[int, Register] = {}
+        self._unheard = set(range(len(hosts)))
         self._ready: dict[int, Ready] = {}
         self._lost: dict[int, str] = {}
         self._restarts = 0
@@ -116,8 +117,9 @@ class Coordinator:
     def _react(self, event: Event, now: float) -> list[Action]:
         starting = self._start_deadline is not None
         match event:
-            case Reported(node, Register() as register) if node in self._unheard():
+            case Reported(node, Register() as register) if node in self._unheard:
                 self._registered[node] = register
+                self._unheard.remove(node)
                 return self._prepare_when_all_are_heard()
             case Reported(node, Ready() as ready) if starting and node in self._registered:
                 self._ready[node] = ready
@@ -136,12 +138,8 @@ class Coordinator:
                 return self._write_off_silent_nodes(now) if self._failure else self._tick(now)
         return []
 
-    def _unheard(self) -> list[int]:
-        heard = self._registered.keys() | self._lost.keys()
-        return [node for node in range(len(self._hosts)) if node not in heard]
-
     def _prepare_when_all_are_heard(self) -> list[Action]:
-        if self._unheard():
+        if self._unheard:
             return []
         if self._lost:
             return self._give_up_on_lost_nodes()
@@ -158,7 +156,7 @@ class Coordinator:
         except NoRouteError as error:
             return self._give_up(str(error))
         self._start_deadline = None
-        self._running = set(range(self._table.size))
+        self._running = set(range(self._size))
         start = messages.Start(
             self._table, addresses, self._ready[0].free_port, self._run_id, self._restarts
         )
@@ -175,9 +173,10 @@ class Coordinator:
 
     def _lose(self, node: int, reason: str) -> list[Action]:
         self._lost[node] = reason
+        self._unheard.discard(node)
         self._running -= set(self._table.nodes[node])
         # Other hosts may be about to fail too, and the user should hear of them all in one go.
-        return [Notice(reason)] if self._unheard() else self._give_up_on_lost_nodes()
+        return [Notice(reason)] if self._unheard else self._give_up_on_lost_nodes()
 
     def _give_up_on_lost_nodes(self) -> list[Action]:
         return self._give_up("\n".join(reason for _, reason in sorted(self._lost.items())))
@@ -190,7 +189,7 @@ class Coordinator:
         if not self._joined:
             self._joining_since, self._join_warnings = now, 0
         self._joined.add(rank)
-        if len(self._joined) < self._table.size:
+        if len(self._joined) < self._size:
             return self._refuse_hopeless_joins()
         self._joined.clear()
         self._generation += 1
@@ -198,9 +197,9 @@ class Coordinator:
 
     def _refuse_hopeless_joins(self) -> list[Action]:
         # After a failure the workers are being stopped, and more errors would only be noise.
-        if len(self._running) == self._table.size or self._failure:
+        if not self._joined or len(self._running) == self._size or self._failure:
             return []
-        gone = set(range(self._table.size)) - self._running
+        gone = set(range(self._size)) - self._running
         reason = f"init() waits for every rank, but {describe_ranks(gone)} already exited"
         waiting, self._joined = sorted(self._joined), set()
         return [Send(self._table.node_of(rank), messages.Refusal(rank, reason)) for rank in waiting]
@@ -232,12 +231,13 @@ class Coordinator:
         if self._suspect and now >= self._suspect[1]:
             return self._fail(self._outcome_of(self._suspect[0]))
         if self._start_deadline is not None and now >= self._start_deadline:
-            late = self._unheard() or self._registered.keys() - self._ready.keys()
+            late = self._unheard or self._registered.keys() - self._ready.keys()
             for node in late:
                 self._lost[node] = (
                     f"{self._hosts[node]}: its daemon did not start within "
                     f"{self._settings.start_timeout:g} s"
                 )
+            self._unheard = set()
             return self._give_up_on_lost_nodes()
         missing = describe_ranks(self._running - self._joined)
         stall = f"init() has waited {now - self._joining_since:.0f} s for {missing}"

@@ -51,6 +51,8 @@ class Stack(Message, frozen=True):
 class WorkerLost(Message, frozen=True):
     host: str
     reason: str
+    # Seconds since its death was noticed.
+    silence: float = 0.0
 
 
 class Recovered(Message, frozen=True):

@@ -6,6 +6,10 @@ from typing import Self
 
 import msgspec
 
+# A job's table of ranks, and what its nodes say of each other, must each fit a control message.
+MAX_NODES = 4096
+MAX_RANKS = 1 << 20
+
 
 class Position(msgspec.Struct, frozen=True):
     """One rank's place in the job."""

@@ -49,5 +49,7 @@ def _configure(socket: zmq.Socket[Any], ipv6: bool) -> None:
     socket.ipv6 = ipv6
     socket.maxmsgsize = MAX_MESSAGE_BYTES + 64
     socket.linger = 0
+    # A socket that only reads would otherwise keep its connection to a vanished host for good.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60
     # Dropping a message would hang the job. The limit on requests in flight bounds their number.
     socket.sndhwm = 0

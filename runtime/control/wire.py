@@ -29,6 +29,8 @@ class ProtocolError(Exception):
 
 def encode(message: Message) -> bytes:
     body = msgspec.msgpack.encode(message)
+    if len(body) > MAX_MESSAGE_BYTES:  # ZeroMQ's reader would hang up without a word.
+        raise ProtocolError(f"a message of {len(body)} bytes exceeds {MAX_MESSAGE_BYTES}")
     return b"".join([_HEADER.pack(_MARK, PROTOCOL_VERSION, len(body)), body, _END])
 
 

@@ -39,17 +39,18 @@ class AttachedDaemon:
                     await self._joined.acquire()
         except TimeoutError:
             raise OSError("not all of this node's ranks reached their daemon") from None
-        self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
+        term = self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
         watching = asyncio.create_task(self._node.watch_for_stalls())
-        await self._node.wait_for_abort()
+        await term.wait_for_abort()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._bootstrap.settings.elastic_timeout):
-                while self._node.is_post_needed():
+                while term.is_post_needed():
                     await asyncio.sleep(_LOOK_INTERVAL)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._node.dismissed.wait(), FAREWELL_LIMIT)
+            await asyncio.wait_for(term.dismissed.wait(), FAREWELL_LIMIT)
         watching.cancel()
-        await asyncio.to_thread(self._node.commits.store.flush, FAREWELL_LIMIT)
+        limit = FAREWELL_LIMIT + self._bootstrap.settings.grace_period
+        await asyncio.to_thread(self._node.commits.store.flush, limit)
         self._node.close()
 
     def _on_event(self, event: Event) -> None:

@@ -7,8 +7,7 @@ from shoal.runtime.daemon.clients import Client
 
 
 class Board:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self) -> None:
         self._posts: dict[str, Post] = {}
         self._waiting: dict[str, list[Client]] = defaultdict(list)
         self._closed = False

@@ -14,7 +14,7 @@ from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Notice
 from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
-from shoal.runtime.daemon.launched import LaunchedDaemon, allow_descriptors
+from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.node import Event
 from shoal.runtime.daemon.peer_watch import PeerWatch
 from shoal.runtime.elastic.messages import (
@@ -27,6 +27,7 @@ from shoal.runtime.elastic.messages import (
     Status,
 )
 from shoal.runtime.elastic.staff import Slot, Staff
+from shoal.runtime.machine import allow_descriptors
 from shoal.runtime.post.mesh import Endpoint
 
 # After SIGTERM, the share of the grace period for draining. The rest is for the snapshot.
@@ -47,6 +48,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._formation = Formation(0, [])
         # The rank of each member here, by its label.
         self._ranks: dict[int, int] = {}
+        # When each worker died whose process has not gone yet.
+        self._deaths: dict[int, float] = {}
         self._address = ""
         self._contact: Contact | None = None
         self._sent: Status | None = None
@@ -163,7 +166,8 @@ class ElasticDaemon(LaunchedDaemon):
         key = formation.hub.public_key  # All nodes have the job's.
         self._peers.endpoints = [Endpoint(s.address, s.post_port, key) for s in formation.seats]
         self._peer_watch.begin(formation.seats, index)
-        self._node.form(messages.Generation(formation.number, table), index, labels)
+        term = self._node.form(messages.Generation(formation.number, table), index, labels)
+        term.watch_lives(lambda rank: self._on_death(labels[rank - table.nodes[index][0]]))
 
     def _refresh(self) -> None:
         """Starts and dismisses workers as needed, and reports any change."""
@@ -241,7 +245,10 @@ class ElasticDaemon(LaunchedDaemon):
     def _on_event(self, event: Event) -> None:
         match event:
             case messages.Joined(label) if slot := self._staff.find(label):
+                was_member = slot.phase == "member"
                 slot.phase = "exiting" if slot.phase == "exiting" else "waiting"
+                if was_member and self._staff.in_phase("member"):
+                    return  # Nothing can be decided before the last has left.
             case messages.Stage():
                 self._staff.note(event, self._formation.number)
                 if event.name == "committed":
@@ -253,15 +260,25 @@ class ElasticDaemon(LaunchedDaemon):
         super()._on_event(event)
         self._refresh()
 
+    def _on_death(self, label: int) -> None:
+        if label in self._ranks and self._staff.note_death(label):
+            self._deaths[label] = self._loop.time()
+            self._workers.demote(label)
+            self._node.abort(AbortCause.RANK_DIED, self._ranks[label])
+            self._refresh()
+
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
-        failure = self._staff.note_exit(rank, status, last_words, self._loop.time())
-        if failure and rank in self._ranks and not self._stopped_at:
-            self._channel.send(WorkerLost(self._bootstrap.host, failure.reason))
+        now, was_member = self._loop.time(), rank in self._ranks or rank in self._deaths
+        silence = now - self._deaths.pop(rank, now)
+        failure = self._staff.note_exit(rank, status, last_words, now)
+        if failure and was_member and not self._stopped_at:
+            self._channel.send(WorkerLost(self._bootstrap.host, failure.reason, silence))
         if rank in self._ranks:
             cause = AbortCause.RANK_DIED if failure else AbortCause.RANK_LEFT
             self._node.abort(cause, self._ranks.pop(rank))
-        if failure:
+        if failure or status:
             self._workers.end_children(rank)
+        if failure:
             is_expected = self._stopped_at or status == UNFINISHED
             self._relay.send(
                 Notice(failure.reason, logging.INFO if is_expected else logging.WARNING)

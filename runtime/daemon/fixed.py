@@ -10,8 +10,9 @@ from shoal.runtime.control.channel import DaemonChannel
 from shoal.runtime.control.inspection import Inspect, WorkerLost
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
-from shoal.runtime.daemon.launched import LaunchedDaemon, allow_descriptors
+from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.node import Event
+from shoal.runtime.machine import allow_descriptors
 
 
 class FixedDaemon(LaunchedDaemon):

@@ -27,7 +27,8 @@ def serve(daemon: socket.socket) -> None:
             os._exit(0)
         # Forking twice makes the worker an orphan, which the daemon adopts and so can wait for.
         if middle := os.fork():
-            os.waitpid(middle, 0)
+            if os.waitpid(middle, 0)[1]:
+                os._exit(1)  # The daemon then knows that the worker was not born.
             for descriptor in outputs:
                 os.close(descriptor)
         elif os.fork():

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import sys
 from abc import ABC, abstractmethod
@@ -118,10 +117,3 @@ class LaunchedDaemon(ABC):
             missing = self._program.directory.decode(errors="replace")
             text = f"{self._bootstrap.host} lacks {missing}, so its workers start in {os.getcwd()}"
             self._relay.send(messages.Notice(text))
-
-
-def allow_descriptors(workers: int, nodes: int) -> None:
-    count = 8 * workers + 4 * nodes + 128
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

@@ -16,6 +16,8 @@ from shoal.runtime.daemon.relay import OutputPipe, Relay
 _TRACEBACK_STARTS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _TRACEBACK_LINKS = (b"During handling of the above", b"The above exception was the direct")
 _TAIL_LINES = 10
+# Much more would delay the exit, and so the replacement, on a machine that is busy.
+_NICER = 8
 
 
 class Workers:
@@ -92,6 +94,13 @@ class Workers:
         if earlier := self._kill_timers.get(pid):
             earlier.cancel()
         self._kill_timers[pid] = self._loop.call_later(grace_period, os.kill, pid, signal.SIGKILL)
+
+    def demote(self, rank: int) -> None:
+        """Lets other processes go ahead of the kernel's work on a dead worker's memory."""
+        with contextlib.suppress(KeyError, OSError):
+            os.setpriority(
+                os.PRIO_PGRP, self._groups[rank], os.getpriority(os.PRIO_PROCESS, 0) + _NICER
+            )
 
     def end_children(self, rank: int) -> None:
         """Call this from `on_exit`, for what the worker left in its process group."""

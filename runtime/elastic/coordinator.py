@@ -27,6 +27,7 @@ from shoal.runtime.elastic.succession import SHORT_LEASE, Succession, describe_g
 _GATHER = 2.0
 # A wait is announced after this many seconds.
 _FIRST_WARNING = 3.0
+_MOST_NAMED = 16
 
 
 class ElasticCoordinator:
@@ -91,7 +92,8 @@ class ElasticCoordinator:
             case events.Heard(node, status):
                 return self._hear(node, status, now)
             case events.Expected(node, host, capacity) if node not in self._gone:
-                self.nodes.setdefault(node, NodeRecord(node, host, 0, now)).capacity = capacity
+                record = self.nodes.setdefault(node, NodeRecord(node, host, 0, now))
+                record.capacity, record.is_drained = capacity, False
             case events.Lost(node, reason, has_exited) if node in self.nodes:
                 self._lose(self.nodes[node], reason, has_exited)
             case events.Drain(node) if node in self.nodes:
@@ -242,7 +244,9 @@ class ElasticCoordinator:
         succession, number = self._succession, self._succession.formation.number
         seats = self._roster.plan(number, self._target)
         members = [node for node in self.nodes.values() if succession.includes(node.id)]
-        seated = {(n.id, w.slot) for n in members for w in n.workers if w.phase == "member"}
+        # If the job is to end for its resets, the report needs the last worker's exit status.
+        awaited = ("member", "dying") if self._resets == self._limits.resets else ("member",)
+        seated = {(n.id, w.slot) for n in members for w in n.workers if w.phase in awaited}
         behind = [node for node in members if not node.status or node.status.generation < number]
         if not (succession.has_ended or self._abort == number or self._regroup == number):
             self._waiting_since, self._warn_after = now, _FIRST_WARNING
@@ -254,7 +258,8 @@ class ElasticCoordinator:
                 self._abort = number
             self._regrouped_at = now
             hosts = sorted({self.nodes[id].host for id, _ in seated} | {n.host for n in behind})
-            self._warn(f"the workers on {', '.join(hosts)} to regroup", now, is_urgent=False)
+            named = ", ".join(hosts[:_MOST_NAMED]) + " and others" * (len(hosts) > _MOST_NAMED)
+            self._warn(f"the workers on {named} to regroup", now, is_urgent=False)
         elif not succession.is_fenced(now):
             self._warn("the lost nodes to stop by themselves", now)
         elif missing := self._shortfall(seats):
@@ -320,6 +325,7 @@ class ElasticCoordinator:
         formation = Formation(number, [seat.node for seat in seats], seats, hub.contact)
         self._succession.begin(formation, now)
         self._failure = self._gathering_since = None
+        self._last_loss = Outcome(1)
         self._waiting_since, self._warn_after = now, _FIRST_WARNING
         # The lease goes first, since it may have to be short before the generation trains.
         self._direct(now)

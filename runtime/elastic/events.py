@@ -34,7 +34,7 @@ class Heard:
 
 @dataclass(frozen=True)
 class Expected:
-    """A daemon is being started, or its host's slots have changed."""
+    """A daemon is being started, or its host's slots have changed, or it is listed again."""
 
     node: int
     host: str

@@ -19,9 +19,10 @@ UNFINISHED = 75
 BEATS = 10
 
 # A worker is "waiting" for a generation, is a "member" of one, or is "exiting" because it was
-# dismissed. A slot is "down" until its worker is replaced, and "done" once that has finished.
-Phase = Literal["starting", "waiting", "member", "exiting", "down", "done"]
-ALIVE: tuple[Phase, ...] = ("starting", "waiting", "member", "exiting")
+# dismissed. A member is "dying" from its death until its process has gone. A slot is "down" until
+# its worker is replaced, and "done" once that has finished.
+Phase = Literal["starting", "waiting", "member", "dying", "exiting", "down", "done"]
+ALIVE: tuple[Phase, ...] = ("starting", "waiting", "member", "dying", "exiting")
 
 
 class Worker(msgspec.Struct, frozen=True, array_like=True):

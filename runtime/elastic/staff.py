@@ -22,6 +22,8 @@ class Slot:
     is_late: bool = False
     is_training: bool = False
     has_erred: bool = False
+    # Whether a later generation has begun while its worker was dying.
+    is_outlived: bool = False
     retry_at: float = 0.0
     stumbles: int = 0
     strikes: int = 0
@@ -93,6 +95,7 @@ class Staff:
         waiting = {slot.number: slot for slot in self.in_phase("waiting")}
         for slot in self._slots.values():
             slot.is_late |= not self._has_begun
+            slot.is_outlived = slot.phase == "dying"
         self.failure, self._has_begun = None, True
         self.is_broken = not waiting.keys() >= set(numbers)
         seated = [] if self.is_broken else [waiting[number] for number in numbers]
@@ -119,8 +122,15 @@ class Staff:
             case "erred":
                 slot.has_erred = True
 
+    def note_death(self, label: int) -> bool:
+        """True if the others need not wait for its exit status, since it was training."""
+        slot = self.find(label)
+        if not (slot and slot.phase == "member" and slot.is_training):
+            return False
+        slot.phase, self.is_broken = "dying", True
+        return True
+
     def note_network_failure(self, reason: str) -> None:
-        self.is_broken = True
         self._network_strikes += 1
         if self._network_strikes >= _STRIKES:
             self.fatal = self.fatal or Outcome(1, f"{reason}, again and again without progress")
@@ -139,14 +149,15 @@ class Staff:
         code, how = describe_exit(status)
         how += "" if status else " before training had finished"
         failure = Outcome(code or 1, f"worker {label} on {self._host} {how}", last_words)
-        has_joined = was == "member" or slot.seasoned_in
-        if has_joined or not slot.is_late:
+        has_joined = was in ("member", "dying") or slot.seasoned_in
+        if (has_joined or not slot.is_late) and not slot.is_outlived:
             self.failure = self.failure or failure
         self.is_broken |= was == "member"
         self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
         delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.stumbles, 20))
         slot.phase, slot.retry_at = "down", now + delay
-        slot.seasoned_in, slot.is_training, slot.has_erred = 0, False, False
+        slot.seasoned_in = 0
+        slot.is_training = slot.has_erred = slot.is_outlived = False
         return failure
 
     def _count(self, slot: Slot, failure: Outcome, weight: int, has_joined: bool) -> None:

@@ -152,6 +152,8 @@ class WorkerEngines:
         ):
             if device.type not in self._engines:
                 self._engines[device.type] = self._open_engine(device)
+                if self._queue.segment.is_broken():  # The watchdog has missed this engine.
+                    raise PeerLost(self._queue.segment.abort_reason())
             for job in jobs:
                 _follow(job.input_ready, job.operation.tensor)
             operations = [job.operation for job in jobs]

@@ -1,5 +1,6 @@
 """How the daemon divides up the exchange, the shared memory that data crosses nodes through."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,13 +50,13 @@ def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Itera
     senders = senders if len(senders) == 1 else list(range(len(sizes[0])))
     share = slot_bytes // len(senders) // _ALIGNMENT * _ALIGNMENT
     streams = [_cut([each[sender] for each in sizes], share) for sender in senders]
+    starts = [list(itertools.accumulate(each, initial=0)) for each in sizes]
     while any(cuts := [next(stream, []) for stream in streams]):
         current = Round(max(_end(pieces) for pieces in cuts if pieces), senders)
         for place, (sender, pieces) in enumerate(zip(senders, cuts, strict=True)):
             for item, offset, size, in_share in pieces:
                 in_slot = place * current.width + in_share
-                before = sum(sizes[item][:sender])
-                current.deliveries.append(Piece(item, before + offset, size, in_slot))
+                current.deliveries.append(Piece(item, starts[item][sender] + offset, size, in_slot))
                 if sender == node:
                     current.contributions.append(Piece(item, offset, size, in_slot))
         yield current

@@ -14,8 +14,8 @@ from shoal.runtime.windows.commons import Commons
 
 # Nobody holds a table's lock at a commit, unless a script's own thread goes on reading.
 PATIENCE = 10.0
-# Between commits, this share of the node's own rows can change before it needs new pages, which cost
-# more than the rest of an update. That memory is never given back.
+# Between commits, this share of the node's own rows can change before it needs new pages, which
+# cost more than the rest of an update. That memory is never given back.
 _SPARE_SHARE = 0.25
 
 

@@ -38,8 +38,11 @@ class Commons:
 
     def sweep(self) -> None:
         """Call this between generations. Until then, peers may read a dead rank's tensors."""
-        for offset, (_, owner) in list(self._plots.items()):
-            if owner is None or not psutil.pid_exists(owner):
+        plots = list(self._plots.items())
+        living = {owner for _, (_, owner) in plots if owner}
+        living = set(filter(psutil.pid_exists, living))
+        for offset, (_, owner) in plots:
+            if owner not in living:
                 self.free(offset)
 
 

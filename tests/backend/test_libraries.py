@@ -61,6 +61,22 @@ def test_distributed_data_parallel():
         assert_close(*(train(each).state_dict() for each in models))
 
 
+@on_ranks(3)
+def test_a_communication_hook_may_wait_inside_a_futures_callback():
+    def reduce_twice(group, bucket):
+        def reduce(_=None):
+            return dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+
+        return reduce().then(lambda _: reduce().wait()[0])
+
+    results = []
+    for group in backends():
+        model = nn.parallel.DistributedDataParallel(build(), process_group=group, bucket_cap_mb=99)
+        model.register_comm_hook(group, reduce_twice)
+        results.append(train(model).state_dict())
+    assert_close(*results)
+
+
 @on_ranks(3, "2+2")
 def test_fully_shard_and_checkpoints():
     import torch.distributed.checkpoint as checkpoint

@@ -211,6 +211,16 @@ def test_a_failing_host_waits_longer_each_time_but_never_beyond_the_cap():
     assert (2 <= waits[0] <= 3, 4 <= waits[1] <= 5, set(waits[3:])) == (True, True, {9})
 
 
+def test_a_host_that_is_listed_again_stays_unless_it_was_drained_by_hand():
+    pool, listed = HostPool(cooldown=(1, 9)), [(Host("a"), 1), (Host("b"), 1)]
+    pool.relist(listed)
+    pool.take_due(0)
+    assert pool.relist([]) == ([], [0, 1])
+    assert pool.relist(listed) == ([(0, "a", 1), (1, "b", 1)], [])
+    pool.bar(1)
+    assert pool.relist([(host, 2) for host, _ in listed]) == ([(0, "a", 2)], [])
+
+
 def test_key_files(tmp_path):
     key_file.create_if_missing(path := str(tmp_path / "key"))
     assert stat.S_IMODE(os.stat(path).st_mode) == 0o600

@@ -244,3 +244,27 @@ def test_shoal_run_returns_by_final_rank_and_callbacks_reach_newcomers(tmp_path,
     monkeypatch.setenv("SHOAL_PRELOAD", "torch")
     results = shoal.run(main, num_proc=2, min_num_proc=2)
     assert results == [(0, 1, [2], [2], [1]), (1, 0, [], [2], [1])]
+
+
+def test_a_model_that_is_made_inside_the_function_has_the_same_names_on_a_newcomer(jobs):
+    source = """
+        import torch, shoal.torch as hvd
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            state.entries += 1
+            for distribute in (hvd.DistributedOptimizer, hvd.ShardedOptimizer):
+                model = torch.nn.Linear(2, 2)
+                optimizer = distribute(torch.optim.SGD(model.parameters()), model.named_parameters())
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+            state.commit()
+            if state.entries == 1 and hvd.rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            hvd.barrier()
+
+        train(hvd.elastic.ObjectState(entries=0))
+    """
+    flags = ["--min-np=2", "--preload=torch", "--stall-check-shutdown-time-seconds=20"]
+    assert "killed by SIGKILL" in jobs.launch(2, source, *flags).succeed().stderr

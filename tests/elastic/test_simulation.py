@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from shoal.runtime.control.messages import Stage
+from shoal.runtime.elastic import events
 from shoal.runtime.elastic.staff import Staff
 from support.simulation import Simulation
 
@@ -52,3 +54,31 @@ def test_a_worker_that_missed_the_start_cannot_fail_a_job_that_finishes():
     assert staff.surplus() == [slow]
     staff.note_exit(1, 1, b"", now=1)
     assert staff.failure is None
+
+
+def test_the_survivors_go_on_before_a_dead_workers_process_has_gone():
+    staff = Staff("a")
+    staff.want({0: 0, 1: 1})
+    survivor, victim = slots = staff.hire(now=0)
+    for slot in slots:
+        slot.phase = "waiting"
+    staff.seat([0, 1])
+    assert not staff.note_death(1)  # It may only be ending its script.
+    staff.note(Stage(1, "entered"), 1)
+    assert (staff.note_death(1), staff.is_broken) == (True, True)
+    survivor.phase = "waiting"
+    assert staff.seat([0]) == ([survivor], [])
+    assert "killed by SIGKILL" in staff.note_exit(1, -9, b"", now=1).reason
+    assert (staff.failure, staff.is_broken, victim.phase) == (None, False, "down")
+
+
+def test_a_lone_node_that_is_listed_again_is_no_longer_drained():
+    simulation = Simulation(seed=0, nodes=1)
+    simulation.run(rounds=0)
+    ((id, node),) = simulation.nodes.items()
+    for event in (events.Drain(id), events.Expected(id, str(id), node.capacity)):
+        simulation.farewells.append(event)
+        for _ in range(5):
+            simulation.advance()
+        assert node.directive.leave == isinstance(event, events.Drain)
+    assert len(node.members) == node.capacity

@@ -164,3 +164,26 @@ def test_a_decentralized_job_resumes_from_its_snapshot(jobs):
     for each in run.wait_for("enter", 2):
         assert (each["value"], each["steps"]) == (left["value"], left["steps"])
     assert len(run.finish()) == 2
+
+
+def test_commits_go_on_counting_when_the_rank_that_wrote_them_is_lost(jobs):
+    source = """
+bf.init()
+state = elastic.ObjectState(own=0, steps=0)
+state.decentralize("own")
+
+@elastic.run
+def train(state):
+    while state.steps < 25:
+        state.steps += 1
+        state.commit()
+        if state.steps == 20 and rank == 0 and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        bf.barrier()
+
+train(state)
+"""
+    Followed(jobs, source, "-np=2", "--min-np=1", "--state-dir=state").job.succeed()
+    newest = max(int(re.search(r"\d+", p.name)[0]) for p in jobs.folder.glob("state/commit-*"))
+    assert newest >= 25

@@ -33,7 +33,16 @@ def test_the_table(jobs):
 
 @pytest.mark.parametrize(
     "operation",
-    ["allreduce", "broadcast", "allgather", "alltoall", "reducescatter", "neighbor", "train"],
+    [
+        "allreduce",
+        "bfloat16",
+        "broadcast",
+        "allgather",
+        "alltoall",
+        "reducescatter",
+        "neighbor",
+        "train",
+    ],
 )
 def test_a_wrong_result_is_caught(operation):
     class Idle:

@@ -23,6 +23,7 @@ controller: gloo\r
 params:\r
 \tfusion_threshold_mb: 32\r
 \tcycle_time_ms: 10\r
+\tmin_np: 1\r
 \thierarchical_allreduce: false\r
 autotune:\r
     enabled: true\r
@@ -61,6 +62,7 @@ def test_flags_override_the_config_file_which_overrides_variables(jobs):
     assert (settings["stall_warning"], settings["stall_limit"]) == (7, 240)
     assert (settings["fusion_bytes"], settings["start_timeout"]) == (32 << 20, 99)
     assert "--autotune-log-file has no effect" in job.stderr
+    assert "min_np in config.yaml has no effect" in job.stderr
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,9 @@ class Node:
         staff = self.staff
         for slot in staff.in_phase("exiting"):
             staff.note_exit(slot.label, 0, b"", now)
+        for slot in staff.in_phase("dying"):
+            if choices.random() < 0.4:
+                staff.note_exit(slot.label, -9, b"", now)
         for slot in staff.in_phase("starting"):
             if choices.random() < 0.7:
                 staff.note(Stage(slot.label, "entered"), 0)
@@ -136,7 +139,8 @@ class Simulation:
     def afflict(self, node, kind):
         if kind == "worker":
             for slot in node.staff.in_phase("starting", "waiting", "member")[:1]:
-                node.staff.note_exit(slot.label, -9, b"", self.now)
+                if not node.staff.note_death(slot.label) or self.choices.random() < 0.3:
+                    node.staff.note_exit(slot.label, -9, b"", self.now)
         elif kind == "node":
             self.remove(node, says_farewell=self.choices.random() < 0.5)
         elif kind == "notice":

@@ -148,6 +148,33 @@ def test_sparse_gradients_with_a_rank_that_has_none():
         assert_close(table.weight[:, 0], torch.tensor([-2.0, -2, -1, -5]))
 
 
+@on_ranks(3)
+def test_a_sparse_gradient_may_be_missing_from_the_first_step():
+    table = nn.Embedding.from_pretrained(torch.zeros(4, 2), freeze=False, sparse=True)
+    sgd = torch.optim.SGD(table.parameters(), 3)
+    optimizer = hvd.DistributedOptimizer(sgd, table.named_parameters())
+    if hvd.rank():
+        table(torch.tensor([hvd.rank()])).sum().backward()
+    optimizer.step()
+    assert_close(table.weight[:, 0], torch.tensor([0.0, -1, -1, 0]))
+
+
+@on_ranks(3)
+def test_shards_are_not_broadcast_and_a_skipped_step_leaves_no_trace():
+    (model, inner), (alone, plain) = twins()
+    optimizer = hvd.ShardedOptimizer(inner, model.named_parameters())
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    for is_skipped in (True, False):
+        for each in (model, alone):
+            each.zero_grad()
+            each(torch.full((1, 2, 3, 3), 1.0 - 2 * is_skipped).double()).sum().backward()
+        for step in (optimizer.synchronize,) if is_skipped else (optimizer.step, plain.step):
+            step()
+    assert_close(model.state_dict(), alone.state_dict())
+    with pytest.raises(ValueError, match="cannot be broadcast"):
+        hvd.broadcast_optimizer_state(optimizer, 0)
+
+
 @on_ranks(3, "2+2")
 def test_adasum_merges_the_steps():
     weight = nn.Parameter(torch.ones(hvd.size()))

@@ -48,11 +48,11 @@ def test_a_torn_log_is_read_and_added_to_but_other_files_are_left_alone(tmp_path
     path.write_text(json.dumps({"event": "start", "time": 0, "format_version": 2}))
     with pytest.raises(ValueError, match="has format version 2"):
         event_log.read(path)
-    path.write_text("import torch")
+    path.write_text('{"lr": 1}')
     for use in (event_log.read, lambda path: event_log.EventLog(path, [])):
         with pytest.raises(ValueError, match="is not an event log"):
             use(path)
-    assert path.read_text() == "import torch"
+    assert path.read_text() == '{"lr": 1}'
 
 
 @given(st.lists(st.tuples(st.integers(0, 8), st.floats(0, 1e5))))
@@ -65,3 +65,18 @@ def test_any_order_of_events_gives_a_page_and_a_goodput_in_range(choices):
     history = History(events)
     assert history.goodput is None or -1e-9 <= history.goodput <= 1
     assert "<b>" not in render(history)
+
+
+def test_a_fault_that_is_reported_after_its_recovery_belongs_to_it():
+    history = History(
+        [
+            event_log.Start(0, 1),
+            event_log.Generation(0, 1, 2, 1),
+            event_log.Generation(10.5, 2, 1, 1),
+            event_log.Recovery(11, "fault", 1, 0.5, 0.25, 0.25, 0),
+            event_log.Fault(12, "a", "killed", silence=2),
+            event_log.End(100, 0, ""),
+        ]
+    )
+    assert [(p.start, p.end, p.causes) for p in history.pauses] == [(10, 11, ["a: killed"])]
+    assert history.goodput == 0.99

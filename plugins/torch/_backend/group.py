@@ -24,7 +24,8 @@ class Group(_Base):  # type: ignore[misc]
         self._members = ranks
         self._name, self._description = name, ""
         self._store = store
-        self._finisher = Finisher()
+        # A receive may wait for long, and must not hold up the collectives' futures.
+        self._finisher, self._pair_finisher = Finisher(), Finisher()
         self._generation = session.generation() if session.has_joined() else None
 
     def getBackendName(self) -> str:
@@ -200,7 +201,9 @@ class Group(_Base):  # type: ignore[misc]
         by_job_rank = (
             {self._members[r]: each for r, each in side.items()} for side in (sent, into)
         )
-        return Work(Outcome(team.exchange(*by_job_rank), outputs, None), self._finisher, source)
+        return Work(
+            Outcome(team.exchange(*by_job_rank), outputs, None), self._pair_finisher, source
+        )
 
     def _work(self, started: list[Started], outputs: _Tensors) -> Work:
         def finish(*results: Any) -> None:

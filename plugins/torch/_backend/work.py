@@ -1,6 +1,7 @@
 """torch.distributed's handle on requests in flight."""
 
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,11 @@ class Finisher:
         self._thread: threading.Thread | None = None
 
     def add(self, outcome: "Outcome") -> None:
+        # A future's callback runs on that thread, and may wait for a further future.
+        if outcome.future is not None and threading.current_thread() is self._thread:
+            outcome.settle()
+            outcome.tell_future()
+            return
         self._waiting.put(outcome)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, args=[self._waiting], daemon=True)
@@ -145,8 +151,10 @@ class ReceiptFromAnyone(dist.Work):
         self._work = begin()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        limit = session.settings().stall_limit
-        wait_until(self.is_completed, timeout or timedelta(seconds=limit))
+        settings = session.settings()
+        limit = timeout or timedelta(seconds=settings.stall_limit)
+        # No request exists yet for the daemon's stall check to see.
+        wait_until(self.is_completed, limit, settings.stall_warning, "a message from any rank")
         assert self._work
         return self._work.wait()
 
@@ -160,10 +168,18 @@ class ReceiptFromAnyone(dist.Work):
     source_rank = _source_rank
 
 
-def wait_until(is_over: Callable[[], bool], timeout: timedelta | None) -> None:
-    started = time.monotonic()
+def wait_until(
+    is_over: Callable[[], bool],
+    timeout: timedelta | None,
+    warning_period: float = 0,
+    what: str = "",
+) -> None:
+    started, warn_after = time.monotonic(), warning_period
     while not is_over():
         waited = time.monotonic() - started
         if timeout and waited >= timeout.total_seconds():
             raise TimeoutError(f"the operation has not finished after {waited:.3g} s")
+        if warning_period and waited >= warn_after:
+            warn_after += warning_period
+            print(f"shoal: waited {waited:.0f} s for {what}", file=sys.stderr)
         time.sleep(min(_PAUSE + waited / 100, 0.01))

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._common.ops import Adasum
 from shoal.torch._autograd import grouped_allreduce
 from shoal.torch._optimizers import base
+from shoal.torch._optimizers.arguments import checked_passes, parameters_of
 from shoal.torch._optimizers.reduction import Reduction
 
 
@@ -22,12 +23,12 @@ class Merging(base.Wrapper):
         raise AssertionError("with op=Adasum, step() must communicate; clip, and then just call it")
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        base.checked_passes(passes, "backward_passes_per_step")
+        checked_passes(passes, "backward_passes_per_step")
 
     @base.runs_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         strategy = self._strategy
-        parameters = [each for each, _ in base.parameters_of(self) if each.requires_grad]
+        parameters = [each for each, _ in parameters_of(self) if each.requires_grad]
         before = [each.detach().clone() for each in parameters]
         loss = self._step_locally(closure, options)
         with torch.no_grad():

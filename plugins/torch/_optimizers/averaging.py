@@ -1,7 +1,6 @@
 """The optimizers that average parameters with their neighbours, before or after their own step."""
 
 import enum
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from shoal._common import session
 from shoal._gossip.mixing import plan_mixing
 from shoal.torch._optimizers import base
-from shoal.torch._optimizers.base import Models
+from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
 from shoal.torch._optimizers.schedule import Round
@@ -257,23 +256,3 @@ def DistributedAdaptThenCombineOptimizer(
     wrapper = AdaptThenCombine.over(optimizer, model, strategy)
     strategy.optimizer = weakref.ref(wrapper)
     return wrapper
-
-
-def _older_form(kind: CommunicationType) -> Callable[..., Averaging]:
-    def wrap(
-        optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
-    ) -> Averaging:
-        message = f"use DistributedAdaptWithCombineOptimizer with {kind}"
-        warnings.warn(message, PendingDeprecationWarning, stacklevel=2)
-        return DistributedAdaptWithCombineOptimizer(
-            optimizer, model, kind, num_steps_per_communication
-        )
-
-    return wrap
-
-
-DistributedAllreduceOptimizer = _older_form(CommunicationType.allreduce)
-DistributedNeighborAllreduceOptimizer = _older_form(CommunicationType.neighbor_allreduce)
-DistributedHierarchicalNeighborAllreduceOptimizer = _older_form(
-    CommunicationType.hierarchical_neighbor_allreduce
-)

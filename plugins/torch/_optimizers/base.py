@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from shoal._common import session, timeline, uneven
 from shoal.torch._compression import Compression
 from shoal.torch._optimizers import description
+from shoal.torch._optimizers.arguments import parameters_of
 from shoal.torch._optimizers.hooks import ParameterHook, Strategy, finish_all
 from shoal.torch._optimizers.meter import FIRST_SAMPLES, Meter
 from shoal.torch._optimizers.tracing import PassTracer
 
 W = TypeVar("W", bound="Wrapper")
-Models = nn.Module | Iterable[nn.Module]
 
 SYNCHRONIZE_FIRST = (
     "To clip or unscale gradients, call optimizer.synchronize() first, and then step inside "
@@ -232,76 +232,3 @@ def runs_step_hooks(step: Callable[..., Any]) -> Any:
 
 def has_peers() -> bool:
     return session.size() > 1 or session.is_elastic()
-
-
-def require_plain(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, Wrapper):
-        raise ValueError("optimizer must be a torch optimizer that is not distributed yet")
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:
-    for number, group in enumerate(optimizer.param_groups):
-        for index, parameter in enumerate(group["params"]):
-            yield parameter, f"allreduce.noname.{number}.{index}"
-
-
-def names_of(
-    optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None
-) -> tuple[list[nn.Module], dict[Tensor, str]]:
-    """And the model, if it can be found."""
-    require_plain(optimizer)
-    defaults = dict(parameters_of(optimizer))
-    models = description.find_models(named, defaults)
-    return models, defaults if named is None else names_from(optimizer, named, "named_parameters")
-
-
-def names_from(
-    optimizer: Optimizer, named: Iterable[tuple[str, Tensor]], what: str
-) -> dict[Tensor, str]:
-    require_plain(optimizer)
-    by_name: dict[str, Tensor] = {}
-    for pair in named:
-        if not isinstance(pair, tuple) or len(pair) != 2:
-            raise ValueError(f"{what} must yield (name, parameter) tuples")
-        if pair[0] in by_name:
-            raise ValueError(f"{what} has the name {pair[0]!r} twice")
-        by_name[pair[0]] = pair[1]
-    names = {parameter: name for name, parameter in by_name.items()}
-    for parameter, _ in parameters_of(optimizer):
-        if parameter not in names:
-            raise ValueError(
-                f"{what} lacks an optimized parameter of shape {tuple(parameter.shape)}"
-            )
-    return names
-
-
-def read_models(optimizer: Optimizer, model: Models) -> tuple[list[nn.Module], dict[Tensor, str]]:
-    is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
-    models: list[Any] = list(cast(Iterable[Any], model)) if is_list else [model]
-    if not all(isinstance(each, nn.Module) for each in models):
-        raise ValueError("model must be a torch.nn.Module, or a list of them")
-    named = (pair for each in models for pair in each.named_parameters())
-    return models, names_from(optimizer, named, "the model")
-
-
-def checked_passes(passes: int, what: str) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"{what} must be a whole number above zero, not {passes}")
-    return passes
-
-
-class ExtraPassWarning:
-    """BlueFog's answer to a pass too many. Its scripts filter on the first two words."""
-
-    passes_per_step: int
-    _has_warned = False
-
-    def on_extra_pass(self, name: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"Unexpected behavior: {name} has had more than num_steps_per_communication "
-                f"({self.passes_per_step}) passes before step(). Raise that number to accumulate "
-                "gradients, and evaluate under torch.no_grad()",
-                stacklevel=2,
-            )

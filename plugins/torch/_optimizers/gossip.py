@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from shoal._common import collectives
 from shoal.torch._optimizers import base
-from shoal.torch._optimizers.base import ExtraPassWarning, Models, Wrapper
-from shoal.torch._optimizers.hooks import ParameterHook, Strategy
+from shoal.torch._optimizers.arguments import Models, checked_passes, read_models
+from shoal.torch._optimizers.base import Wrapper
+from shoal.torch._optimizers.hooks import ExtraPassWarning, ParameterHook, Strategy
 from shoal.torch._optimizers.schedule import Round, Schedule
 
 P = TypeVar("P")
@@ -25,7 +26,7 @@ class Gossip(ExtraPassWarning, Strategy, Generic[P]):
     waits_for_peers = True
 
     def __init__(self, passes_per_step: int) -> None:
-        super().__init__(base.checked_passes(passes_per_step, "num_steps_per_communication"))
+        super().__init__(checked_passes(passes_per_step, "num_steps_per_communication"))
         self.schedule: Schedule | None = None
         self._plan: tuple[P] | None = None
 
@@ -60,7 +61,7 @@ class Gossiping(Wrapper):
 
     @classmethod
     def over(cls, optimizer: Optimizer, model: Models, strategy: Gossip[Any]) -> Self:
-        models, names = base.read_models(optimizer, model)
+        models, names = read_models(optimizer, model)
         return cls.around(optimizer, names, strategy, models)
 
     @property

@@ -13,9 +13,16 @@ from shoal._common.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.adasum import Merging
-from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Models, Wrapper
+from shoal.torch._optimizers.arguments import (
+    Models,
+    checked_passes,
+    names_of,
+    read_models,
+    require_plain,
+)
+from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Wrapper
 from shoal.torch._optimizers.compiling import split_compiled_backward
-from shoal.torch._optimizers.reduction import MeanOfCopies, Reduction
+from shoal.torch._optimizers.reduction import MeanOfCopies, Reduction, sparse_weights_of
 from shoal.torch._tensors import collectives
 
 
@@ -31,7 +38,7 @@ class Reducing(Wrapper):
         self._synchronized = True
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._strategy.passes_per_step = base.checked_passes(passes, "backward_passes_per_step")
+        self._strategy.passes_per_step = checked_passes(passes, "backward_passes_per_step")
 
     @base.runs_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
@@ -103,16 +110,17 @@ def DistributedOptimizer(
     Groups are only checked, since the queue fuses whichever gradients are ready.
     """
     _check_groups(num_groups or None if groups is None else groups)
-    base.require_plain(optimizer)
+    require_plain(optimizer)
     if not 0 < gradient_predivide_factor < math.inf:
         raise ValueError("gradient_predivide_factor must be above zero")
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
-    passes = base.checked_passes(backward_passes_per_step, "backward_passes_per_step")
-    models, names = base.names_of(optimizer, named_parameters)
+    passes = checked_passes(backward_passes_per_step, "backward_passes_per_step")
+    models, names = names_of(optimizer, named_parameters)
     strategy = Reduction(
         passes, compression, op, gradient_predivide_factor, sparse_as_dense, process_set
     )
+    strategy.sparse_weights = sparse_weights_of(models)
     if op == Adasum and base.has_peers():
         return cast(Reducing, Merging.around(optimizer, names, strategy, models))
     return Reducing.around(optimizer, names, strategy, models)
@@ -131,9 +139,11 @@ def DistributedGradientAllreduceOptimizer(
         if backward_passes_per_step is None
         else backward_passes_per_step
     )
-    passes = base.checked_passes(given, "num_steps_per_communication")
-    models, names = base.read_models(optimizer, model)
-    return Reducing.around(optimizer, names, MeanOfCopies(passes), models)
+    passes = checked_passes(given, "num_steps_per_communication")
+    models, names = read_models(optimizer, model)
+    return Reducing.around(
+        optimizer, names, MeanOfCopies(passes, sparse_weights=sparse_weights_of(models)), models
+    )
 
 
 def _check_groups(groups: Any) -> None:

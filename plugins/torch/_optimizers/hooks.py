@@ -1,8 +1,8 @@
 """Starts each parameter's communication as soon as a forward or backward pass allows it."""
 
+import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._common import session
+from shoal._common import naming, session
 from shoal.torch._optimizers.meter import Meter
 
 # Waits for a parameter's communication, and puts the result in its place.
@@ -42,6 +42,23 @@ class Strategy(ABC):
         """What was under way has ended, or been lost with its generation."""
 
 
+class ExtraPassWarning:
+    """BlueFog's answer to a pass too many. Its scripts filter on the first two words."""
+
+    passes_per_step: int
+    _has_warned = False
+
+    def on_extra_pass(self, name: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Unexpected behavior: {name} has had more than num_steps_per_communication "
+                f"({self.passes_per_step}) passes before step(). Raise that number to accumulate "
+                "gradients, and evaluate under torch.no_grad()",
+                stacklevel=2,
+            )
+
+
 class ParameterHook:
     """Counts one parameter's passes, and holds its communication while that is under way.
 
@@ -49,18 +66,18 @@ class ParameterHook:
     is removed when the last of them goes.
     """
 
-    def __init__(self, parameter: Tensor, name: str, strategy: Strategy) -> None:
+    def __init__(self, parameter: Tensor, strategy: Strategy) -> None:
         self.strategy = strategy
         self.model: weakref.ref[nn.Module] | None = None
         self._parameter = parameter
-        self.name = name
+        self.name = ""
         self._passes = 0
         self._finish: Finish | None = None
         own = weakref.ref(self)
 
         def on_gradient(_: Tensor) -> None:
             if (hook := own()) and (meter := hook.strategy.meter):
-                meter.note_gradient(name)
+                meter.note_gradient(hook.name)
             if hook and not hook.strategy.follows_forward:
                 hook.count_pass()
 
@@ -70,15 +87,14 @@ class ParameterHook:
     @staticmethod
     def of(parameter: Tensor, name: str, strategy: Strategy) -> "ParameterHook":
         # A parameter keeps its first name, so that ranks agree whenever each collects its garbage.
-        if parameter not in _known:
+        if parameter not in _names:
             # Two models in one script, such as a GAN's, often have parameters of the same name.
-            _name_uses[name] += 1
-            suffix = f" ({_name_uses[name]})" if _name_uses[name] > 1 else ""
-            _known[parameter] = (name + suffix, lambda: None)
-        name, existing = _known[parameter]
-        hook: ParameterHook = existing() or ParameterHook(parameter, name, strategy)
-        _known[parameter] = (name, weakref.ref(hook))
-        hook.strategy = strategy
+            uses = naming.count_use(name)
+            _names[parameter] = f"{name} ({uses})" if uses > 1 else name
+        existing = _known[parameter]() if parameter in _known else None
+        hook: ParameterHook = existing or ParameterHook(parameter, strategy)
+        _known[parameter] = weakref.ref(hook)
+        hook.name, hook.strategy = _names[parameter], strategy
         return hook
 
     @property
@@ -122,7 +138,6 @@ class ParameterHook:
 
     def forget(self) -> None:
         self._passes, self._finish = 0, None
-        self.strategy.forget()
 
 
 def finish_all(hooks: Iterable[ParameterHook]) -> None:
@@ -139,9 +154,26 @@ def finish_all(hooks: Iterable[ParameterHook]) -> None:
 
 def forget_communication() -> None:
     """Call this in a new generation, where the old handles mean nothing."""
-    for _, reference in list(_known.values()):
-        if hook := reference():
-            hook.forget()
+    hooks = [hook for reference in list(_known.values()) if (hook := reference())]
+    for hook in hooks:
+        hook.forget()
+    for strategy in dict.fromkeys(hook.strategy for hook in hooks):
+        strategy.forget()
+
+
+def mark_names() -> Callable[[], None]:
+    """Returns a function that takes back the names given from now on.
+
+    A survivor that makes its model again must then give it the names that a newcomer does.
+    """
+    earlier, rewind_uses = WeakIdKeyDictionary(_names), naming.mark()
+
+    def rewind() -> None:
+        rewind_uses()
+        _names.clear()
+        _names.update(earlier)
+
+    return rewind
 
 
 @_disable_dynamo
@@ -154,8 +186,8 @@ def _on_forward(model: nn.Module, inputs: Any, output: Any) -> None:
                 hook.count_pass()
 
 
-# Each parameter's name, and a weak reference to its hook.
+# For each parameter, its name and a weak reference to its hook.
+_names = WeakIdKeyDictionary()
 _known = WeakIdKeyDictionary()
-_name_uses: Counter[str] = Counter()
 # Each model's hooks, in order.
 _followers = WeakIdKeyDictionary()

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common import handles
+from shoal._common import handles, naming
 from shoal._common.grid import Grid
 from shoal._common.ops import Average, Max, Sum
 from shoal.torch._optimizers import base
+from shoal.torch._optimizers.arguments import checked_passes, names_of
 from shoal.torch._optimizers.buckets import Bucket, fill_buckets
 from shoal.torch._optimizers.gradients import Reducing
 from shoal.torch._optimizers.hooks import Finish
@@ -20,7 +21,6 @@ from shoal.torch._tensors import collectives
 
 # Their updates depend on a parameter's shape, or on all parameters.
 _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
-_numbers = itertools.count(1)
 
 
 class _Scattering(Reduction):
@@ -58,7 +58,7 @@ class Sharded(Reducing):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """As torch's, over all shards, by the 2-norm. Then step inside `skip_synchronize()`."""
-        if not self._synchronized:
+        if not self._is_reduced():
             self._reduce()
         gradients = self._gradients()
         squares = torch.stack([torch.linalg.vector_norm(each).double() ** 2 for each in gradients])
@@ -72,7 +72,7 @@ class Sharded(Reducing):
         """Reduces the gradients, steps this rank's shards, and gathers everyone's."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        if not (self._skipping or self._synchronized):
+        if not (self._skipping or self._is_reduced()):
             self._reduce()
         self._step_locally(None, options)
         handles.wait_for_all(bucket.start_gathering() for bucket in self._all_buckets())
@@ -125,7 +125,7 @@ class Sharded(Reducing):
         super().load_state_dict(state_dict if "shard" in state_dict else self._divide(state_dict))
 
     def _begin_hooks(self) -> None:
-        plain, number = self._wrapped.state_dict(), next(_numbers)
+        plain, number = self._wrapped.state_dict(), naming.count_use("(sharded optimizer)")
         names = {
             each: f"{name} (sharded optimizer {number})"
             for each, name in self._parameter_names.items()
@@ -156,6 +156,10 @@ class Sharded(Reducing):
 
     def _hook_new_parameters(self) -> None:
         pass
+
+    def _is_reduced(self) -> bool:
+        """A step may have been skipped since, and another backward pass have run."""
+        return self._synchronized and not self._is_in_flight()
 
     def _reduce(self) -> None:
         wanted = {each for each in itertools.chain(*self._members) if each.requires_grad}
@@ -231,7 +235,7 @@ def ShardedOptimizer(
 
     The optimizer must treat each element by itself, as SGD and Adam do.
     """
-    models, names = base.names_of(optimizer, named_parameters)
+    models, names = names_of(optimizer, named_parameters)
     if refused := [
         each.__name__ for each in type(optimizer).__mro__ if each.__name__ in _NOT_ELEMENTWISE
     ]:
@@ -240,5 +244,5 @@ def ShardedOptimizer(
         )
     if op not in (Average, Sum):
         raise ValueError("ShardedOptimizer takes op=Average or op=Sum")
-    passes = base.checked_passes(backward_passes_per_step, "backward_passes_per_step")
+    passes = checked_passes(backward_passes_per_step, "backward_passes_per_step")
     return Sharded.around(optimizer, names, _Scattering(passes, op=op), models)

@@ -31,6 +31,8 @@ class PassTracer:
         for layer in self._layers:
             layer.close()
 
+    __del__ = remove
+
 
 class _Layer:
     """Its parameters share their hooks, each of which costs a step some microseconds."""
@@ -40,14 +42,13 @@ class _Layer:
         self._is_open = False
 
     def before_forward(self, *_: object) -> None:
-        self._switch("FORWARD")
+        _core.switch_activity(self._rows, self._is_open, "FORWARD")
+        self._is_open = True
 
     def after_forward(self, *_: object) -> None:
-        self._switch("GRADIENT COMPT." if torch.is_grad_enabled() else "")
+        was_open, self._is_open = self._is_open, torch.is_grad_enabled()
+        _core.switch_activity(self._rows, was_open, "GRADIENT COMPT." if self._is_open else "")
 
     def close(self, *_: object) -> None:
-        self._switch("")
-
-    def _switch(self, activity: str) -> None:
-        _core.switch_activity(self._rows, self._is_open, activity)
-        self._is_open = bool(activity)
+        _core.switch_activity(self._rows, self._is_open, "")
+        self._is_open = False

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shoal._gossip import topology, windows
 from shoal._gossip.transfer import Transfer
 from shoal._gossip.window import Window
-from shoal.torch._optimizers.base import Models
+from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
 from shoal.torch._optimizers.schedule import Round
@@ -157,11 +157,10 @@ class Windowed(Gossiping):
         windows.free(list(self._strategy.windows.values()))
         self._strategy.windows.clear()
 
-    def _hook_new_parameters(self) -> None:
-        if not self._hooks:
-            self._require_free_names()
-            weakref.finalize(self, _drop_all, self._strategy.windows).atexit = False
-        super()._hook_new_parameters()
+    def _begin_hooks(self) -> None:
+        self._require_free_names()
+        weakref.finalize(self, _drop_all, self._strategy.windows).atexit = False
+        super()._begin_hooks()
 
     def _hook(self, parameter: Tensor, name: str) -> None:
         super()._hook(parameter, name)

@@ -83,6 +83,11 @@ class Journal:
         fill = PartReader(held.commit, memory).fill if held.commit.part_count else None
         return Packed(objects, layout.views(memory), fill=fill)
 
+    def catch_up(self) -> None:
+        """Where each node commits alone, a rank that has not written must learn the count."""
+        holdings, _ = _take_stock(Newest() if session.place_in_node()[0] == 0 else None)
+        self.name = self.name[0], max(_name(held.commit)[1] for held in holdings.values())
+
     def fetch(self, is_ahead: bool) -> Commit | None:
         """Brings the newest whole commit to nodes that lack it. None if none is to be used."""
         is_first = session.place_in_node()[0] == 0

@@ -246,6 +246,7 @@ class ObjectState(State):
         if not is_source:
             self._load_common(common)
         self._steps = census.steps
+        self._journal.catch_up()
         self._sync_handlers()
         self.save()
 

@@ -15,7 +15,7 @@ from shoal.runtime.control.inspection import Recovered
 from shoal.runtime.control.messages import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
-from shoal.torch._optimizers.hooks import forget_communication
+from shoal.torch._optimizers.hooks import forget_communication, mark_names
 from shoal.torch.elastic import _restart, _termination
 from shoal.torch.elastic._base import ResizeAfterCommit, State
 from shoal.torch.elastic._votes import meet_in_time
@@ -60,6 +60,7 @@ class _Call:
         # After an earlier call, the live state is newer than any commit.
         self._is_ahead = _finished_calls > 0
         self._resizer = Resizer()
+        self._rewind_names = mark_names()
         self._is_survivor = False
         self._has_faulted = False
         # Gives what the function returned, or exits as it wanted to.
@@ -116,6 +117,7 @@ class _Call:
                 return False
             raise
         forget_communication()
+        self._rewind_names()
         return True
 
     def _have_others_finished(self) -> bool:

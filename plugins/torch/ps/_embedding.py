@@ -1,7 +1,6 @@
 """An embedding whose rows lie on the servers."""
 
 import functools
-import itertools
 import math
 import weakref
 import zlib
@@ -14,7 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shoal._common import session
+from shoal._common import naming, session
 from shoal._common.team import Team
 from shoal._tables import keeping, servers
 from shoal._tables.servers import Array, Batch
@@ -25,7 +24,6 @@ from shoal.torch.ps._rules import rule_for
 MAX_NAME_BYTES = 200
 _DTYPES: dict[torch.dtype, Any] = {torch.float32: "float32", torch.float64: "float64"}
 _ID_DTYPES = (torch.int64, torch.int32)
-_numbers = itertools.count()
 _alive: "weakref.WeakSet[Embedding]" = weakref.WeakSet()
 
 
@@ -60,7 +58,8 @@ class Embedding(nn.Module):
                 f"name must be text of 1 to {MAX_NAME_BYTES} bytes, not {name!r}; "
                 "the table needs no number of rows"
             )
-        self.embedding_dim, self.name = embedding_dim, name or f"embedding{next(_numbers)}"
+        self.embedding_dim = embedding_dim
+        self.name = name or f"embedding{naming.count_use('(embedding)') - 1}"
         stream = (seed % 2**32) << 32 | zlib.crc32(self.name.encode())
         self._spec = Spec(self.name, _DTYPES[dtype], embedding_dim, stream, float(init_range))
         # Stands for the table in an optimizer's groups, and follows the module's device and dtype.

@@ -122,7 +122,9 @@ class Changes(_Copied):
             return 1 / workers
         if self._known_shares is None:
             shares = [1.0 if each else 1 / workers for each in self._are_summed]
-            self._known_shares = self.blocks.pack(torch.tensor(shares, dtype=torch.float64).unbind())
+            self._known_shares = self.blocks.pack(
+                torch.tensor(shares, dtype=torch.float64).unbind()
+            )
         return self._known_shares
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import session
+from shoal._common import naming, session
 from shoal._common.objects import allgather_object
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
 from shoal._common.team import Team
@@ -20,6 +19,7 @@ from shoal._tables import keeping
 from shoal.runtime.errors import MismatchError
 from shoal.runtime.tables.messages import Rule
 from shoal.torch._optimizers import base
+from shoal.torch._optimizers.arguments import checked_passes, parameters_of, read_models
 from shoal.torch._optimizers.hooks import Finish, Strategy
 from shoal.torch.ps._dense import Blocks
 from shoal.torch.ps._embedding import Embedding, embeddings_in
@@ -35,7 +35,6 @@ _MODES: dict[str, tuple[type[Mode], dict[str, int]]] = {
     "half_async": (HalfAsync, {"max_merge": 4}),
     "geo": (Geo, {"k_steps": 100}),
 }
-_uses: Counter[int] = Counter()
 
 
 class _NoHooks(Strategy):
@@ -146,7 +145,7 @@ class Serving(base.Wrapper):
             else:
                 blocks = Blocks(name, dense, any(each.dtype == torch.float64 for each in dense))
                 feeds.append(DenseGradients(blocks, functools.partial(rule, False)))
-        buffers = _buffers_beside(model, {p for p, _ in base.parameters_of(self)})
+        buffers = _buffers_beside(model, {p for p, _ in parameters_of(self)})
         if unknown := summed - buffers.keys():
             raise ValueError(
                 f"summed_buffers has {min(unknown)!r}, which is no buffer that is shared"
@@ -202,7 +201,7 @@ def DistributedOptimizer(
     `lr_schedule(global_step)` gives the factor for each group's first learning rate. The changes
     of buffers are averaged over the workers, or summed for those named in `summed_buffers`.
     """
-    _, names = base.read_models(optimizer, model)
+    _, names = read_models(optimizer, model)
     given = {"max_merge": max_merge, "send_queue_size": send_queue_size, "k_steps": k_steps}
     settings = _checked_settings(
         mode, {key: value for key, value in given.items() if value is not None}
@@ -213,8 +212,8 @@ def DistributedOptimizer(
     # Ranks with other models, such as a pipeline's other stages, must not take the same name.
     outline = [(name, tuple(each.shape)) for each, name in names.items()]
     digest = zlib.crc32(repr((outline, process_set)).encode())
-    _uses[digest] += 1
-    serving._name = f"optimizer {digest:08x}-{_uses[digest]}"
+    name = f"optimizer {digest:08x}"
+    serving._name = f"{name}-{naming.count_use(name)}"
     serving._process_set, serving._lr_schedule = process_set, lr_schedule
     serving._clock = torch.zeros((), dtype=torch.float64, device="cpu")
     feeds = serving._make_feeds(model, mode == "geo", set(summed_buffers))
@@ -233,7 +232,7 @@ def _checked_settings(mode: str, given: dict[str, int]) -> dict[str, int]:
     for name, value in given.items():
         if name not in defaults:
             raise ValueError(f"{name} has no meaning in the mode {mode!r}")
-        base.checked_passes(value, name)
+        checked_passes(value, name)
     settings = defaults | given
     if mode == "async" and settings["max_merge"] > settings["send_queue_size"]:
         if len(given) == 2:

@@ -1,0 +1,173 @@
+"""The jobs that `shoal bench chaos` afflicts: `python -m … MODE FOLDER TRAINING`.
+
+Workers append what happens to FOLDER/events, and stop after the epoch in which FOLDER/stop appears.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+import shoal.torch as hvd
+from shoal._bench.digits import BATCH, Bench
+from shoal._common import session
+from shoal.torch import elastic, ps
+
+# Small enough that a job which has shrunk accumulates.
+_MICRO_BATCH = 24
+_PIXELS, _SHADES, _WIDTH = 64, 17, 4
+
+
+class _Shades(nn.Module):
+    """Gives each shade of each pixel an id."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images.flatten(1) * (_SHADES - 1)).long() + _SHADES * torch.arange(_PIXELS)
+
+
+class Plain:
+    """Trains as one process would. Each kind also counts how often every sample is used."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+
+    def distribute(self) -> torch.optim.Optimizer:
+        return hvd.DistributedOptimizer(self.bench.sgd, self.bench.model.named_parameters())
+
+    def prepare_reference(self) -> None:
+        pass
+
+    def count(self, numbers: Tensor) -> None:
+        pass
+
+    def miscounted(self, epochs: int) -> int:
+        return 0
+
+    def weights(self) -> Tensor:
+        return self.bench.weights()
+
+    def distance(self, weights: Tensor) -> float:
+        """Of the job's weights from the reference's, which this process has."""
+        return float((self.bench.weights() - weights).abs().max())
+
+
+class Sharded(Plain):
+    def distribute(self) -> torch.optim.Optimizer:
+        return hvd.ShardedOptimizer(self.bench.sgd, self.bench.model.named_parameters())
+
+
+class Gossip(Plain):
+    def distribute(self) -> torch.optim.Optimizer:
+        return hvd.DistributedAdaptWithCombineOptimizer(self.bench.sgd, self.bench.model)
+
+    def distance(self, weights: Tensor) -> float:
+        """No two runs take the same path, so this is the accuracy that the job falls short by."""
+        reference = self._accuracy()
+        nn.utils.vector_to_parameters(weights, self.bench.model.parameters())
+        return max(0, reference - self._accuracy())
+
+    def _accuracy(self) -> float:
+        images, labels, _ = self.bench.data.tensors
+        return float((self.bench.model(images).argmax(1) == labels).double().mean())
+
+
+class Tables(Plain):
+    """The model trains in the sync mode. A second table counts the samples, in the async mode."""
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        self._dtype = bench.data.tensors[0].dtype
+        self._table = ps.Embedding(_WIDTH, "shades", dtype=self._dtype)
+        self._head = nn.Linear(_PIXELS * _WIDTH, 10, dtype=self._dtype)
+        self._use(self._table)
+
+    def distribute(self) -> torch.optim.Optimizer:
+        self._counts = ps.Embedding(1, "counts", init_range=0)
+        adding = torch.optim.SGD(self._counts.parameters(), 1, maximize=True)
+        self._counter = ps.DistributedOptimizer(adding, self._counts, "async")
+        return ps.DistributedOptimizer(self.bench.sgd, self.bench.model)
+
+    def prepare_reference(self) -> None:
+        self._use(nn.Embedding.from_pretrained(self._rows(), freeze=False))
+
+    def count(self, numbers: Tensor) -> None:
+        self._counter.zero_grad()
+        self._counts(numbers).sum().backward()
+        self._counter.step()
+
+    def miscounted(self, epochs: int) -> int:
+        self._counter.synchronize()
+        return int((self._counts(torch.arange(len(self.bench.data))) != epochs).sum())
+
+    def weights(self) -> Tensor:
+        return torch.cat([self._rows().flatten(), self.bench.weights()])
+
+    def _rows(self) -> Tensor:
+        rows: Tensor = self._table(torch.arange(_PIXELS * _SHADES))
+        return rows.detach()
+
+    def _use(self, embedding: nn.Module) -> None:
+        # With momentum, a dense reference would also move the rows that have no gradient.
+        self.bench.use(nn.Sequential(_Shades(), embedding, nn.Flatten(), self._head), momentum=0)
+
+
+def train(kind: Plain) -> None:
+    bench, results = kind.bench, dict[str, Any]()
+
+    @elastic.run
+    def run(state: elastic.TorchState) -> None:
+        where = {"generation": session.generation(), "size": hvd.size()}
+        place = {"host": os.environ["HOROVOD_HOSTNAME"], "slot": hvd.local_rank()}
+        bench.log("member", rank=hvd.rank(), daemon=os.getppid(), **place, **where)
+        loader = DataLoader(bench.data, batch_sampler=state.sampler)
+        while True:
+            for step in state.sampler.steps(loader, state.optimizer):
+                state.optimizer.zero_grad()
+                used = torch.zeros_like(state.uses)
+                for (images, labels, numbers), weight in step:
+                    (bench.loss(images, labels) * weight).backward()
+                    used.index_add_(0, numbers, torch.ones(len(numbers)))
+                kind.count(used.nonzero().flatten())
+                counting = hvd.allreduce_async_(used, name="uses", op=hvd.Sum)
+                state.optimizer.step()
+                state.schedule.step()
+                state.uses += hvd.wait(counting)
+                if hvd.rank() == 0:
+                    bench.log("step", step=state.schedule.last_epoch, **where)
+                state.step_done()
+            state.misused += int((state.uses != 1).sum())
+            state.uses.zero_()
+            if hvd.broadcast_object((bench.folder / "stop").exists()):
+                misused = state.misused + kind.miscounted(state.sampler.epoch)
+                results.update(epochs=state.sampler.epoch, misused=misused, weights=kind.weights())
+                return
+
+    run(bench.state(_MICRO_BATCH, kind.distribute()))
+    if hvd.rank() == 0:
+        torch.save(results.pop("weights"), bench.folder / "weights.pt")
+        bench.log("end", **results)
+
+
+def compare(kind: Plain, epochs: str) -> None:
+    """One process, on whole batches and the plain optimizer."""
+    kind.prepare_reference()
+    bench = kind.bench
+    sampler = elastic.GlobalBatchSampler(bench.data, BATCH)
+    for sampler.epoch in range(int(epochs)):
+        for batch in sampler:
+            bench.sgd.zero_grad()
+            bench.loss(*bench.data[batch][:2]).backward()
+            bench.sgd.step()
+            bench.schedule.step()
+    bench.log("comparison", difference=kind.distance(torch.load(bench.folder / "weights.pt")))
+
+
+if __name__ == "__main__":
+    mode, folder, training, *rest = sys.argv[1:]
+    hvd.init()
+    kinds = {"allreduce": Plain, "gossip": Gossip, "sharded": Sharded, "tables": Tables}
+    globals()[mode](kinds[training](Bench(Path(folder))), *rest)
