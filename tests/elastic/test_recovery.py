@@ -256,7 +256,8 @@ def test_a_model_that_is_made_inside_the_function_has_the_same_names_on_a_newcom
             state.entries += 1
             for distribute in (hvd.DistributedOptimizer, hvd.ShardedOptimizer):
                 model = torch.nn.Linear(2, 2)
-                optimizer = distribute(torch.optim.SGD(model.parameters()), model.named_parameters())
+                plain = torch.optim.SGD(model.parameters())
+                optimizer = distribute(plain, model.named_parameters())
                 model(torch.ones(2)).sum().backward()
                 optimizer.step()
             state.commit()

@@ -97,6 +97,7 @@ def test_ctrl_c_interrupts_a_blocked_collective_and_leaves_the_ranks_in_step(job
             elif rank == 1:
                 sh.wait(sh.allreduce_async(tensor, name="alone"))
             else:
+                print("asleep", file=sys.stderr)
                 time.sleep(1000)
         except KeyboardInterrupt:
             print(tensor.max(), sh.allgather(np.array([rank])))
@@ -105,6 +106,7 @@ def test_ctrl_c_interrupts_a_blocked_collective_and_leaves_the_ranks_in_step(job
     )
     job.wait_for("for ranks 1, 2 in unnamed allreduce #1")
     job.wait_for('for ranks 0, 2 in allreduce "alone"')
+    job.wait_for("asleep")
     job.process.send_signal(signal.SIGINT)
     assert job.wait() == 130
     assert [job.lines(rank) for rank in range(3)] == [["1.0 [0 1 2]"]] * 3
