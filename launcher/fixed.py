@@ -11,8 +11,9 @@ from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.control import coordinator as control
 from shoal.runtime.control.channel import CoordinatorChannel
 from shoal.runtime.control.inspection import Sighting
-from shoal.runtime.control.messages import Bootstrap, Generation, Notice, Outcome, Report
+from shoal.runtime.control.messages import Bootstrap, Generation, Outcome, Report
 from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.stdio import Notice
 
 
 class FixedJob(Job):

@@ -18,9 +18,10 @@ from shoal.launcher.node import Node
 from shoal.launcher.output.screen import Screen
 from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import Starter
-from shoal.runtime.control import messages
+from shoal.runtime.control import messages, stdio
 from shoal.runtime.control.coordinator import FORWARDED_SIGNALS, STOP_SIGNALS, STOP_WAIT
-from shoal.runtime.control.messages import Bootstrap, Notice, Outcome
+from shoal.runtime.control.messages import Bootstrap, Outcome
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.control.wire import ProtocolError
 from shoal.runtime.machine import allow_descriptors
 
@@ -110,7 +111,7 @@ class Job(ABC):
         self._in_background(self._watch(id, node))
 
     async def _relay(self, id: int, node: Node) -> None:
-        async def show(received: list[messages.Display]) -> None:
+        async def show(received: list[stdio.Display]) -> None:
             await self._show(id, received)
 
         try:
@@ -125,11 +126,11 @@ class Job(ABC):
         del self._nodes[id]
         node.close()
 
-    async def _show(self, id: int, received: list[messages.Display]) -> None:
-        self._askers |= {each.rank: id for each in received if isinstance(each, messages.Request)}
+    async def _show(self, id: int, received: list[stdio.Display]) -> None:
+        self._askers |= {each.rank: id for each in received if isinstance(each, stdio.Request)}
         await self._screen.show(received)
         for message in received:
-            if isinstance(message, messages.Fetch | messages.Return) and self._spec.run_folder:
+            if isinstance(message, stdio.Fetch | stdio.Return) and self._spec.run_folder:
                 self._answer(run_folder.answer(self._spec.run_folder, message))
 
     async def _wind_up(self) -> None:
@@ -171,12 +172,12 @@ class Job(ABC):
     def _note_signal(self, number: int) -> None:
         if number in FORWARDED_SIGNALS:
             for node, _ in self._nodes.values():
-                node.tell(messages.Signal(number))
+                node.tell(stdio.Signal(number))
             return
         if number in STOP_SIGNALS:
             self._stop_requested.set()
         self._on_signal(number)
 
-    def _answer(self, answer: messages.Answer) -> None:
+    def _answer(self, answer: stdio.Answer) -> None:
         if (id := self._askers[answer.rank]) in self._nodes:
             self._nodes[id][0].tell(answer)

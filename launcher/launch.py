@@ -94,17 +94,17 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
 
 
 def _checked_state_dir(location: str, arguments: argparse.Namespace) -> str:
-    from shoal.runtime.commits.snapshots import Snapshots
+    from shoal.runtime.commits.storage import Storage
 
     is_path = "://" not in location
     location = os.path.abspath(os.path.expanduser(location)) if is_path else location
     try:
-        snapshots = Snapshots(location)
+        storage = Storage(location)
         # A path may exist only on the hosts.
         if not (
             is_path and (arguments.hosts or arguments.hostfile or arguments.host_discovery_script)
         ):
-            snapshots.check()
+            storage.check()
     except Exception as error:  # Storage libraries raise whatever they like.
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot use --state-dir {location}: {reason}") from None

@@ -11,7 +11,8 @@ from typing import IO
 
 from shoal.launcher.slurm import srun_environment
 from shoal.launcher.starters import Starter
-from shoal.runtime.control.messages import Bootstrap, Display
+from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.control.stdio import Display
 from shoal.runtime.control.wire import GREETING, Decoder, Message, encode
 
 _READ_BYTES = 1 << 18

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from shoal.runtime.control.messages import Answer, Fetch, Return
+from shoal.runtime.control.stdio import Answer, Fetch, Return
 
 FUNCTION = "function"
 # Why the job failed, or why its arguments were refused.

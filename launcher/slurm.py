@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shoal.launcher.options.hosts import Host
-from shoal.runtime.control.messages import DAEMON_VARIABLE
+from shoal.runtime.control.questions import DAEMON_VARIABLE
 from shoal.runtime.control.slurm import expand_counts, expand_hosts
 
 # What srun needs to find the allocation. Other variables would be read as its options.

@@ -12,7 +12,7 @@ import cloudpickle
 from shoal._common import session
 from shoal.launcher import run_folder
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.messages import Fetch, Return
+from shoal.runtime.control.stdio import Fetch, Return
 
 
 def call(pickled: bytes) -> bytes:

@@ -10,7 +10,8 @@ import statistics
 import time
 
 from shoal.launcher.bench.runner import BenchmarkError
-from shoal.runtime.control.messages import Contact, Stage
+from shoal.runtime.control.messages import Contact
+from shoal.runtime.control.questions import Stage
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.wire import Decoder, encode
 from shoal.runtime.elastic import events

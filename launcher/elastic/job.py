@@ -13,7 +13,8 @@ from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import Starter
 from shoal.runtime import _core
 from shoal.runtime.control.coordinator import Signalled
-from shoal.runtime.control.messages import Bootstrap, Credentials, Notice, Outcome
+from shoal.runtime.control.messages import Bootstrap, Credentials, Outcome
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.elastic import events
 
 _DISCOVERY_PAUSE = 1.0

@@ -8,7 +8,7 @@ import socket
 from shoal.launcher.job import Job
 from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import here
-from shoal.runtime.control import messages
+from shoal.runtime.control import messages, stdio
 from shoal.runtime.control.channel import DaemonChannel
 from shoal.runtime.control.messages import Bootstrap, Credentials, Outcome
 from shoal.runtime.elastic.messages import UNFINISHED, Farewell, Release
@@ -47,7 +47,7 @@ class JoinedJob(Job):
             outcome = self._outcome or self._stop or Outcome(1, reason)
             if not outcome.is_eviction:
                 return outcome
-            self._screen.announce(messages.Notice(f"{outcome.reason}; joining again"))
+            self._screen.announce(stdio.Notice(f"{outcome.reason}; joining again"))
         return self._stop
 
     async def _say_farewell(self, id: int, reason: str) -> None:
@@ -58,7 +58,7 @@ class JoinedJob(Job):
         await asyncio.sleep(0)
         await asyncio.to_thread(channel.close, _FAREWELL_MS)
 
-    async def _show(self, id: int, received: list[messages.Display]) -> None:
+    async def _show(self, id: int, received: list[stdio.Display]) -> None:
         self._outcome = next(
             (each for each in received if isinstance(each, Outcome)), self._outcome
         )

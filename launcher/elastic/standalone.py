@@ -19,10 +19,10 @@ from shoal.launcher.elastic.steering import Steering
 from shoal.launcher.options import elastic_flags, flags, values, watch_flags
 from shoal.launcher.options.actions import sets_variable
 from shoal.runtime.control.coordinator import Signalled
-from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.ranks import MAX_NODES
 from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.control.sockets import Keys
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.elastic.events import Limits
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.machine import allow_descriptors

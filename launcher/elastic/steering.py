@@ -9,8 +9,9 @@ from shoal.launcher.spec import WatchSpec
 from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.control.channel import CoordinatorChannel
 from shoal.runtime.control.inspection import Sighting
-from shoal.runtime.control.messages import NodeLoss, Notice, Outcome
+from shoal.runtime.control.messages import Outcome
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import NodeLoss, Notice
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.coordinator import ElasticCoordinator
 from shoal.runtime.elastic.messages import ElasticReport, Farewell, Formation, Release

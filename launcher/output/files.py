@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shoal.runtime.control.messages import Output
+from shoal.runtime.control.stdio import Output
 
 
 class OutputFiles:

@@ -10,7 +10,8 @@ from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
 from shoal.launcher.output.files import OutputFiles
 from shoal.launcher.spec import JobSpec
-from shoal.runtime.control.messages import Answer, Display, Notice, Outcome, Output, Prompt
+from shoal.runtime.control.messages import Outcome
+from shoal.runtime.control.stdio import Answer, Display, Notice, Output, Prompt
 
 # A write that takes this many seconds has a reader that is not reading.
 _STUCK_AFTER = 1.0

@@ -10,7 +10,7 @@ from shoal.runtime import _core
 from shoal.runtime.client.commits import CommitClient
 from shoal.runtime.client.commons import CommonsClient
 from shoal.runtime.client.runtime import Runtime, expected_position
-from shoal.runtime.control.messages import (
+from shoal.runtime.control.questions import (
     DAEMON_VARIABLE,
     ELASTIC_VARIABLE,
     RANK_VARIABLE,

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from shoal._common import session
 from shoal._common.objects import allgather_object
 from shoal.runtime import _core
-from shoal.runtime.control.messages import RANK_VARIABLE
+from shoal.runtime.control.questions import RANK_VARIABLE
 from shoal.runtime.errors import HorovodInternalError
 
 logger = logging.getLogger("shoal")

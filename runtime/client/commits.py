@@ -11,8 +11,10 @@ from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
 from shoal.runtime.control.inspection import Recovered
-from shoal.runtime.control.messages import Notice, Question, Refusal, Reply, Stage
+from shoal.runtime.control.messages import Refusal
+from shoal.runtime.control.questions import Question, Reply, Stage
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost, StateError
 from shoal.runtime.tables.messages import (
     ListTables,

@@ -5,7 +5,7 @@ import os
 
 from shoal.runtime import _core
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.messages import Allocate, Allocated
+from shoal.runtime.control.questions import Allocate, Allocated
 from shoal.runtime.windows.commons import Commons, map_plot
 from shoal.runtime.windows.mailbox import Plot
 

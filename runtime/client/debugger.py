@@ -6,7 +6,7 @@ import sys
 from types import FrameType, TracebackType
 
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.messages import Prompt
+from shoal.runtime.control.stdio import Prompt
 from shoal.runtime.control.wire import MAX_MESSAGE_BYTES
 
 

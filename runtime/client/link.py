@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from typing import Self
 
-from shoal.runtime.control import messages
-from shoal.runtime.control.messages import Reply
+from shoal.runtime.control import questions, stdio
+from shoal.runtime.control.questions import Reply
 from shoal.runtime.control.wire import Decoder, encode
 from shoal.runtime.errors import PeerLost
 
@@ -25,17 +25,17 @@ class DaemonLink:
         except OSError as error:
             self._socket.close()
             raise PeerLost(
-                f"cannot reach the daemon in {messages.DAEMON_VARIABLE} ({error.strerror}); "
+                f"cannot reach the daemon in {questions.DAEMON_VARIABLE} ({error.strerror}); "
                 "if its job has ended, unset the variable"
             ) from None
 
     @classmethod
     def from_environment(cls) -> Self | None:
         """None in a process that `launch` did not start."""
-        address = os.environ.get(messages.DAEMON_VARIABLE)
-        return cls(address, int(os.environ[messages.RANK_VARIABLE])) if address else None
+        address = os.environ.get(questions.DAEMON_VARIABLE)
+        return cls(address, int(os.environ[questions.RANK_VARIABLE])) if address else None
 
-    def ask(self, question: messages.Question) -> tuple[Reply, list[int]]:
+    def ask(self, question: questions.Question) -> tuple[Reply, list[int]]:
         """Waits for the reply. The caller owns the descriptors that come with it."""
         descriptors = []
         with contextlib.suppress(ConnectionError):
@@ -50,14 +50,14 @@ class DaemonLink:
                     return replies[0], descriptors
         raise PeerLost("this node's daemon has died, or belongs to another user")
 
-    def tell(self, message: messages.Question) -> None:
+    def tell(self, message: questions.Question) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(encode(message))
 
-    def request(self, request: messages.Request) -> bytes:
+    def request(self, request: stdio.Request) -> bytes:
         """Asks the launcher."""
         reply, _ = self.ask(request)
-        assert isinstance(reply, messages.Answer)
+        assert isinstance(reply, stdio.Answer)
         return reply.data
 
     def listen(self) -> Iterator[Reply]:

@@ -14,7 +14,7 @@ from shoal.runtime import _core
 from shoal.runtime.client import foreign
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control import messages
+from shoal.runtime.control import messages, questions
 from shoal.runtime.control.beacon import local_addresses
 from shoal.runtime.control.inspection import Stack, WantStack
 from shoal.runtime.control.ranks import Position, RankTable
@@ -62,7 +62,7 @@ class Runtime:
             os.close(descriptor)
         self.machines = self._machines()
         self.position = self.machines.position(rank)
-        if messages.ELASTIC_VARIABLE in os.environ:
+        if questions.ELASTIC_VARIABLE in os.environ:
             slot = expected_position().local_rank  # It picks the GPU, so it never changes.
             self.position = msgspec.structs.replace(self.position, local_rank=slot)
         if self._link:

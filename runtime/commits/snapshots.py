@@ -1,18 +1,17 @@
 """Commits in storage. Each is a folder whose manifest is written last, and is never changed."""
 
 import contextlib
-import hashlib
 import os
 import re
 import secrets
 import struct
 from collections.abc import Callable, Iterator
-from typing import IO, Annotated, TypeVar
+from typing import IO, Annotated
 
-import fsspec
 import msgspec
 
-from shoal.runtime.commits.messages import Commit, Load, Part, Size, aligned
+from shoal.runtime.commits.messages import Commit, Load, Part, aligned
+from shoal.runtime.commits.storage import File, SnapshotError, Storage, Torn
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.tables import files as table_files
 from shoal.runtime.tables.messages import FROM_STORAGE
@@ -22,34 +21,18 @@ from shoal.runtime.tables.shelf import Shelf
 FORMAT_VERSION = 2
 MANIFEST, TENSORS, OBJECTS = "manifest.json", "tensors.safetensors", "objects.msgpack"
 
-T = TypeVar("T")
-
 _FOLDER = re.compile(r"commit-(\d{12})-[0-9a-f]{8}")
 _KEPT = 2
 _PIECE_BYTES = 8 << 20
-_MAX_MANIFEST_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
-
-
-class SnapshotError(Exception):
-    pass
-
-
-class _Torn(SnapshotError):
-    pass
 
 
 class _Version(msgspec.Struct):
     format_version: int
 
 
-class _File(msgspec.Struct):
-    size: Size
-    sha256: str
-
-
 class _Manifest(_Version, omit_defaults=True):
-    files: dict[str, _File]
+    files: dict[str, File]
     parts: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
     table_shards: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
 
@@ -59,15 +42,8 @@ class Snapshots:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self._files, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
-        self._is_local = getattr(self._files, "local_file", False)
-
-    def check(self) -> None:
-        """Raises unless snapshots can be written."""
-        self._files.makedirs(self._root, exist_ok=True)
-        probe = f"{self._root}/probe-{secrets.token_hex(4)}"
-        self._files.pipe_file(probe, b"")
-        self._files.rm(probe)
+        self._storage = Storage(location)
+        self._files, self._root = self._storage.files, self._storage.root
 
     def write(self, commit: Commit, descriptor: int) -> None:
         """Of a sharded commit, this node's parts. The node that has part 0 adds the rest."""
@@ -78,10 +54,10 @@ class Snapshots:
             for part in parts:
                 data = _pieces(descriptor, part.offset, part.offset + part.size)
                 path = f"{folder}/{_part_name(part.owner)}"
-                self._seal(f"{path}.json", self._put(f"{path}.safetensors", data))
+                self._storage.seal(f"{path}.json", self._storage.put(f"{path}.safetensors", data))
             if not commit.part_count or any(part.owner == 0 for part in parts):
                 self._write_common(folder, commit, descriptor)
-            self._sync_folders(folder, self._root)
+            self._storage.sync_folders(folder, self._root)
         except BaseException:
             with contextlib.suppress(OSError):
                 self._files.rm(folder, recursive=True)
@@ -95,8 +71,8 @@ class Snapshots:
         path = f"{folder}/{_tables_name(commit.shards[0][1])}"
         self._files.makedirs(folder, exist_ok=True)
         data = table_files.dump(shelf.tables_in(commit.shards[0]))
-        self._seal(f"{path}.json", self._put(f"{path}.safetensors", data))
-        self._sync_folders(folder)
+        self._storage.seal(f"{path}.json", self._storage.put(f"{path}.safetensors", data))
+        self._storage.sync_folders(folder)
 
     def load(self, vault: Vault, shelf: Shelf, warn: Callable[[str], None], wish: Load) -> None:
         """Installs the newest good snapshot. If there are only bad ones, that is an error."""
@@ -109,7 +85,7 @@ class Snapshots:
                 vault.install(self._read_tables(commit, folder, shelf, wish), buffer)
             except (SnapshotError, FileNotFoundError) as error:
                 warn(f"skipping the snapshot {folder}: {error}")
-                problems += [] if isinstance(error, _Torn) else [f"{folder}: {error}"]
+                problems += [] if isinstance(error, Torn) else [f"{folder}: {error}"]
             else:
                 warn(f"resuming from the snapshot {folder}")
                 return
@@ -132,15 +108,13 @@ class Snapshots:
             yield from _pieces(descriptor, 0, commit.data_bytes)
 
         contents = {TENSORS: tensors(), OBJECTS: _pieces(descriptor, header_end, commit.size)}
-        files = {name: self._put(f"{folder}/{name}", each) for name, each in contents.items()}
+        files = {
+            name: self._storage.put(f"{folder}/{name}", each) for name, each in contents.items()
+        }
         version = FORMAT_VERSION if commit.part_count else 1
-        self._seal(
+        self._storage.seal(
             f"{folder}/{MANIFEST}", _Manifest(version, files, commit.part_count, commit.shard_count)
         )
-
-    def _seal(self, path: str, description: object) -> None:
-        self._put(f"{path}.partial", iter([msgspec.json.format(msgspec.json.encode(description))]))
-        self._files.mv(f"{path}.partial", path)
 
     def _listing(self) -> list[tuple[int, str]]:
         """Newest first."""
@@ -152,11 +126,13 @@ class Snapshots:
         return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
     def _manifest(self, folder: str) -> _Manifest:
-        if (version := self._parse(folder, MANIFEST, _Version).format_version) > FORMAT_VERSION:
+        if (
+            version := self._storage.parse(folder, MANIFEST, _Version).format_version
+        ) > FORMAT_VERSION:
             raise SnapshotError(
                 f"it has format version {version}, and this Shoal reads up to {FORMAT_VERSION}"
             )
-        manifest = self._parse(folder, MANIFEST, _Manifest)
+        manifest = self._storage.parse(folder, MANIFEST, _Manifest)
         if manifest.files.keys() != {TENSORS, OBJECTS}:
             raise SnapshotError("its manifest is corrupt: it lists the wrong files")
         if manifest.parts:
@@ -167,17 +143,8 @@ class Snapshots:
             ]
             for name in names:
                 if f"{name}.json" not in present:
-                    raise _Torn(f"it is torn: it has no {name}")
+                    raise Torn(f"it is torn: it has no {name}")
         return manifest
-
-    def _parse(self, folder: str, name: str, kind: type[T]) -> T:
-        try:
-            with self._files.open(f"{folder}/{name}", "rb") as file:
-                return msgspec.json.decode(file.read(_MAX_MANIFEST_BYTES), type=kind)
-        except FileNotFoundError:
-            raise _Torn("it is torn: it has no manifest") from None
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise SnapshotError(f"its manifest is corrupt: {error}") from None
 
     def _read(self, sequence: int, folder: str, vault: Vault, wish: Load) -> tuple[Commit, int]:
         manifest = self._manifest(folder)
@@ -186,7 +153,7 @@ class Snapshots:
         end = max(0, tensor_bytes) + files[OBJECTS].size
         for owner in range(wish.node, manifest.parts, wish.nodes):
             name = f"{_part_name(owner)}.safetensors"
-            files[name] = self._parse(folder, f"{_part_name(owner)}.json", _File)
+            files[name] = self._storage.parse(folder, f"{_part_name(owner)}.json", File)
             parts[name] = Part(owner, aligned(end), files[name].size)
             end = aligned(end) + files[name].size
         for name, expected in files.items():
@@ -194,7 +161,7 @@ class Snapshots:
                 raise SnapshotError(f"{name} is corrupt: it has {size} bytes, not {expected.size}")
         buffer = vault.blank(end)
         descriptor = vault.descriptors[buffer]
-        with self._checked(folder, TENSORS, files) as (file, note):
+        with self._storage.checked(folder, TENSORS, files) as (file, note):
             note(prefix := file.read(_LENGTH.size))
             header_bytes = min(int.from_bytes(prefix, "little"), max(0, tensor_bytes))
             _copy_in(file, note, descriptor, tensor_bytes - header_bytes, header_bytes)
@@ -202,7 +169,7 @@ class Snapshots:
         for name, start in (
             {OBJECTS: tensor_bytes} | {n: p.offset for n, p in parts.items()}
         ).items():
-            with self._checked(folder, name, files) as (file, note):
+            with self._storage.checked(folder, name, files) as (file, note):
                 _copy_in(file, note, descriptor, start, files[name].size)
         sizes = (tensor_bytes - header_bytes, header_bytes, files[OBJECTS].size)
         return Commit(0, sequence, *sizes, manifest.parts, tuple(parts.values())), buffer
@@ -213,8 +180,11 @@ class Snapshots:
         shelf.keep_only(())
         for shard in shards:
             stem = _tables_name(shard[1])
-            name, expected = f"{stem}.safetensors", self._parse(folder, f"{stem}.json", _File)
-            with self._checked(folder, name, {name: expected}) as (file, note):
+            name, expected = (
+                f"{stem}.safetensors",
+                self._storage.parse(folder, f"{stem}.json", File),
+            )
+            with self._storage.checked(folder, name, {name: expected}) as (file, note):
                 if (size := self._files.size(f"{folder}/{name}")) != expected.size:
                     raise SnapshotError(
                         f"{name} is corrupt: it has {size} bytes, not {expected.size}"
@@ -230,35 +200,6 @@ class Snapshots:
                     raise SnapshotError(f"{name} is corrupt: {error}") from None
         return msgspec.structs.replace(commit, shard_count=count, shards=shards)
 
-    @contextlib.contextmanager
-    def _checked(
-        self, folder: str, name: str, files: dict[str, _File]
-    ) -> Iterator[tuple[IO[bytes], Callable[[bytes], None]]]:
-        digest = hashlib.sha256()
-        with self._files.open(f"{folder}/{name}", "rb") as file:
-            yield file, digest.update
-        if digest.hexdigest() != files[name].sha256:
-            raise SnapshotError(f"{name} is corrupt: its checksum is wrong")
-
-    def _put(self, path: str, pieces: Iterator[bytes]) -> _File:
-        digest, size = hashlib.sha256(), 0
-        with self._files.open(path, "wb") as file:
-            for piece in pieces:
-                file.write(piece)
-                digest.update(piece)
-                size += len(piece)
-            if self._is_local:
-                file.flush()
-                os.fsync(file.fileno())
-        return _File(size, digest.hexdigest())
-
-    def _sync_folders(self, *folders: str) -> None:
-        for folder in folders if self._is_local else ():
-            descriptor = os.open(folder, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # Some network file systems cannot.
-                os.fsync(descriptor)
-            os.close(descriptor)
-
     def _prune(self, sequence: int) -> None:
         """Leaves alone what is newer than `sequence`, and what this version cannot read."""
         kept = 0
@@ -269,7 +210,7 @@ class Snapshots:
                 self._manifest(folder)
                 kept += 1
                 is_spare = kept > _KEPT
-            except _Torn:
+            except Torn:
                 is_spare = number < sequence
             except SnapshotError:
                 is_spare = False

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.runtime.control import messages
-from shoal.runtime.control.messages import Exited, Joined, Notice, Outcome, Ready, Register, Stalled
+from shoal.runtime.control.messages import Exited, Joined, Outcome, Ready, Register, Stalled
 from shoal.runtime.control.ranks import RankTable, describe_ranks
 from shoal.runtime.control.routes import NoRouteError, choose_addresses
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 
 # A rank that fails because a peer left may exit before that peer does. The peer gets this many
 # seconds to exit too, so that its error is the one reported.

@@ -1,23 +1,13 @@
-"""The messages that the launcher, the daemons and the workers of every job exchange."""
+"""The messages that start a job, and those between its coordinator and its daemons."""
 
-import logging
 import signal
-from typing import Annotated, Literal
 
 import msgspec
 
-from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
-from shoal.runtime.control.inspection import Inspect, Recovered, Sighting, Stack, WantStack
+from shoal.runtime.control.inspection import Inspect, Sighting
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.wire import Message
-from shoal.runtime.tables.messages import Opened, Shelved, TableQuestion
-
-# Where a worker finds its daemon, and who it is there.
-DAEMON_VARIABLE = "SHOAL_DAEMON"
-RANK_VARIABLE = "SHOAL_RANK"
-# Set in an elastic job: to "late" for a worker that starts once training has, and else to "1".
-ELASTIC_VARIABLE = "SHOAL_ELASTIC"
 
 
 class Contact(msgspec.Struct, frozen=True):
@@ -199,144 +189,3 @@ class Finish(Message, frozen=True):
 
 
 Order = Prepare | Start | Generation | Refusal | Stop | Finish | Inspect
-
-
-# From the launcher to a daemon, on its standard input after the Bootstrap.
-
-
-class Signal(Message, frozen=True):
-    """Signal the workers, and go on."""
-
-    number: int
-
-
-class Answer(Message, frozen=True):
-    """The reply to a Request, which the daemon passes on."""
-
-    rank: int
-    data: bytes
-
-
-# Between an engine and its daemon. Engines find each other through a board that all nodes share.
-
-
-class Post(Message, frozen=True):
-    key: str
-    value: bytes
-    generation: int
-
-
-class Lookup(Message, frozen=True):
-    """Answered with the Post, once there is one."""
-
-    key: str
-    generation: int
-
-
-class Allocate(Message, frozen=True):
-    """A worker wants memory for a window. It lasts as long as the worker, or the generation."""
-
-    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
-    outlasts_generation: bool
-
-
-class Allocated(Message, frozen=True):
-    """It comes with the descriptor of the node's commons."""
-
-    offset: int
-
-
-StageName = Literal["entered", "synced", "committed", "finished", "erred"]
-
-
-class Stage(Message, frozen=True):
-    """Where a worker is in `elastic.run`. A commit whose `mark` is new shows progress."""
-
-    rank: int
-    name: StageName
-    mark: int = 0
-
-
-# From a daemon to the user's terminal, on its standard output. That path is apart from the control
-# channel, so that a slow reader holds up the workers' output and nothing else.
-
-Stream = Literal["stdout", "stderr"]
-
-
-class Output(Message, frozen=True):
-    """What a worker wrote. Empty data ends the stream."""
-
-    rank: int
-    stream: Stream
-    data: bytes
-
-
-class Notice(Message, frozen=True):
-    text: str
-    level: int = logging.WARNING
-
-
-class NodeLoss(Notice, frozen=True):
-    """It never leaves the coordinator's process."""
-
-    host: str = ""
-    reason: str = ""
-    # How long ago the node was last heard from, unless its end was seen.
-    silence: float = 0.0
-
-
-class Prompt(Message, frozen=True):
-    """A debugger has printed `text` and wants a line, which is empty at the end of input."""
-
-    rank: int
-    text: bytes
-
-
-class Fetch(Message, frozen=True):
-    """A worker of `shoal.run` wants the next piece of its function, which is empty at the end."""
-
-    rank: int
-    offset: int
-
-
-class Return(Message, frozen=True):
-    """The next piece of that function's result. `final_rank` differs from `rank` after a resize."""
-
-    rank: int
-    final_rank: int
-    offset: int
-    data: bytes
-
-
-# What a worker asks of the launcher. Each gets one Answer.
-Request = Prompt | Fetch | Return
-# All that passes on a worker's socket, in each direction.
-Question = (
-    Joined
-    | Post
-    | Lookup
-    | Request
-    | Stage
-    | Notice
-    | VaultQuestion
-    | Allocate
-    | TableQuestion
-    | Stack
-    | Recovered
-)
-Reply = (
-    Generation
-    | Refusal
-    | Dismissal
-    | Regroup
-    | Post
-    | Answer
-    | Held
-    | Denied
-    | Allocated
-    | Opened
-    | Shelved
-    | WantStack
-)
-# A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
-Display = Output | Notice | Request | Outcome

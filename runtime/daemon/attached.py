@@ -10,7 +10,7 @@ import os
 import sys
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control import messages
+from shoal.runtime.control import messages, stdio
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.control.wire import Message, encode
 from shoal.runtime.daemon.node import Event, Node
@@ -57,7 +57,7 @@ class AttachedDaemon:
         match event:
             case messages.Joined():
                 self._joined.release()
-            case messages.Notice(text, level) if level >= self._bootstrap.settings.log_level:
+            case stdio.Notice(text, level) if level >= self._bootstrap.settings.log_level:
                 print("shoal:", text, file=sys.stderr)
             case messages.Stalled(description):
                 print("shoal:", description, file=sys.stderr)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from shoal.runtime.control.messages import Post, Refusal
+from shoal.runtime.control.messages import Refusal
+from shoal.runtime.control.questions import Post
 from shoal.runtime.daemon.clients import Client
 
 

@@ -9,7 +9,8 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
-from shoal.runtime.control.messages import Question, Refusal, Reply
+from shoal.runtime.control.messages import Refusal
+from shoal.runtime.control.questions import Question, Reply
 from shoal.runtime.control.wire import Decoder, ProtocolError, encode
 
 _CREDENTIALS = struct.Struct("3i")

@@ -8,8 +8,8 @@ import msgspec
 from shoal.runtime.commits.courier import Courier
 from shoal.runtime.commits.messages import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
-from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.errors import PeerLost
 from shoal.runtime.tables.messages import SettleTables

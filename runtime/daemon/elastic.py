@@ -7,11 +7,12 @@ from collections.abc import Coroutine
 from typing import Any
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control import beacon, messages
+from shoal.runtime.control import beacon, messages, questions
 from shoal.runtime.control.channel import DaemonChannel
 from shoal.runtime.control.inspection import Inspect, Recovered, WorkerLost
-from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Notice, Outcome
+from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
@@ -217,7 +218,7 @@ class ElasticDaemon(LaunchedDaemon):
         size = max(self._directive.job_size, slot.label + 1)
         position = Position(slot.label, size, slot.number, len(self._directive.slots), 0, 1, 0, 1)
         is_late = self._directive.is_training
-        always = {"HOROVOD_ELASTIC": 1, messages.ELASTIC_VARIABLE: "late" if is_late else 1}
+        always = {"HOROVOD_ELASTIC": 1, questions.ELASTIC_VARIABLE: "late" if is_late else 1}
         environment = worker_environment(
             self._program, self._bootstrap.host, self._node, position, {}, always
         )
@@ -249,7 +250,7 @@ class ElasticDaemon(LaunchedDaemon):
                 slot.phase = "exiting" if slot.phase == "exiting" else "waiting"
                 if was_member and self._staff.in_phase("member"):
                     return  # Nothing can be decided before the last has left.
-            case messages.Stage():
+            case questions.Stage():
                 self._staff.note(event, self._formation.number)
                 if event.name == "committed":
                     return  # The next heartbeat is soon enough.

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from shoal.runtime.control.beacon import local_addresses
-from shoal.runtime.control.messages import DAEMON_VARIABLE, RANK_VARIABLE, Program, Start
+from shoal.runtime.control.messages import Program, Start
+from shoal.runtime.control.questions import DAEMON_VARIABLE, RANK_VARIABLE
 from shoal.runtime.control.ranks import Position
 from shoal.runtime.control.settings import read_settings
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from shoal.runtime.control import messages
+from shoal.runtime.control import stdio
 from shoal.runtime.control.inspection import Inspect, Vitals
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.daemon import standard_input
@@ -80,9 +80,9 @@ class LaunchedDaemon(ABC):
             self._loop.remove_reader(_LIFELINE)
             self._abandoned.set()
         for message in standard_input.decoder.feed(data):
-            if isinstance(message, messages.Signal):
+            if isinstance(message, stdio.Signal):
                 self._workers.signal(message.number)
-            elif isinstance(message, messages.Answer):
+            elif isinstance(message, stdio.Answer):
                 self._node.reply(message.rank, message)
 
     def _on_sigterm(self) -> None:
@@ -92,9 +92,9 @@ class LaunchedDaemon(ABC):
         pass
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, messages.Prompt):
+        if isinstance(event, stdio.Prompt):
             self._workers.drain_output(event.rank)
-        if isinstance(event, messages.Notice | messages.Request):
+        if isinstance(event, stdio.Notice | stdio.Request):
             self._relay.send(event)
 
     def _stop_workers(self, number: int, with_children: bool = True) -> None:
@@ -116,4 +116,4 @@ class LaunchedDaemon(ABC):
         except OSError:
             missing = self._program.directory.decode(errors="replace")
             text = f"{self._bootstrap.host} lacks {missing}, so its workers start in {os.getcwd()}"
-            self._relay.send(messages.Notice(text))
+            self._relay.send(stdio.Notice(text))

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from shoal.runtime.commits.messages import Denied
-from shoal.runtime.control.messages import Allocate, Allocated, Notice, Refusal
+from shoal.runtime.control.messages import Refusal
+from shoal.runtime.control.questions import Allocate, Allocated
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.daemon.commits import CommitService
 from shoal.runtime.errors import MismatchError

@@ -8,11 +8,12 @@ import msgspec
 
 from shoal.runtime._core import AbortCause
 from shoal.runtime.commits.messages import Denied, Held, Obtain, VaultQuestion
-from shoal.runtime.control import messages
+from shoal.runtime.control import messages, questions, stdio
 from shoal.runtime.control.beacon import LOOPBACK
 from shoal.runtime.control.inspection import Inspect, Recovered, Stack, Vitals
-from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Notice, Refusal
+from shoal.runtime.control.messages import Bootstrap, Generation, Joined, Refusal
 from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon.clients import Client, Listener
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers
@@ -24,7 +25,7 @@ from shoal.runtime.network.star import HUB
 from shoal.runtime.post.mesh import Endpoint
 from shoal.runtime.tables.messages import ListTables, OpenTable, SettleTables
 
-Event = Joined | messages.Stalled | messages.Stage | Notice | messages.Request | Recovered
+Event = Joined | messages.Stalled | questions.Stage | Notice | stdio.Request | Recovered
 
 
 class Node:
@@ -108,8 +109,8 @@ class Node:
         if self._term:
             self._term.ask_to_regroup()
 
-    def reply(self, worker: int, reply: Refusal | messages.Dismissal | messages.Answer) -> None:
-        if isinstance(reply, messages.Answer):
+    def reply(self, worker: int, reply: Refusal | messages.Dismissal | stdio.Answer) -> None:
+        if isinstance(reply, stdio.Answer):
             client = self._requesters.pop(worker, None)
         else:
             client = self.forget(worker)
@@ -160,29 +161,29 @@ class Node:
         self.abort(AbortCause.MEMBER_LOST)
         self._on_network_failure(reason)
 
-    def _on_question(self, client: Client, question: messages.Question) -> None:
+    def _on_question(self, client: Client, question: questions.Question) -> None:
         match question:
             case Joined():
                 self._note_joined(client, question)
             case Stack(text):
                 self._examiner.note_stack(client, text)
-            case messages.Post() | messages.Lookup():
+            case questions.Post() | questions.Lookup():
                 self._use_board(client, question)
             case _ if isinstance(question, VaultQuestion | SettleTables):
                 self._ask_vault(client, question)
-            case messages.Allocate() | OpenTable() | ListTables():
+            case questions.Allocate() | OpenTable() | ListTables():
                 self._memory.answer(client, question)
-            case messages.Stage() | Notice() | Recovered():
+            case questions.Stage() | Notice() | Recovered():
                 self._on_event(question)
                 client.send(Held())
             case _:
                 self._requesters[question.rank] = client
                 self._on_event(question)
 
-    def _use_board(self, client: Client, question: messages.Post | messages.Lookup) -> None:
+    def _use_board(self, client: Client, question: questions.Post | questions.Lookup) -> None:
         if not self._term or question.generation != self._term.number:
             client.send(Refusal(-1, "the generation has ended"))
-        elif isinstance(question, messages.Post):
+        elif isinstance(question, questions.Post):
             self._term.post(question)
             client.send(question)
         else:

@@ -9,8 +9,8 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 
-from shoal.runtime.control.messages import Notice
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 
 _LINK_LOCAL = "http://169.254.169.254"
 _POLL_SECONDS = 1.0

@@ -6,7 +6,7 @@ import fcntl
 import os
 from typing import IO
 
-from shoal.runtime.control.messages import Display, Output, Stream
+from shoal.runtime.control.stdio import Display, Output, Stream
 from shoal.runtime.control.wire import GREETING, encode
 
 # Above this backlog the workers' pipes are left unread, so that the workers wait for a slow reader.

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from shoal.runtime.control.messages import Notice, Stalled
+from shoal.runtime.control.messages import Stalled
 from shoal.runtime.control.ranks import describe_ranks
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.network.messages import JOIN_BEGINS, Holdup, allreduce_named
 
 _NAMES_SHOWN = 5

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from shoal.runtime.control.messages import Answer, Bootstrap, Prepare, Signal, Start
+from shoal.runtime.control.messages import Bootstrap, Prepare, Start
+from shoal.runtime.control.stdio import Answer, Signal
 from shoal.runtime.control.wire import Decoder, ProtocolError
 
 M = TypeVar("M")

@@ -11,7 +11,8 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control.messages import Generation, Post, Regroup
+from shoal.runtime.control.messages import Generation, Regroup
+from shoal.runtime.control.questions import Post
 from shoal.runtime.daemon.board import Board
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.daemon.memory import Memory

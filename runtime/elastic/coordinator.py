@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shoal.runtime.control.coordinator import STOP_WAIT, Signalled
-from shoal.runtime.control.messages import NodeLoss, Notice, Outcome, signal_name
+from shoal.runtime.control.messages import Outcome, signal_name
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import NodeLoss, Notice
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.events import Action, Event, Limits, Send
 from shoal.runtime.elastic.messages import (

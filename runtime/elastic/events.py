@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.runtime.control.coordinator import Signalled
-from shoal.runtime.control.messages import Notice
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.elastic.messages import ElasticOrder, Status
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from shoal.runtime.control.messages import Outcome, Stage, describe_exit
+from shoal.runtime.control.messages import Outcome, describe_exit
+from shoal.runtime.control.questions import Stage
 from shoal.runtime.elastic.messages import ALIVE, Phase, Worker
 
 # Failures without progress end the job: 3 errors of one slot, or 10 deaths by a signal.

@@ -6,7 +6,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.messages import Lookup, Post
+from shoal.runtime.control.questions import Lookup, Post
 from shoal.runtime.errors import PeerLost
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import zmq
 
 from shoal.runtime import _core
-from shoal.runtime.control.messages import Generation, Post
+from shoal.runtime.control.messages import Generation
+from shoal.runtime.control.questions import Post
 from shoal.runtime.errors import PeerLost
 from shoal.runtime.network import messages
 from shoal.runtime.network.doorbell import Doorbell

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from shoal.runtime.control.messages import Post
+from shoal.runtime.control.questions import Post
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.network import messages
 from shoal.runtime.network.messages import Holdup, Letter

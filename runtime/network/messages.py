@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from shoal.runtime.control.messages import Post
+from shoal.runtime.control.questions import Post
 from shoal.runtime.control.wire import Message
 
 Size = Annotated[int, msgspec.Meta(ge=0)]

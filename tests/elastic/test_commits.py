@@ -17,7 +17,8 @@ from shoal.launcher.elastic import key_file
 from shoal.launcher.elastic.host_pool import HostPool
 from shoal.launcher.options.hosts import Host
 from shoal.runtime.commits.messages import Commit, Load, Reserve, Written
-from shoal.runtime.commits.snapshots import MANIFEST, TENSORS, SnapshotError, Snapshots
+from shoal.runtime.commits.snapshots import MANIFEST, TENSORS, Snapshots
+from shoal.runtime.commits.storage import SnapshotError
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.errors import MismatchError
 from shoal.runtime.machine import available_memory

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from shoal.runtime.control.messages import Stage
+from shoal.runtime.control.questions import Stage
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.staff import Staff
 from support.simulation import Simulation

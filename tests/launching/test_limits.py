@@ -6,7 +6,7 @@ import torch
 import shoal.torch as hvd
 from shoal._common.team import Team
 from shoal.runtime.control import wire
-from shoal.runtime.control.messages import Post
+from shoal.runtime.control.questions import Post
 from support.ranks import on_ranks
 
 FILES = {

@@ -8,7 +8,8 @@ import random
 from collections import deque
 
 from shoal.runtime.commits.messages import NO_COMMIT
-from shoal.runtime.control.messages import Contact, Stage
+from shoal.runtime.control.messages import Contact
+from shoal.runtime.control.questions import Stage
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.coordinator import ElasticCoordinator

@@ -6,9 +6,10 @@ import pytest
 from shoal.runtime.control import coordinator as control
 from shoal.runtime.control import messages
 from shoal.runtime.control.coordinator import Coordinator, Outcome, Reported, Send, Tick
-from shoal.runtime.control.messages import Contact, Exited, Joined, Notice, Ready, Register
+from shoal.runtime.control.messages import Contact, Exited, Joined, Ready, Register
 from shoal.runtime.control.ranks import RankTable, describe_ranks
 from shoal.runtime.control.settings import Settings
+from shoal.runtime.control.stdio import Notice
 
 
 def make(slots, now=0, **settings):

@@ -15,7 +15,8 @@ from shoal.runtime import _core
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import sockets, wire
 from shoal.runtime.control.channel import CoordinatorChannel, DaemonChannel
-from shoal.runtime.control.messages import Bootstrap, Joined, Order, Post, Report
+from shoal.runtime.control.messages import Bootstrap, Joined, Order, Report
+from shoal.runtime.control.questions import Post
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.daemon.peers import Peers

@@ -12,9 +12,12 @@ from hypothesis import strategies as st
 
 from shoal.launcher.options import hosts
 from shoal.runtime.commits.messages import Load, Reserve
-from shoal.runtime.commits.snapshots import MANIFEST, SnapshotError, Snapshots
+from shoal.runtime.commits.snapshots import MANIFEST, Snapshots
+from shoal.runtime.commits.storage import SnapshotError
 from shoal.runtime.commits.vault import Vault
-from shoal.runtime.control import messages, wire
+from shoal.runtime.control import questions, stdio, wire
+from shoal.runtime.control.messages import Contact
+from shoal.runtime.elastic.messages import Directive, ElasticOrder, Formation, Status
 from shoal.runtime.tables import files
 from shoal.runtime.tables.shelf import Shelf
 from shoal.runtime.windows.commons import Commons
@@ -48,13 +51,26 @@ def test_hostfiles_and_discovery_output(data):
                 assert host.name.split() == [host.name]
 
 
+CONTACT = Contact(["10.0.0.1"], 1, b"token", 2, b"key", "machine")
+CONVERSATIONS = {
+    "worker": (questions.Question, [Reserve((1, 2), 300, 4, 5), questions.Post("k", b"v", 1)]),
+    "launcher": (stdio.Display, [stdio.Output(3, "stdout", b"text"), stdio.Notice("words")]),
+    "daemon": (ElasticOrder, [Directive(5.0, None), Formation(2, [0], [], CONTACT)]),
+    "coordinator": (Status, [Status("host", 8, CONTACT, [], 1, reached={1: ["10.0.0.2"]})]),
+}
+
+
+@pytest.mark.parametrize("peer", CONVERSATIONS)
 @many
-@given(damaged(wire.encode(Reserve((1, 2), 300, 4, 5)) + wire.encode(messages.Post("k", b"v", 1))))
-def test_control_messages(data):
-    decoder = wire.Decoder(messages.Question)
+@given(st.data())
+def test_control_messages(peer, choices):
+    kinds, sound = CONVERSATIONS[peer]
+    decoder, stream = wire.Decoder(kinds), b"".join(map(wire.encode, sound))
+    assert decoder.feed(stream) == sound
+    data = choices.draw(damaged(stream))
     with contextlib.suppress(wire.ProtocolError):
         for message in decoder.feed(data[:9]) + decoder.feed(data[9:]):
-            assert decoder.decode(wire.encode(message)) == message
+            assert wire.encode(decoder.decode(frame := wire.encode(message))) == frame
 
 
 @many

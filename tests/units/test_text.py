@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shoal.launcher.output.lines import MAX_LINE_BYTES, LogLines, TerminalLines
 from shoal.runtime.control import wire
-from shoal.runtime.control.messages import Display, Notice, Output
+from shoal.runtime.control.stdio import Display, Notice, Output
 from shoal.runtime.daemon.workers import last_words
 from shoal.runtime.machine import cgroup_quotas
 

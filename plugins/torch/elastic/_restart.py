@@ -10,7 +10,8 @@ from typing import NoReturn
 
 from shoal._common import session
 from shoal.runtime.commits.messages import Newest
-from shoal.runtime.control.messages import ELASTIC_VARIABLE, Notice
+from shoal.runtime.control.questions import ELASTIC_VARIABLE
+from shoal.runtime.control.stdio import Notice
 
 # The script may change its folder later.
 _FIRST_FOLDER = os.getcwd()

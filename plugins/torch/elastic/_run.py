@@ -12,7 +12,7 @@ from shoal._common.objects import allgather_object
 from shoal._common.uneven import after_join
 from shoal._gossip.resizing import Resizer
 from shoal.runtime.control.inspection import Recovered
-from shoal.runtime.control.messages import Notice
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
 from shoal.torch._optimizers.hooks import forget_communication, mark_names
