@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shoal._common import session
+from shoal._common import post
 from shoal._common.framework import dtype_name
-from shoal._common.ops import Sum
+from shoal._common.ops import Reducing, Sum
 from shoal._common.post import Leg, Message, Operand
-from shoal._common.team import Reducing, team_of
+from shoal._common.team import team_of
 from shoal.runtime import _core
 
 
@@ -40,15 +40,7 @@ def start(
 
     everyone = dict.fromkeys(ranks, 1.0)
     legs = [Leg([Message(data, everyone)], everyone)]
-    described = (
-        team_of(ranks).edges,
-        Sum,
-        how.prescale,
-        how.postscale,
-        0,
-        name,
-        operand.alias,
-        merge,
-        blocking,
+    channel, edges, summing = f"adasum {list(ranks)}", team_of(ranks).edges, how._replace(op=Sum)
+    return post.submit(
+        _core.Kind.ALLREDUCE, operand, legs, channel, name, merge, blocking, edges, summing
     )
-    return session.queue.post(_core.Kind.ALLREDUCE, data, legs, f"adasum {list(ranks)}", *described)

@@ -10,9 +10,9 @@ from typing import Any, Generic
 
 from shoal._common import adasum, session
 from shoal._common.framework import Framework, T
-from shoal._common.ops import Adasum, resolve_op
+from shoal._common.ops import Adasum, Reducing, resolve_op
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
-from shoal._common.team import Reducing, team_of
+from shoal._common.team import team_of
 from shoal.runtime._core import Kind
 
 

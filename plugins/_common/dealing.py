@@ -4,9 +4,9 @@ from typing import Any
 
 from shoal._common import handles
 from shoal._common.framework import framework_of
-from shoal._common.ops import Average, Sum
+from shoal._common.ops import Average, Reducing, Sum
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
-from shoal._common.team import Reducing, even_shares, team_of
+from shoal._common.team import even_shares, team_of
 
 
 def alltoall_async(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shoal._common import session
-from shoal._common.ops import Average
+from shoal._common import post, session
+from shoal._common.ops import Average, Reducing
 from shoal._common.post import JOIN, REDUCE, Leg, Message, Operand
 from shoal.runtime._core import Kind
 
@@ -64,5 +64,5 @@ class Grid:
 
 
 def _submit(kind: Kind, operand: Operand, legs: list[Leg], op: int, name: str) -> int:
-    how = (None, op, 1.0, 1.0, 0, name, operand.alias, operand.finisher(in_place=True), False)
-    return int(session.queue.post(kind, operand.data, legs, "shards", *how))
+    finish = operand.finisher(in_place=True)
+    return int(post.submit(kind, operand, legs, "shards", name, finish, how=Reducing(op)))

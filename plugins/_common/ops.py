@@ -1,6 +1,7 @@
 """The reduction operations, with Horovod's numbers."""
 
 import warnings
+from typing import NamedTuple
 
 Average = 0
 Sum = 1
@@ -8,6 +9,12 @@ Adasum = 2
 Min = 3
 Max = 4
 Product = 5
+
+
+class Reducing(NamedTuple):
+    op: int = Average
+    prescale: float = 1.0
+    postscale: float = 1.0
 
 
 def resolve_op(average: bool | None, op: int | None, stacklevel: int = 3) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shoal._common import session
 from shoal._common.framework import Framework, T, framework_of
-from shoal._common.ops import Average
+from shoal._common.ops import Reducing
 from shoal.runtime import _core
 
 # What a leg makes of the messages that it receives.
@@ -85,16 +85,26 @@ def empty_like(framework: Framework[T], data: Any) -> T:
 
 def submit(
     kind: _core.Kind,
-    operand: Operand,
+    like: Any,
     legs: Sequence[Leg],
     channel: str,
-    name: str | None,
-    finish: Callable[[Any], Any] | None,
-    blocking: bool,
+    name: str | None = None,
+    finish: Callable[[Any], Any] | None = None,
+    blocking: bool = False,
     edges: Any = None,
+    how: Reducing = Reducing(),  # noqa: B008
+    root: int = 0,
+    *,
+    alias: str | None = None,
+    queue: _core.Queue | None = None,
 ) -> Any:
-    """Unnamed requests of one channel pair up in the order of each two ranks' calls."""
-    data, alias = operand.data, operand.alias
-    return session.queue.post(
-        kind, data, legs, channel, edges, Average, 1.0, 1.0, 0, name, alias, finish, blocking
+    """Unnamed requests of one channel pair up in the order of each two ranks' calls.
+
+    Ranks must agree on the dtype and shape of `like`, an operand or a buffer. What belongs to one
+    generation gives that one's `queue`.
+    """
+    if isinstance(like, Operand):
+        like, alias = like.data, like.alias
+    return (queue or session.queue).post(
+        kind, like, legs, channel, edges, *how, root, name, alias, finish, blocking
     )

@@ -7,21 +7,15 @@ a request, and raise together if they differ.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shoal._common import post, session
-from shoal._common.ops import Average
+from shoal._common.ops import Reducing
 from shoal._common.post import JOIN, REDUCE, Leg, Message, Operand
 from shoal.runtime import _core
 from shoal.runtime._core import Kind
 
 Finish = Callable[[Any], Any] | None
-
-
-class Reducing(NamedTuple):
-    op: int = Average
-    prescale: float = 1.0
-    postscale: float = 1.0
 
 
 class Team:
@@ -102,8 +96,7 @@ class Team:
 
     def barrier(self, blocking: bool = True) -> Any:
         legs = [Leg([Message(b"", self._everyone)], self._everyone, JOIN, bytearray())]
-        how = (None, Average, 1.0, 1.0, 0, None, None, None, blocking)
-        return session.queue.post(Kind.BARRIER, b"", legs, f"{self._channel} barrier", *how)
+        return post.submit(Kind.BARRIER, b"", legs, f"{self._channel} barrier", blocking=blocking)
 
     def exchange(self, sent: Mapping[int, Any], into: Mapping[int, Any]) -> list[int]:
         """Starts sending a tensor to each of some ranks, and receiving one from each of others."""
@@ -124,13 +117,12 @@ class Team:
 
     def gather_bytes(self, data: bytes, name: str | None, alias: str) -> Any:
         legs = [Leg([Message(data, self._everyone)], self._everyone)]
-        how = (None, Average, 1.0, 1.0, 0, name, alias, None, True)
-        return session.queue.post(Kind.ALLGATHER, data, legs, self._channel, *how)
+        kind = Kind.ALLGATHER
+        return post.submit(kind, data, legs, self._channel, name, blocking=True, alias=alias)
 
     def _pass(self, operand: Operand, leg: Leg, finish: Finish) -> int:
-        how = (None, Average, 1.0, 1.0, 0, None, operand.alias, finish, False)
         flat, channel = operand.flat(operand.data), f"{self._channel} pairs"
-        return int(session.queue.post(Kind.SEND, flat, [leg], channel, *how))
+        return int(post.submit(Kind.SEND, flat, [leg], channel, finish=finish, alias=operand.alias))
 
     def _deal(self, data: Any, counts: Sequence[int]) -> list[Message]:
         return [Message(data, self._everyone, b"", counts)]
@@ -146,9 +138,8 @@ class Team:
         how: Reducing = Reducing(),  # noqa: B008
         root: int = 0,
     ) -> Any:
-        data, alias = operand.data, operand.alias
-        return session.queue.post(
-            kind, data, legs, self._channel, self.edges, *how, root, name, alias, finish, blocking
+        return post.submit(
+            kind, operand, legs, self._channel, name, finish, blocking, self.edges, how, root
         )
 
 

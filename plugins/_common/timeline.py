@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import math
@@ -40,8 +41,10 @@ def start_as_set() -> None:
         rank = int(os.environ.get(RANK_VARIABLE, session.rank()))
         path = f"{settings.timeline}{rank}.json"
         is_successor = session.is_late() or session.generation() > 1
-        if is_successor and os.path.exists(path):
-            path = f"{settings.timeline}{rank}.{os.getpid()}.json"
+        # A script that starts again to shard its model keeps its process id.
+        numbers = itertools.count(os.getpid())
+        while is_successor and os.path.exists(path):
+            path = f"{settings.timeline}{rank}.{next(numbers)}.json"
         _start(path, rank, ends_as_json=False, marks_plans=False)
     elif settings.timeline_file not in ("", "DYNAMIC") and not session.is_late():
         start_timeline(settings.timeline_file, settings.timeline_marks_cycles)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from shoal._common import session
+from shoal._common import post, session
 from shoal._common.framework import dtype_name
 from shoal._common.objects import allgather_object
-from shoal._common.ops import Average
 from shoal._common.post import JOIN, MIX, Leg, Message, Operand
 from shoal._gossip import homes, topology
 from shoal.runtime import _core
@@ -129,8 +128,8 @@ class Site:
             leg = Leg([Message(data, {host: 1.0}, note)], {host: weight}, MIX, self.buffers[host])
         else:
             leg = Leg([Message(data, {host: weight}, note)], {host: 1.0}, JOIN, bytearray())
-        how = (None, Average, 1.0, 1.0, 0, f"{action} {next(_numbers)} of {self.name}", None, None)
-        return int(self.queue.post(_core.Kind.WINDOW, self._like, [leg], "windows", *how, False))
+        kind, name = _core.Kind.WINDOW, f"{action} {next(_numbers)} of {self.name}"
+        return int(post.submit(kind, self._like, [leg], "windows", name, queue=self.queue))
 
     @contextlib.contextmanager
     def locked(self, locks: Iterable[tuple[int, int, Lock]]) -> Iterator[None]:

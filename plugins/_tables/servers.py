@@ -9,8 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._common import handles, session
-from shoal._common.ops import Average
+from shoal._common import handles, post, session
 from shoal._common.post import JOIN, Leg, Message
 from shoal.runtime import _core
 from shoal.runtime.errors import PeerLost
@@ -135,8 +134,7 @@ class Servers:
         host = {self._hosts[node]: 1.0}
         leg = Leg([Message(data, host, MARK + msgspec.msgpack.encode(request))], host, JOIN, reply)
         name = f"{request.action} {next(_numbers)} of {request.spec.name}"
-        how = (None, Average, 1.0, 1.0, 0, name, None, None, False)
-        return int(self._queue.post(_core.Kind.TABLE, b"", [leg], "tables", *how))
+        return int(post.submit(_core.Kind.TABLE, b"", [leg], "tables", name, queue=self._queue))
 
     def _in_turn(self, spec: Spec, work: Callable[[float], R]) -> R:
         segment, place, identity = self._queue.segment, session.place_in_node()[0], 0

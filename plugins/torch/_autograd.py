@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from shoal._common import dealing, handles, session
-from shoal._common.ops import Average, Sum, resolve_op
+from shoal._common.ops import Average, Reducing, Sum, resolve_op
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
-from shoal._common.team import Reducing
 from shoal.torch import _grouped
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._tensors import collectives

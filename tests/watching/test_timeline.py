@@ -150,3 +150,18 @@ def test_merged_traces_share_a_clock_and_load_in_chromium(jobs, browser):
     assert early_start < late_start < early_end + 100_000
     refused = jobs.start("shoal", "timeline", "merge", "timeline.json", "-o", "again.json")
     assert (refused.wait(), "is not a timeline" in refused.stderr) == (2, True)
+
+
+def test_a_script_that_starts_again_keeps_its_earlier_traces(jobs):
+    source = """
+        sh.init()
+        with sh.timeline_context("runs", f"RUN_{len(sys.argv)}"):
+            pass
+        sh.stop_timeline()
+        sh.shutdown()
+        if len(sys.argv) < 3:
+            os.execv(sys.executable, [sys.executable, *sys.argv, "again"])
+        """
+    jobs.launch(1, source, "--timeline-filename", "trace").succeed()
+    runs = [name for path in jobs.folder.glob("trace0*.json") for name in spans(path)["runs"]]
+    assert sorted(runs) == ["RUN_1", "RUN_2", "RUN_3"]

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from shoal._common import session
-from shoal._common.ops import Average, Max, Min, Product, Sum
-from shoal._common.team import Reducing, Team
+from shoal._common.ops import Average, Max, Min, Product, Reducing, Sum
+from shoal._common.team import Team
 from shoal.torch._backend.heap import keep_freed_memory
 from shoal.torch._tensors import collectives
 
