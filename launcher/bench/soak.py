@@ -71,10 +71,10 @@ class Soak:
             growth = {n: count - before[n] for n, count in self._usage().items()} if before else {}
             self._job.finish()
             (end,), steps = self._job.events("end"), self._job.events("step")
-        with Training(
-            self._folder, [], "chaos.compare", self._training, end["epochs"]
-        ) as reference:
-            reference.finish()
+        epochs = end["epochs"]
+        print(f"training the same {epochs} epochs in one process", file=sys.stderr)
+        with Training(self._folder, [], "chaos.compare", self._training, epochs) as reference:
+            reference.finish(extra_seconds=_SIZE * (time.monotonic() - started))
             difference = reference.events("comparison")[0]["difference"]
         figure, limit, complaint = _SAME_ACCURACY if self._training == "gossip" else _SAME_WEIGHTS
         checks = {
@@ -85,7 +85,7 @@ class Soak:
         }
         return {
             "faults": number,
-            "epochs": end["epochs"],
+            "epochs": epochs,
             "steps": steps[-1]["step"],
             figure: difference,
             "misused_samples": end["misused"],

@@ -104,10 +104,10 @@ class Training:
             time.sleep(0.02)
         return found
 
-    def finish(self) -> None:
+    def finish(self, extra_seconds: float = 0) -> None:
         (self._folder / "stop").touch()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_PATIENCE)
+            self.process.wait(_PATIENCE + extra_seconds)
         if self.process.returncode != 0:
             raise self._failure(f"the job's status is {self.process.returncode}")
 

@@ -162,6 +162,11 @@ class Site:
         identity, what = next(_numbers), f'a mutex of window "{self.name}"'
         try:
             while not ledger.lock(peer, which, self.rank, self.segment, _LOOK_INTERVAL):
+                # The death that broke the generation may have been the holder's.
+                if self.segment.is_broken() and ledger.lock(
+                    peer, which, self.rank, self.segment, 0
+                ):
+                    return
                 self.require_alive()
                 holder = max(0, ledger.holder(peer, which))
                 self.segment.notice_mutex_wait(self._local_index, identity, what, holder)

@@ -73,6 +73,7 @@ def test_a_death_ends_every_wait_and_releases_its_mutex(jobs, slots):
         if rank == 2:
             with sh.win_mutex("x", ranks=[1]):
                 sh.barrier()
+                time.sleep(0.3)  # A long wait takes another path than a short one.
                 os.kill(os.getpid(), signal.SIGKILL)
         sh.barrier()
         if rank == 1:

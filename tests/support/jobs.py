@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 
 CHECKOUT = Path(__file__).parents[2]
-TIMEOUT = 60
+# On a crowded machine, a few imports of torch take a minute.
+TIMEOUT = 120
 
 # Scripts use the NumPy plugin unless they test torch, since it imports ten times faster.
 PRELUDE = """\
