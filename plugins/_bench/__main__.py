@@ -73,7 +73,11 @@ def main(backend_name: str, request_text: str) -> None:
         if backend.rank == 0:
             print("samples:", json.dumps(samples), flush=True)
     if torch.distributed.is_initialized():
+        backend.barrier()()
         torch.distributed.destroy_process_group()
+    if backend_name == "gloo":
+        # After FSDP its threads live on, and abort if they free a tensor while Python ends.
+        os._exit(0)
 
 
 if __name__ == "__main__":
