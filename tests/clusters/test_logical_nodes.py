@@ -42,7 +42,9 @@ def test_ranks_may_leave_right_after_their_last_collective_and_join_again(jobs, 
             assert (sh.allreduce(np.ones(count), op=sh.Sum) == 4).all()
             sh.shutdown()
             usage.append((daemon.num_fds(), daemon.num_threads(), psutil.Process().num_fds()))
-        assert (np.min(usage[-4:], axis=0) <= np.max(usage[1:5], axis=0)).all(), usage
+        # A rank on the same node may be connected or not. A leak in each round would add four.
+        growth = np.min(usage[-4:], axis=0) - np.max(usage[1:5], axis=0)
+        assert (growth <= [1, 0, 0]).all(), usage
     """
     job = on_nodes(jobs, [1, 2, 1], source, env={"SHOAL_ENGINE": engine}).succeed(120)
     assert job.stderr == ""
