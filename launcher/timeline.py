@@ -22,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "traces", nargs="+", metavar="TRACE", help="files, or the prefix that the job was given"
     )
     parser.add_argument(
-        "-o", "--output", type=Path, default="timeline.json", help="(default: %(default)s)"
+        "-o",
+        "--output",
+        type=Path,
+        default="timeline.json",
+        help="the merged trace (default: %(default)s)",
     )
 
 

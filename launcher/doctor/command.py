@@ -38,9 +38,9 @@ _NETWORK_FIX = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed = parser.add_mutually_exclusive_group()
     listed.add_argument("-H", "--hosts", help="as for launch (default: this machine)")
-    listed.add_argument("-hostfile", "--hostfile", metavar="FILE")
-    parser.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT")
-    parser.add_argument("-i", "--ssh-identity-file", metavar="FILE")
+    listed.add_argument("-hostfile", "--hostfile", metavar="FILE", help="as for launch")
+    parser.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT", help="as ssh's -p")
+    parser.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="as ssh's -i")
     parser.add_argument("--network-interface", metavar="NAMES", help="as for launch")
     parser.add_argument(
         "--timeout",

@@ -21,7 +21,11 @@ def add_limits(group: argparse._ActionsContainer) -> None:
         help="go on through faults, with at least this many ranks (default: -np)",
     )
     group.add_argument(
-        "--max-np", "--max-num-proc", type=count, metavar="N", help="(default: every slot)"
+        "--max-np",
+        "--max-num-proc",
+        type=count,
+        metavar="N",
+        help="grow to at most this many ranks (default: every slot)",
     )
     group.add_argument(
         "--reset-limit",

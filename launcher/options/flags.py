@@ -67,8 +67,8 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
         metavar="N",
         help="for hosts that are listed without slots (default: an even share)",
     )
-    group.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT")
-    group.add_argument("-i", "--ssh-identity-file", metavar="FILE")
+    group.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT", help="as ssh's -p")
+    group.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="as ssh's -i")
     group.add_argument(
         "--network-interface",
         "--network-interfaces",
@@ -89,7 +89,12 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr"
     )
-    group.add_argument("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    group.add_argument(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="put the time before each line",
+    )
     group.add_argument(
         "--timeline-filename",
         action=sets_variable("TIMELINE"),

@@ -22,7 +22,7 @@ _UNITS = [(3600, "h"), (60, "min"), (1, "s")]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("log", type=Path, help="the file that --event-log named")
     parser.add_argument(
-        "-o", "--output", type=Path, default="report.html", help="(default: %(default)s)"
+        "-o", "--output", type=Path, default="report.html", help="the page (default: %(default)s)"
     )
 
 
