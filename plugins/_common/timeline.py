@@ -39,15 +39,22 @@ def start_as_set() -> None:
     if settings.timeline:
         # In an elastic job, the rank that it started with.
         rank = int(os.environ.get(RANK_VARIABLE, session.rank()))
-        path = f"{settings.timeline}{rank}.json"
-        is_successor = session.is_late() or session.generation() > 1
-        # A script that starts again to shard its model keeps its process id.
-        numbers = itertools.count(os.getpid())
-        while is_successor and os.path.exists(path):
-            path = f"{settings.timeline}{rank}.{next(numbers)}.json"
+        path = _beside_earlier_traces(f"{settings.timeline}{rank}.json")
         _start(path, rank, ends_as_json=False, marks_plans=False)
     elif settings.timeline_file not in ("", "DYNAMIC") and not session.is_late():
-        start_timeline(settings.timeline_file, settings.timeline_marks_cycles)
+        path = _beside_earlier_traces(settings.timeline_file)
+        start_timeline(path, settings.timeline_marks_cycles)
+
+
+def _beside_earlier_traces(path: str) -> str:
+    """A job overwrites the traces of an earlier job, but not its own."""
+    is_successor = session.is_late() or session.generation() > 1
+    stem, suffix = os.path.splitext(path)
+    # A script that starts again to shard its model keeps its process id.
+    numbers = itertools.count(os.getpid())
+    while is_successor and os.path.exists(path):
+        path = f"{stem}.{next(numbers)}{suffix}"
+    return path
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:

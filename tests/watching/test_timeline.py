@@ -3,6 +3,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 import shoal.torch as hvd
@@ -13,7 +14,7 @@ from support.ranks import logical_nodes, on_ranks
 
 def spans(path):
     """Each row's activities. All that begin must end, on the same thread and no earlier."""
-    events = json.loads(path.read_text().rstrip(",\n") + "]")
+    events = json.loads(path.read_text().rstrip(",]\n") + "]")
     rows = {e["pid"]: e["args"]["name"] for e in events if e.get("name") == "process_name"}
     stacks, found = collections.defaultdict(list), collections.defaultdict(set)
     for event in events:
@@ -152,7 +153,8 @@ def test_merged_traces_share_a_clock_and_load_in_chromium(jobs, browser):
     assert (refused.wait(), "is not a timeline" in refused.stderr) == (2, True)
 
 
-def test_a_script_that_starts_again_keeps_its_earlier_traces(jobs):
+@pytest.mark.parametrize("name", ["trace", "trace0.json"])
+def test_a_script_that_starts_again_keeps_its_earlier_traces(jobs, name):
     source = """
         sh.init()
         with sh.timeline_context("runs", f"RUN_{len(sys.argv)}"):
@@ -162,6 +164,6 @@ def test_a_script_that_starts_again_keeps_its_earlier_traces(jobs):
         if len(sys.argv) < 3:
             os.execv(sys.executable, [sys.executable, *sys.argv, "again"])
         """
-    jobs.launch(1, source, "--timeline-filename", "trace").succeed()
-    runs = [name for path in jobs.folder.glob("trace0*.json") for name in spans(path)["runs"]]
+    jobs.launch(1, source, "--timeline-filename", name).succeed()
+    runs = [run for path in jobs.folder.glob("trace0*.json") for run in spans(path)["runs"]]
     assert sorted(runs) == ["RUN_1", "RUN_2", "RUN_3"]
