@@ -106,6 +106,19 @@ def test_distributed_data_parallel_keeps_its_processes(training, jobs):
     training.finish(job, size=3)
 
 
+def test_a_communication_hook_gets_the_new_default_group(training, jobs):
+    job = training.launch(f"-np 2 {FLAGS}", kind="hooked DDP")
+    training.wait_for_steps(job, 2)
+    spared = training.member(job, 1)[0]
+    training.kill(job, 0)
+    job.wait_for("after a fault")
+    resize(jobs, job, 3)
+    training.wait_for_steps(job, 3)
+    assert training.member(job, 0)[0] == spared
+    training.finish(job, size=3)
+    assert "hook of rank 0 has a group of 3" in job.stdout
+
+
 @pytest.mark.slow
 def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
     job = training.launch(f"-H {logical_nodes([2, 1])} {FLAGS}", kind="FSDP", width=7)

@@ -25,9 +25,17 @@ model, optimizer = build()
 layer = model
 if KIND in ("DistributedOptimizer", "ShardedOptimizer"):
     reducer = optimizer = getattr(hvd, KIND)(optimizer, model.named_parameters())
-elif KIND == "DDP":
+elif KIND in ("DDP", "hooked DDP"):
     torch.distributed.init_process_group("shoal")
     reducer = model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
+    if KIND == "hooked DDP":
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        def report_and_reduce(group, bucket):
+            print(f"hook of rank {hvd.rank()} has a group of {group.size()}")
+            return allreduce_hook(group, bucket)
+
+        model.register_comm_hook(torch.distributed.group.WORLD, report_and_reduce)
 else:
     from torch.distributed.fsdp import fully_shard
     torch.distributed.init_process_group("shoal")

@@ -82,6 +82,10 @@ def _regroup() -> None:
 def _renew(replica: Any) -> None:
     """A new reducer. The old one has the old divisor, and buckets that a newcomer's lacks."""
     replica._remove_autograd_hooks()
+    replica._comm_hooks = [
+        (hook, dist.group.WORLD if hook_state is replica.process_group else hook_state)
+        for hook, hook_state in replica._comm_hooks
+    ]
     state = {
         k: v for k, v in vars(replica).items() if k not in ("process_group", "reducer", "logger")
     }
