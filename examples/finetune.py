@@ -35,9 +35,9 @@ def load_passages(options: argparse.Namespace) -> Tensor:
     return passages[torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))]
 
 
-def loss_on(model: torch.nn.Module, passages: Tensor) -> Tensor:
+def loss_on(model: torch.nn.Module, passages: Tensor, in_bfloat16: bool) -> Tensor:
     passages = passages.to(next(model.parameters()).device)
-    with torch.autocast(passages.device.type, torch.bfloat16):
+    with torch.autocast(passages.device.type, torch.bfloat16, enabled=in_bfloat16):
         loss: Tensor = model(passages, labels=passages).loss
     return loss
 
@@ -60,7 +60,7 @@ def train(state: elastic.TorchState, data: TensorDataset, options: argparse.Name
         for step in state.sampler.steps(loader, state.optimizer):
             state.optimizer.zero_grad()
             for (passages,), weight in step:
-                (loss_on(state.model, passages) * weight).backward()
+                (loss_on(state.model, passages, options.bfloat16) * weight).backward()
             clip_and_step(state, options.sharded)
             state.schedule.step()
             state.step_done()
@@ -81,6 +81,13 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=64, help="tokens in a passage")
     parser.add_argument("--lr", type=float, default=1e-4, help="the peak learning rate")
     parser.add_argument("--sharded", action="store_true", help="divide the optimizer's state")
+    parser.add_argument(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        # With only AVX2, torch multiplies bfloat16 matrices some 80 times slower than float32.
+        default=torch.cuda.is_available() or torch.backends.cpu.get_cpu_capability() == "AVX512",
+        help="use autocast (default: on a GPU, or a CPU with AVX-512)",
+    )
     options = parser.parse_args()
 
     hvd.init()
@@ -94,7 +101,8 @@ def main() -> None:
     @torch.no_grad()
     def report(when: str) -> None:
         if hvd.rank() == 0:
-            print(f"held-out loss {when}: {loss_on(model.train(False), passages[:HELD_OUT]):.3f}")
+            loss = loss_on(model.train(False), passages[:HELD_OUT], options.bfloat16)
+            print(f"held-out loss {when}: {loss:.3f}")
 
     distribute = hvd.ShardedOptimizer if options.sharded else hvd.DistributedOptimizer
     optimizer = distribute(

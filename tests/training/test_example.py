@@ -18,20 +18,9 @@ def test_the_example_reaches_97_percent(jobs, ranks):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_fine_tuning_survives_a_kill(jobs):
-    flags = [
-        "--sharded",
-        "--steps",
-        "5",
-        "--batch-size",
-        "4",
-        "--micro-batch",
-        "1",
-        "--context",
-        "16",
-        "--output",
-        "tuned",
-    ]
+@pytest.mark.parametrize("kind", ["--sharded --bfloat16", "--no-bfloat16"])
+def test_fine_tuning_survives_a_kill(jobs, kind):
+    flags = f"{kind} --steps 5 --batch-size 4 --micro-batch 1 --context 16 --output tuned".split()
     script = CHECKOUT / "examples" / "finetune.py"
     job = jobs.start(
         "launch", "-np", "2", "--min-np", "1", "--commit-interval", "0", script, *flags
