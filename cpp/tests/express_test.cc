@@ -14,6 +14,10 @@ Geometry uncrowded(int ranks) {
   return geometry;
 }
 
+std::optional<std::string> name_for(int round) {
+  return round % 2 == 0 ? std::optional<std::string>("x") : std::nullopt;
+}
+
 // As a blocking call goes. Returns whether the lane took it.
 bool call(Queue& queue, Tensor& tensor) {
   if (queue.try_express(tensor.request)) {
@@ -21,6 +25,27 @@ bool call(Queue& queue, Tensor& tensor) {
   }
   REQUIRE(queue.submit_and_wait(tensor.request, at_the_latest()));
   return false;
+}
+
+// Now and then the rank is late, or does not block. Returns whether the lane took the request.
+bool play_round(Node& node, int rank, int ranks, int round, std::minstd_rand& random) {
+  const auto kind = static_cast<Kind>(round % 3);
+  const size_t count = kind == Kind::kAllgather ? rank + 1 : 1 + (round % 40);
+  Tensor tensor(kind, name_for(round), std::vector<int32_t>(count, round + rank));
+  if (random() % 16 == 0) {
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 40));
+  }
+  bool took_lane = false;
+  if (random() % 16 == 0) {
+    node[rank].submit(tensor.request);
+    node.finish(rank, tensor);
+  } else {
+    took_lane = call(node[rank], tensor);
+  }
+  const int32_t sum = (ranks * round) + (ranks * (ranks - 1) / 2);
+  const int32_t last = kind == Kind::kAllgather ? round + ranks - 1 : round;
+  REQUIRE(tensor.result().back() == (kind == Kind::kAllreduce ? sum : last));
+  return took_lane;
 }
 
 TEST_CASE("ranks agree on the way that each request takes, however their timing varies") {
@@ -31,28 +56,15 @@ TEST_CASE("ranks agree on the way that each request takes, however their timing 
     node.on_every_rank([&](int rank) {
       std::minstd_rand random(rank + 1);
       for (int round = 0; round < kRounds; ++round) {
-        const auto kind = static_cast<Kind>(round % 3);
-        const auto name = round % 2 == 0 ? std::optional<std::string>("x") : std::nullopt;
-        const size_t count = kind == Kind::kAllgather ? rank + 1 : 1 + (round % 40);
-        Tensor tensor(kind, name, std::vector<int32_t>(count, round + rank));
-        if (random() % 16 == 0) {
-          std::this_thread::sleep_for(std::chrono::microseconds(random() % 40));
-        }
-        if (random() % 16 == 0) {
-          node[rank].submit(tensor.request);
-          node.finish(rank, tensor);
-        } else if (call(node[rank], tensor)) {
-          ++through_lane[round];
-        }
-        const int32_t sum = (ranks * round) + (ranks * (ranks - 1) / 2);
-        const int32_t last = kind == Kind::kAllgather ? round + ranks - 1 : round;
-        REQUIRE(tensor.result().back() == (kind == Kind::kAllreduce ? sum : last));
+        through_lane[round] += play_round(node, rank, ranks, round, random) ? 1 : 0;
       }
     });
+    int rounds_in_lane = 0;
     for (const auto& count : through_lane) {
       REQUIRE(count % ranks == 0);
+      rounds_in_lane += count / ranks;
     }
-    CHECK((ranks > 1 || std::ranges::count(through_lane, 1) > kRounds / 2));
+    CHECK((ranks > 1 || rounds_in_lane > kRounds / 2));
   }
 }
 
@@ -60,7 +72,7 @@ TEST_CASE("the lane leaves a mismatch to the queue") {
   Node node(uncrowded(2));
   node.on_every_rank([&](int rank) {
     for (int round = 0; round < 500; ++round) {
-      Tensor tensor = sum_of(std::nullopt, 1 + rank, 1);
+      Tensor tensor = sum_of(name_for(round), 1 + rank, 1);
       REQUIRE_FALSE(call(node[rank], tensor));
       REQUIRE_THROWS_AS(tensor.request.throw_if_failed(), Mismatch);
     }
