@@ -39,7 +39,10 @@ def run_everything(group, width, dtype):
     dist.all_gather_into_tensor(whole := fresh(), whole[rank : rank + 1], **on)
     dist.distributed_c10d._all_gather_base(older := fresh(), older[rank : rank + 1], **on)
     dist.reduce_scatter(share := fresh(1)[0], list(fresh()), **on)
-    yield parts, whole, older, share
+    dist.all_gather_coalesced(
+        pairs := [[fresh(), fresh()] for _ in range(size)], [fresh(), fresh() + 1], **on
+    )
+    yield parts, whole, older, share, pairs
     dist.all_to_all_single(even := fresh(), fresh(), **on)
     dist.all_to_all_single(
         uneven := fresh(size * rank),
@@ -141,6 +144,10 @@ def test_mistakes_are_named_and_leave_the_group_usable():
         dist.all_reduce(odd)
     with pytest.raises(RuntimeError, match="shape is"):
         dist.all_reduce(odd, async_op=True).get_future().wait()
+    failed = dist.all_reduce(odd, async_op=True)
+    wait_until(failed.is_completed, "the mismatch")
+    assert not failed.is_success()
+    assert isinstance(failed.exception(), hvd.MismatchError)
     with pytest.raises(ValueError, match="2 shares of 1 elements"):
         dist.all_gather_into_tensor(torch.ones(3), torch.ones(1))
     with pytest.raises(ValueError, match="cannot be split"):

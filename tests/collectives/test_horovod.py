@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 
 import pytest
 import torch
@@ -51,6 +52,8 @@ def check_collectives(among):
         dealt, counts = hvd.alltoall(mine, splits, process_set=among)
         assert_close(dealt, torch.cat([each.split(splits)[index] for each in parts]))
         assert counts.tolist() == [splits[index]] * len(ranks)
+        handle = hvd.alltoall_async(mine, splits, process_set=among)
+        assert_close(hvd.synchronize(handle), (dealt, counts))
     assert hvd.allgather_object(rank, process_set=among) == ranks
     assert hvd.broadcast_object(rank, ranks[-1], process_set=among) == ranks[-1]
     hvd.barrier(among)
@@ -175,6 +178,26 @@ def test_bluefogs_argument_order_works_too():
     subset = hvd.ProcessSet([1, 2])
     hvd.init(range(3), [subset])
     assert hvd.remove_process_set(subset)
+
+
+@on_ranks(3, "3 mpi")
+def test_capabilities_describe_this_job():
+    has_mpi = os.environ["SHOAL_ENGINE"] == "mpi"
+    assert (hvd.mpi_enabled(), hvd.gloo_enabled()) == (has_mpi, not has_mpi)
+    assert hvd.mpi_built()
+    assert bool(hvd.nccl_built()) == torch.cuda.is_available()
+
+
+@on_ranks("3 mpi")
+def test_a_communicator_makes_a_process_set():
+    from mpi4py import MPI
+
+    half = MPI.COMM_WORLD.Split(hvd.rank() % 2)
+    with registered(hvd.ProcessSet(half)) as subset:
+        assert subset.ranks == [[0, 2], [1]][hvd.rank() % 2]
+        total = hvd.allreduce(torch.tensor(hvd.rank()), op=hvd.Sum, process_set=subset)
+        assert total == half.allreduce(hvd.rank())
+    half.Free()
 
 
 @pytest.mark.parametrize(

@@ -60,3 +60,11 @@ def test_an_array_matches_a_tensor():
         assert sh.allreduce(np.full(3, 1, np.float32), name="x").tolist() == [2] * 3
     else:
         assert hvd.allreduce(torch.full((3,), 3.0), name="x").tolist() == [2] * 3
+
+
+@on_ranks(3, "2+1")
+def test_adasum_adds_orthogonal_arrays_and_averages_parallel_ones():
+    for dtype in (np.float16, np.float64):
+        axes, same = np.eye(3, dtype=dtype), np.full((2, 3), 300, dtype)
+        for ours, expected in [(axes[sh.rank()], axes.sum(0)), (same, same)]:
+            np.testing.assert_array_equal(sh.allreduce(ours, op=sh.Adasum), expected, strict=True)

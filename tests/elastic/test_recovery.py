@@ -269,3 +269,37 @@ def test_a_model_that_is_made_inside_the_function_has_the_same_names_on_a_newcom
     """
     flags = ["--min-np=2", "--preload=torch", "--stall-check-shutdown-time-seconds=20"]
     assert "killed by SIGKILL" in jobs.launch(2, source, *flags).succeed().stderr
+
+
+def test_a_users_own_state_is_rolled_back_and_given_to_a_newcomer(jobs):
+    source = """
+        import shoal.torch as hvd
+        hvd.init()
+
+        class Counter(hvd.elastic.State):
+            count = saved = 0
+
+            def save(self):
+                self.saved = self.count
+
+            def restore(self):
+                self.count = self.saved
+
+            def sync(self):
+                self.count = hvd.broadcast_object(self.count)
+
+        @hvd.elastic.run
+        def train(state):
+            if state.count == 0:
+                state.count = 1
+                state.commit()
+                state.count = 100
+                hvd.barrier()
+                if hvd.rank() == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            return hvd.allgather_object(state.count)
+
+        print(train(Counter()))
+    """
+    job = jobs.launch(2, source, "--min-np=2", "--preload=torch").succeed()
+    assert job.stdout.count("[1, 1]") == 2

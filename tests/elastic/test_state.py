@@ -121,6 +121,24 @@ def test_outside_run_a_state_keeps_a_private_copy():
 
 
 @on_ranks(3)
+def test_a_part_may_be_replaced_by_one_of_any_kind():
+    def body(state):
+        state.model, state.optimizer = nn.Linear(2, 2), random.Random(0)
+        state.noise = [1]
+        nn.init.ones_(state.model.weight)
+        model, generator = state.model, state.optimizer
+        state.commit()
+        nn.init.zeros_(model.weight)
+        drawn = generator.random()
+        state.noise.append(2)
+        state.restore()
+        assert (model.weight.sum(), generator.random(), state.noise) == (4, drawn, [1])
+
+    for call in (body, elastic.run(body)):
+        call(elastic.TorchState(nn.Linear(1, 1), noise=torch.Generator()))
+
+
+@on_ranks(3)
 def test_a_users_own_state_and_handlers():
     calls = []
 

@@ -124,6 +124,9 @@ def test_hierarchical_mixes_the_machines_means():
     graph = random_graph(3, count)
     bf.set_machine_topology(graph, is_weighted=True)
     assert bf.in_neighbor_machine_ranks() == sorted(set(graph.pred[own]) - {own})
+    assert bf.out_neighbor_machine_ranks() == sorted(set(graph.succ[own]) - {own})
+    assert bf.IsTopologyEquivalent(bf.load_machine_topology(), graph)
+    assert bf.is_machine_topo_weighted()
     for shape in SHAPES:
         inputs = everyones(shape)
         means = torch.stack([inputs[np.equal(machines, m)].mean(0) for m in range(count)])
@@ -146,6 +149,16 @@ def test_pair_gossip_involves_only_the_pair():
         assert torch.equal(bf.pair_gossip(ours, partner), (inputs[0] + inputs[2]) / 2)
         handle = bf.pair_gossip_nonblocking(ours, partner, 2, -1, name="pair")
         torch.testing.assert_close(bf.wait(handle), 2 * ours - inputs[partner])
+
+
+@on_ranks(3, "2+1")
+def test_skipping_negotiation_leaves_other_ranks_out_of_a_dynamic_round():
+    bf.set_skip_negotiate_stage(True)
+    assert bf.get_skip_negotiate_stage()
+    if bf.rank() != 1:
+        partner, ours = 2 - bf.rank(), torch.tensor(float(bf.rank()))
+        assert bf.neighbor_allreduce(ours, 0.5, {partner: 0.5}, [partner], name="unchecked") == 1
+    bf.set_skip_negotiate_stage(False)
 
 
 @on_ranks(3, "2+1")

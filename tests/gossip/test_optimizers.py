@@ -262,6 +262,75 @@ def test_gradient_allreduce_and_accumulation():
             simulation.check(model)
 
 
+@on_ranks(3)
+def test_a_round_follows_a_samplers_step_however_many_micro_batches_a_rank_gets():
+    begin()
+    x = torch.randn(11, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    # For each step, each rank's samples.
+    shares = [([0, 1, 2], [3, 4, 5], [6, 7, 8]), ([], [9], [10])]
+    for factory, base in itertools.product((AWC, ATC), BASES[:2]):
+        model, simulation = Net(bf.rank()), Simulation(base)
+        optimizer = factory(base(model.parameters()), model)
+        sampler = bf.elastic.GlobalBatchSampler(x, 9, max_micro_batch=2, shuffle=False)
+        assert len(sampler) == 2 + (bf.rank() > 0)
+        for step, by_rank in zip(sampler.steps(sampler, optimizer), shares, strict=True):
+            optimizer.zero_grad()
+            for samples, weight in step:
+                (model(x[samples]).square().mean() * weight).backward()
+            optimizer.step()
+            for twin, samples in zip(simulation.models, by_rank, strict=True):
+                twin.zero_grad()
+                if samples:
+                    weight = 3 * len(samples) / sum(map(len, by_rank))
+                    (twin(x[samples]).square().mean() * weight).backward()
+            if factory is ATC:
+                simulation.adapt()
+            simulation.combine(mixing_matrix(bf.load_topology()))
+            if factory is AWC:
+                simulation.adapt()
+            simulation.check(model)
+
+
+@on_ranks(2)
+def test_adapt_then_combine_can_synchronize_but_not_unscale():
+    begin()
+    model, simulation = Net(bf.rank()), Simulation(BASES[0])
+    optimizer = ATC(BASES[0](model.parameters()), model)
+    backward(model, bf.rank(), 0)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(1))
+    with pytest.raises(AssertionError, match="before GradScaler could unscale"):
+        scaler.step(optimizer)
+    optimizer.synchronize()
+    simulation.backward(0)
+    simulation.adapt()
+    simulation.combine(np.full((2, 2), 0.5))
+    simulation.check(model)
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    simulation.check(model)
+
+
+@on_ranks(2)
+def test_push_sum_takes_the_weights_that_it_is_given():
+    begin()
+    model, simulation = Net(bf.rank()), Simulation(BASES[0])
+    optimizer = bf.DistributedPushSumOptimizer(BASES[0](model.parameters()), model)
+    moved = np.array([[0.75, 0.25], [0.5, 0.5]])
+    own, other = bf.rank(), 1 - bf.rank()
+    optimizer.self_weight, optimizer.dst_weights = moved[own, own], {other: moved[own, other]}
+    bf.barrier()
+    backward(model, own, 0)
+    for window in optimizer._strategy.windows.values():
+        window.settle()
+    optimizer.step()
+    simulation.backward(0)
+    simulation.combine(moved / moved.sum(axis=0))
+    simulation.adapt()
+    simulation.check(model)
+    optimizer.unregister_window()
+
+
 @on_ranks(2)
 def test_closures_step_hooks_and_step_functions():
     begin()

@@ -33,7 +33,7 @@ def twins(make=OPTIMIZERS[1]):
 def train(model, optimizer, ranks, steps=range(3), clip=None):
     for step in steps:
         batches = torch.randn(hvd.size(), 2, 4, 2, 3, 3, generator=torch.manual_seed(step)).double()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=step != 1)
         for half in batches[ranks].unbind(1):
             model(half.flatten(0, 1)).square().mean().backward()
         if clip:
@@ -72,6 +72,19 @@ def test_sharded_training_matches_one_process():
         train(alone, plain, slice(None))
         assert_close(model.state_dict(), alone.state_dict())
     buckets._BUCKET_BYTES = usual
+
+
+@on_ranks(3)
+def test_a_state_restores_its_own_shard_outside_run():
+    (model, inner), (alone, plain) = twins()
+    sharded = hvd.ShardedOptimizer(inner, model.named_parameters(), backward_passes_per_step=2)
+    train(model, sharded, [hvd.rank()], [0])
+    state = hvd.elastic.TorchState(model, sharded)
+    train(model, sharded, [hvd.rank()], [8, 9])
+    state.restore()
+    train(model, sharded, [hvd.rank()], [1, 2])
+    train(alone, plain, slice(None))
+    assert_close(model.state_dict(), alone.state_dict())
 
 
 @on_ranks(3, "2+2")

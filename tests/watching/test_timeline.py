@@ -44,6 +44,10 @@ def test_each_rank_writes_a_trace_that_can_be_read_while_it_runs(jobs):
         optimizer = bf.DistributedAdaptWithCombineOptimizer(sgd, model)
         model(x).backward()
         optimizer.step()
+        for switch in (optimizer.turn_off_timeline, optimizer.turn_on_timeline):
+            switch()
+            model(x).backward()
+            optimizer.step()
         if os.fork() == 0:
             sys.exit()
         os.wait()
@@ -69,6 +73,7 @@ def test_each_rank_writes_a_trace_that_can_be_read_while_it_runs(jobs):
         "window"
     ]
     assert found["0.weight"] == {"FORWARD", "GRADIENT COMPT."}
+    assert path.read_text().count('"FORWARD"') == 2 * 2  # Parameters, and traced passes.
     assert '"tid": 2' in path.read_text()
 
 
