@@ -46,6 +46,20 @@ def test_a_sharded_optimizer_outlives_a_node_and_a_resize_to_one(training, jobs)
     training.finish(job, size=2)
 
 
+def test_a_second_fault_while_shards_are_dealt_out_is_survived(training):
+    dies_in_restore = (
+        "if (state.steps, hvd.rank()) == (1, 2): "
+        "model.register_load_state_dict_pre_hook(lambda *_: os.kill(os.getpid(), 9))"
+    )
+    job = training.launch(f"-np 4 {FLAGS}", kind="ShardedOptimizer", hook=dies_in_restore)
+    training.wait_for_steps(job, 4, count=12)
+    training.kill(job, 3)
+    job.wait_for("after a fault")
+    training.wait_for_steps(job, 4, count=12)
+    training.finish(job, size=4)
+    assert job.stderr.count("killed by SIGKILL") == 2
+
+
 @pytest.mark.slow
 def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training):
     folder = training.folder / "state"

@@ -167,6 +167,8 @@ class ObjectState(State):
             try:
                 self._install(name, packed)
             except (RuntimeError, ValueError, KeyError) as error:
+                if session.has_aborted():  # Shards come from other ranks, and one of them is lost.
+                    raise
                 raise MismatchError(f"the saved {name!r} does not fit this one: {error}") from error
 
     def _progress_mark(self) -> int:
