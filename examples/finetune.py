@@ -63,9 +63,9 @@ def train(state: elastic.TorchState, data: TensorDataset, options: argparse.Name
                 (loss_on(state.model, passages, options.bfloat16) * weight).backward()
             clip_and_step(state, options.sharded)
             state.schedule.step()
-            state.step_done()
             if hvd.rank() == 0:
                 print(f"step {state.schedule.last_epoch} on {hvd.size()} rank(s)")
+            state.step_done()  # A resize calls train() anew from here.
             if state.schedule.last_epoch == options.steps:
                 return
 
