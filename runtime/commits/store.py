@@ -113,6 +113,8 @@ class CommitStore:
                     "a commit of the tables is waiting for their last snapshot to be written"
                 )
             held.callback(self.shelf.settling.release)
+            if self.vault.previous and self.vault.previous[0].shards:
+                self.vault.previous = None  # Its rows are about to be overwritten.
             self.shelf.settle(commit, rolls_back)
             if commit and commit.snapshot_id and commit.shards and not rolls_back:
                 threading.Thread(

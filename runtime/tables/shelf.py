@@ -69,8 +69,10 @@ class Shelf:
     def settle(self, commit: Commit | None, rolls_back: bool) -> None:
         """A shard that is not at that commit yet has its changes, and no others, as fresh rows."""
         self.keep_only(commit.shards if commit else ())
-        for place, shard in list(self._shards.items()) if commit else ():
+        for place in commit.shards if commit else ():
             assert commit
+            with self._lock:  # One with no table yet is at this commit too.
+                shard = self._shards.setdefault(place, _Shard())
             for name, stored in list(shard.tables.items()):
                 if shard.kept_at != commit.name:
                     is_own = place == commit.shards[0]

@@ -98,6 +98,38 @@ def test_every_push_counts_once_in_every_mode_whatever_is_lost(training, jobs):
     training.finish(job, size=2)
 
 
+def launch_with_no_commits_but_at_resizes(jobs):
+    flags = "-np 3 --min-np 1 --commit-interval 900 --blacklist-cooldown-range 900 900"
+    script = jobs.script(COUNTER.replace(" if state.steps % 7 else state.commit()", ""))
+    hosts = logical_nodes([1, 1, 1])
+    return jobs.start("launch", "--preload=torch", "-H", hosts, *flags.split(), script)
+
+
+def test_a_shard_that_was_empty_at_the_commit_is_rolled_back_too(training, jobs):
+    job = launch_with_no_commits_but_at_resizes(jobs)
+    training.wait_for_steps(job, 3, count=10)
+    training.kill(job, 0)
+    job.wait_for("after a fault")
+    training.wait_for_steps(job, 3, count=10)
+    training.finish(job, size=3)
+
+
+@pytest.mark.parametrize("sizes", [(), (2, 3)], ids=["first commit", "after growing"])
+def test_lost_rows_end_the_job_with_the_reason(training, jobs, sizes):
+    """Each of two nodes has all shards, so their commit seems whole long after a third joins."""
+    job = launch_with_no_commits_but_at_resizes(jobs)
+    training.wait_for_steps(job, 3, count=10)
+    for size in sizes:
+        jobs.start("shoal", "resize", str(size), "--job", str(job.process.pid)).succeed()
+        training.wait_for_steps(job, size, count=10)
+    daemons = [training.member(job, rank)[1] for rank in (1, 2)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for daemon in daemons:
+            os.kill(daemon, number)
+    assert job.wait(40) == 1
+    assert "some of the state's shards are lost" in job.report
+
+
 EXAMPLE = """
 import runpy
 for mode in ("sync", "async", "half_async", "geo"):

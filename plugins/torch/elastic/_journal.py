@@ -92,7 +92,7 @@ class Journal:
         """Brings the newest whole commit to nodes that lack it. None if none is to be used."""
         is_first = session.place_in_node()[0] == 0
         holdings, is_ahead = _take_stock(Newest() if is_first else None, is_ahead)
-        best = _newest_whole(holdings) or _load_snapshot(holdings)
+        best = _newest_whole(holdings) or _load_snapshot(holdings, self.name != NO_COMMIT)
         self.name = best.name if best else NO_COMMIT
         if best is None or is_ahead:
             return None
@@ -129,10 +129,11 @@ def _newest_whole(holdings: _Holdings) -> Commit | None:
     return max(whole, key=_name, default=None)
 
 
-def _load_snapshot(holdings: _Holdings) -> Commit | None:
+def _load_snapshot(holdings: _Holdings, has_seen_commit: bool) -> Commit | None:
     """Updates `holdings`. Each node checks only its own parts, so it may take several tries."""
-    # A first commit that was cut short had nothing to lose.
-    is_lost = any(_name(held.commit)[1] > 1 for held in holdings.values())
+    newest = max(_name(held.commit)[1] for held in holdings.values())
+    # A first commit that no rank has seen whole was cut short, before any step.
+    is_lost = newest > 1 or (newest == 1 and any(allgather_object(has_seen_commit, "elastic loss")))
     nodes, before = list(holdings), None
     while session.settings().state_dir:
         own = nodes.index(session.rank()) if session.rank() in nodes else None
