@@ -89,6 +89,7 @@ def test_every_push_counts_once_in_every_mode_whatever_is_lost(training, jobs):
         jobs.start("shoal", "resize", str(size), "--job", str(job.process.pid)).succeed()
         training.wait_for_steps(job, size, count=10)
     assert "snapshot" not in job.stderr
+    assert "start empty" not in job.stderr
     job.process.terminate()
     assert job.wait() == 75
     last = training.steps()[-1][0]
@@ -128,6 +129,38 @@ def test_lost_rows_end_the_job_with_the_reason(training, jobs, sizes):
             os.kill(daemon, number)
     assert job.wait(40) == 1
     assert "some of the state's shards are lost" in job.report
+
+
+PRETRAINED = """
+import torch
+import shoal.torch as hvd
+from shoal.torch import elastic, ps
+
+hvd.init()
+early, inside, ids = ps.Embedding(1, "early"), ps.Embedding(1, "inside"), torch.arange(50)
+if not os.path.exists("killed") and hvd.rank() == 0:
+    early.assign(ids, torch.ones(50, 1))
+    while not os.path.exists("started 1"):
+        time.sleep(0.01)
+    open("killed", "w").close()
+    os.kill(os.getpid(), 9)
+open(f"started {hvd.rank()}", "w").close()
+
+@elastic.run
+def train(state):
+    if state.steps == 0:
+        inside.assign(ids, torch.ones(50, 1))
+    hvd.barrier()
+    print("rows", len(early.ids()), len(inside.ids()))
+
+train(elastic.ObjectState(steps=0))
+"""
+
+
+def test_rows_lost_before_the_first_commit_are_reported(jobs):
+    job = jobs.launch(2, PRETRAINED, "--min-np=2", "--preload=torch").succeed()
+    assert job.stdout.count("rows 0 50") == 2
+    assert job.stderr.count("any rows assigned before elastic.run are lost") == 1
 
 
 EXAMPLE = """

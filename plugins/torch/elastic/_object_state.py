@@ -9,6 +9,7 @@ import torch
 
 from shoal._common import objects, session
 from shoal._tables import keeping
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.errors import MismatchError, StateError
 from shoal.torch._state import broadcast_all
 from shoal.torch.elastic import _decentralized as decentralized
@@ -21,6 +22,10 @@ from shoal.torch.elastic._votes import FreePacer, LoosePacer, Pacer, are_all_pre
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
 _OPTIONS = "(optimizer options)"
+_TABLES_EMPTIED = (
+    "a fault came before the first commit, so the tables start empty: "
+    "any rows assigned before elastic.run are lost"
+)
 
 
 class _Outline(msgspec.Struct):
@@ -201,6 +206,8 @@ class ObjectState(State):
         self._is_current = written == self._journal.name and not (commit and commit.part_count)
         if self._fetched:
             self._private = None
+        elif keeping.users and not is_ahead and session.has_rejoined() and session.rank() == 0:
+            session.commits().tell(Notice(_TABLES_EMPTIED))
 
     def _resume(self, is_survivor: bool, has_faulted: bool) -> None:
         if self._own():
