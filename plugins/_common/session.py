@@ -195,10 +195,6 @@ def is_late() -> bool:
     return not _has_joined and os.environ.get(ELASTIC_VARIABLE) == "late"
 
 
-def has_rejoined() -> bool:
-    return _has_joined
-
-
 def is_asked_to_regroup() -> bool:
     return _require_runtime().is_asked_to_regroup
 

@@ -111,7 +111,7 @@ class State:
         """Whether its values can be given another number of ranks only by making them anew."""
         return False
 
-    def _fetch(self, is_ahead: bool) -> None:
+    def _fetch(self, is_ahead: bool, has_regrouped: bool) -> None:
         """Brings the job's newest commit to this node, unless rank 0's live state `is_ahead`."""
 
     def _resume(self, is_survivor: bool, has_faulted: bool) -> None:

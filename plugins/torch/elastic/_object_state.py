@@ -52,7 +52,7 @@ class ObjectState(State):
         self._is_in_step = True
         # Of a decentralized state: its common part at the last commit, and the steps until then.
         self._common, self._committed_steps = Packed(), 0
-        self._is_ahead = False
+        self._is_ahead = self._has_regrouped = False
         self._fetched = self._is_current = self._has_common_bulk = False
         for name, value in kwargs.items():
             if hasattr(State, name) or name in vars(self):
@@ -194,8 +194,8 @@ class ObjectState(State):
         verdict = self._pacer.vote()
         return bool(verdict and verdict.regroup)
 
-    def _fetch(self, is_ahead: bool) -> None:
-        self._is_ahead = is_ahead
+    def _fetch(self, is_ahead: bool, has_regrouped: bool) -> None:
+        self._is_ahead, self._has_regrouped = is_ahead, has_regrouped
         if not self._own():
             self._fetch_commit(is_ahead)
 
@@ -206,7 +206,7 @@ class ObjectState(State):
         self._is_current = written == self._journal.name and not (commit and commit.part_count)
         if self._fetched:
             self._private = None
-        elif keeping.users and not is_ahead and session.has_rejoined() and session.rank() == 0:
+        elif keeping.users and not is_ahead and self._has_regrouped and session.rank() == 0:
             session.commits().tell(Notice(_TABLES_EMPTIED))
 
     def _resume(self, is_survivor: bool, has_faulted: bool) -> None:

@@ -139,7 +139,7 @@ class _Call:
         if left_at:
             self._resizer.begin(has_trained)
         with timeline.span("elastic", "TRANSFER"):
-            state._fetch(self._is_ahead)
+            state._fetch(self._is_ahead, has_regrouped=left_at is not None)
         fetched_at = time.monotonic()
         committed_at = state._committed_at
         with timeline.span("elastic", "RESTORE"):
