@@ -22,6 +22,7 @@ def report(kind, **facts):
 """
 # The loss has no gradient, so only gossip moves the model, and it moves slowly.
 OPTIMIZER = """
+from shoal._gossip import windows
 bf.init(lambda size: bf.RingGraph(size, 2))
 model = torch.nn.Linear(1, 40_000, bias=False).double()
 optimizer = getattr(bf, sys.argv[1])(torch.optim.SGD(model.parameters(), 0.1), model)
@@ -39,6 +40,8 @@ def train(state):
                 else not os.path.exists("stop"):
             optimizer.zero_grad()
             (0 * model(torch.ones(1).double()).sum()).backward()
+            if "PushSum" in sys.argv[1]:  # Mass still on its way would move a model at the resize.
+                windows.by_name["weight"].settle()
             optimizer.step()
             model.weight.data += os.getpid() % 100 * 0.01
             state.steps += 1
