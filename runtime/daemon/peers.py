@@ -14,6 +14,7 @@ from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import beacon, sockets
 from shoal.runtime.control.messages import Bootstrap, Contact
 from shoal.runtime.engines.gloo_sockets import GlooSockets
+from shoal.runtime.engines.torch_libraries import load_torch_libraries
 from shoal.runtime.network.star import Star
 from shoal.runtime.post.mesh import Endpoint, Mesh
 
@@ -66,6 +67,7 @@ class Peers:
 
         def load() -> None:
             if self._bootstrap.settings.engine in (None, "gloo"):
+                load_torch_libraries()
                 importlib.import_module("shoal.runtime.engines.gloo")
             self.has_engine = True
             then()
