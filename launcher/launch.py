@@ -17,6 +17,7 @@ from shoal.launcher.options import flags, watch_flags
 from shoal.launcher.options.config_file import config_flags
 from shoal.launcher.options.hosts import Host
 from shoal.launcher.options.notices import print_notices
+from shoal.launcher.options.state_dir import storage_variables
 from shoal.launcher.placement import Placement
 from shoal.launcher.spec import JobSpec, OutputSpec, WatchSpec
 from shoal.launcher.starters import SshOptions
@@ -68,8 +69,7 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     environment |= flags.variables_of(arguments) | (
         {"NCCL_IB_DISABLE": "1"} if arguments.tcp else {}
     )
-    if state_dir := read_settings(environment).state_dir:
-        environment["SHOAL_STATE_DIR"] = _checked_state_dir(state_dir, arguments)
+    environment |= storage_variables(environment, arguments)
     settings = read_settings(environment)
     placement = Placement(arguments, settings)
     if settings.engine == "mpi":
@@ -91,24 +91,6 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     return functools.partial(
         make, JobSpec(command, environment, settings, output, arguments.run_folder, watch)
     )
-
-
-def _checked_state_dir(location: str, arguments: argparse.Namespace) -> str:
-    from shoal.runtime.commits.storage import Storage
-
-    is_path = "://" not in location
-    location = os.path.abspath(os.path.expanduser(location)) if is_path else location
-    try:
-        storage = Storage(location)
-        # A path may exist only on the hosts.
-        if not (
-            is_path and (arguments.hosts or arguments.hostfile or arguments.host_discovery_script)
-        ):
-            storage.check()
-    except Exception as error:  # Storage libraries raise whatever they like.
-        reason = getattr(error, "strerror", None) or error
-        raise ValueError(f"cannot use --state-dir {location}: {reason}") from None
-    return location
 
 
 def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> OutputSpec:

@@ -40,6 +40,8 @@ class Commit(msgspec.Struct, frozen=True):
     shard_count: Size = 0
     shards: tuple[tuple[int, int], ...] = ()
     snapshot_id: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{8})?$")] = ""
+    # The steps that training had finished. A snapshot may not say.
+    step: Size | None = None
 
     @property
     def name(self) -> Name:
@@ -49,6 +51,15 @@ class Commit(msgspec.Struct, frozen=True):
     def size(self) -> int:
         """Without the parts."""
         return self.data_bytes + self.header_bytes + self.object_bytes
+
+
+class Saved(msgspec.Struct, frozen=True):
+    """A snapshot that is whole in storage. `time` is when it was written, since the epoch."""
+
+    sequence: Size
+    step: Size | None
+    time: float
+    location: str
 
 
 class Source(msgspec.Struct, frozen=True):
