@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MFD_CLOEXEC = 1
 
 
 def usable_cores() -> int:
@@ -63,6 +64,16 @@ def visible_gpus() -> int:
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of an empty file in memory, which programs that we start do not inherit."""
+    # conda-forge builds Python against a glibc so old that the os module is left without this.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot create shared memory: {os.strerror(code)}")
+    return descriptor
 
 
 def _words(path: Path) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shoal.runtime.commits.messages import Commit, Name, Reserve, Written
 from shoal.runtime.errors import MismatchError
-from shoal.runtime.machine import available_memory
+from shoal.runtime.machine import available_memory, memory_file
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Vault:
             busy = (self._pinned, self.newest and self.newest[1])
         buffer = next(number for number in range(3) if number not in busy)
         if buffer == len(self.descriptors):
-            self.descriptors.append(os.memfd_create("shoal-commit"))
+            self.descriptors.append(memory_file("shoal-commit"))
         self._grow(buffer, size)
         return buffer
 

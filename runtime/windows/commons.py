@@ -7,13 +7,14 @@ import threading
 import psutil
 
 from shoal.runtime import _core
+from shoal.runtime.machine import memory_file
 
 
 class Commons:
     """No offset is ever given out twice, so a rank that has been left behind can harm nothing."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("shoal-windows", os.MFD_CLOEXEC)
+        self.descriptor = memory_file("shoal-windows")
         self.size = 0
         # By offset: the size, and the process that it lasts as long as. None is the generation.
         self._plots: dict[int, tuple[int, int | None]] = {}
