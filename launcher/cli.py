@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from shoal.launcher import launch
+from shoal.launcher.options.flags import with_command_marked
 
 
 class _PrintVersion(argparse.Action):
@@ -16,14 +17,15 @@ class _PrintVersion(argparse.Action):
 
 
 def launch_main() -> NoReturn:
-    parser = argparse.ArgumentParser(prog="launch", description=launch.__doc__)
-    _add_version(parser)
-    launch.add_arguments(parser)
-    sys.exit(launch.main(parser, parser.parse_args()))
+    parser = _launch_parser()
+    sys.exit(launch.main(parser, parser.parse_args(with_command_marked(parser, sys.argv[1:]))))
 
 
 def shoal_main() -> NoReturn:
-    arguments = shoal_parser().parse_args()
+    words = sys.argv[1:]
+    if words[:1] == ["launch"]:
+        words[1:] = with_command_marked(_launch_parser(), words[1:])
+    arguments = shoal_parser().parse_args(words)
     try:
         sys.exit(arguments.main(arguments.parser, arguments))
     except KeyboardInterrupt:
@@ -60,6 +62,13 @@ def shoal_parser() -> argparse.ArgumentParser:
         _add_version(command)
         add_arguments(command)
         command.set_defaults(main=main, parser=command)
+    return parser
+
+
+def _launch_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="launch", description=launch.__doc__)
+    _add_version(parser)
+    launch.add_arguments(parser)
     return parser
 
 

@@ -26,6 +26,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
 
 
+def with_command_marked(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+    """Puts "--" before the command, or argparse would take its flags for abbreviations of ours."""
+    known, index = parser._option_string_actions, 0
+    while index < len(words) and (word := words[index]).startswith("-"):
+        if word == "--":
+            return words
+        # One that holds its value, as -p22 and --ssh-port=22 do, matches nothing here.
+        meant = [word] if word in known else [flag for flag in known if flag.startswith(word)]
+        count = known[meant[0]].nargs if meant else 0
+        index += 1 + (count if isinstance(count, int) else 1)
+    return [*words[:index], "--", *words[index:]] if index < len(words) else words
+
+
 def variables_of(arguments: argparse.Namespace) -> dict[str, str]:
     return {f"SHOAL_{name}": value for name, value in arguments.variables.items()}
 

@@ -53,6 +53,29 @@ def test_flags_without_a_meaning_get_one_line_each(jobs):
     ]
 
 
+@pytest.mark.parametrize("program", ["launch", "shoal launch"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-np 1",
+        "-np 1 --",
+        "--num-p 1 --log-l info --tc",
+        "--num-proc=1 --blacklist 1 9 -p22",
+        "-n 1 --cycle echo --prefix echo -H localhost A=1",
+    ],
+)
+def test_all_that_follows_the_command_belongs_to_it(jobs, program, flags):
+    words = "--log x --m -h --version -- -np 3 --s=1 --=x -pre --"
+    job = jobs.start(*f"{program} {flags} echo {words}".split()).succeed()
+    assert job.lines(0) == [words]
+
+
+def test_an_ambiguous_flag_before_the_command_is_refused(jobs):
+    job = jobs.start("launch", "-np", "1", "--log", "x", "true")
+    assert job.wait() == 2
+    assert "ambiguous option: --log" in job.stderr
+
+
 def test_flags_override_the_config_file_which_overrides_variables(jobs):
     (jobs.folder / "config.yaml").write_text(CONFIG, newline="")
     flags = ["--stall-check-warning-time-seconds", "7", "--config-file", "config.yaml"]
