@@ -64,6 +64,13 @@ def add_flags(group: argparse._ArgumentGroup) -> None:
         help="a folder or fsspec URL to save commits to, and to resume from",
     )
     group.add_argument(
+        "--keep-snapshots",
+        type=values.positive_integer,
+        action=sets_variable("KEEP_SNAPSHOTS"),
+        metavar="N",
+        help=f"how many of the newest snapshots to keep (default: {Settings().keep_snapshots})",
+    )
+    group.add_argument(
         "--commit-interval",
         type=values.non_negative,
         action=sets_variable("COMMIT_INTERVAL"),

@@ -1,15 +1,19 @@
 """A worker's way to its node's commits and tables. With no daemon, the worker keeps them itself."""
 
 import atexit
+import contextlib
+import ctypes
+import importlib
 import mmap
 import os
 import sys
+import threading
 from typing import Any
 
 from shoal.runtime import _core
 from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.commits.messages import Denied, Held, VaultQuestion
-from shoal.runtime.commits.store import CommitStore
+from shoal.runtime.commits.messages import Denied, Held, Name, VaultQuestion
+from shoal.runtime.commits.store import UNSAVED, CommitStore
 from shoal.runtime.control.inspection import Recovered
 from shoal.runtime.control.messages import Refusal
 from shoal.runtime.control.questions import Question, Reply, Stage
@@ -32,17 +36,20 @@ _ERRORS: dict[str, type[Exception]] = {error.__name__: error for error in (Misma
 
 
 class CommitClient:
-    """Outlasts generations, so that the buffers stay mapped. Use it from one thread."""
+    """Outlasts generations, so that the buffers stay mapped. Threads take turns with it."""
 
     def __init__(self, daemon_address: str | None, settings: Settings) -> None:
         self.daemon_address = daemon_address
         self._link: DaemonLink | None = None
         self._mappings: dict[int, mmap.mmap] = {}
+        self._turn = threading.RLock()
         if daemon_address is None:
             self._commons = Commons()
             self._store = CommitStore(settings, _warn, Shelf(self._commons))
             self._store.take_charge(saves=True)
-            atexit.register(self._flush, os.getpid(), settings.elastic_timeout)
+            self._flushed: Name | None = None
+            if settings.state_dir:
+                self._flush_at_exit(settings.elastic_timeout)
 
     def ask(self, question: VaultQuestion | SettleTables) -> tuple[Held, memoryview]:
         """The answer, and the memory of its buffer, which is empty if it has none."""
@@ -52,9 +59,10 @@ class CommitClient:
             if reply.buffer is None:
                 return reply, memoryview(b"")
             size = os.fstat(descriptors[0]).st_size
-            if len(self._mappings.get(reply.buffer, b"")) < size:
-                self._mappings[reply.buffer] = mmap.mmap(descriptors[0], size)
-            return reply, memoryview(self._mappings[reply.buffer])
+            with self._turn:
+                if len(self._mappings.get(reply.buffer, b"")) < size:
+                    self._mappings[reply.buffer] = mmap.mmap(descriptors[0], size)
+                return reply, memoryview(self._mappings[reply.buffer])
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -87,14 +95,28 @@ class CommitClient:
             self._link.close()
             self._link = None
 
+    def _flush_at_exit(self, seconds: float) -> None:
+        # Clients of object stores look names up in thread pools, which close before `atexit` runs.
+        # Their own hook must be there already, to run after this one.
+        importlib.import_module("concurrent.futures.thread")
+        with contextlib.suppress(RuntimeError):  # The main thread has ended.
+            threading._register_atexit(self._flush, os.getpid(), seconds)  # type: ignore[attr-defined]
+        atexit.register(self._flush, os.getpid(), seconds)
+
     def _flush(self, owner: int, seconds: float) -> None:
-        if os.getpid() == owner:
-            self._store.flush(seconds)
+        if os.getpid() == owner and self._flushed != self._store.newest_name:
+            self._flushed, is_saved = self._store.newest_name, False
+            try:
+                is_saved = self._store.flush(seconds)
+            finally:
+                if not is_saved:
+                    end_as_unsaved()
 
     def _exchange(self, question: Question) -> tuple[Reply, list[int]]:
-        reply, descriptors = (
-            self._ask_daemon(question) if self.daemon_address else self._ask_self(question)
-        )
+        with self._turn:
+            reply, descriptors = (
+                self._ask_daemon(question) if self.daemon_address else self._ask_self(question)
+            )
         if isinstance(reply, Denied):
             raise _ERRORS.get(reply.error, StateError)(reply.reason)
         if isinstance(reply, Refusal):
@@ -114,6 +136,13 @@ class CommitClient:
         except BaseException:
             self.close()  # Or the next question would get this one's answer.
             raise
+
+
+def end_as_unsaved() -> None:
+    """Changes the status of a process that is exiting, and lets Python finish its clean-up."""
+    if not hasattr(sys, "last_value"):  # An uncaught exception has its own status.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(UNSAVED), None)
 
 
 def _warn(text: str) -> None:

@@ -52,6 +52,7 @@ class Settings(msgspec.Struct, frozen=True):
     # Bytes for all of a node's commits. Zero is whatever memory is available.
     commit_memory: int = 0
     state_dir: str = ""
+    keep_snapshots: int = 2
     # The cloud to ask about preemption, and an address to use in place of its own.
     preemption_notice: str = ""
     preemption_endpoint: str = ""
@@ -118,6 +119,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "COMMIT_INTERVAL": ("commit_interval", non_negative),
     "COMMIT_MEMORY_MB": ("commit_memory", lambda text: int(_positive(text) * 2**20)),
     "STATE_DIR": ("state_dir", str),
+    "KEEP_SNAPSHOTS": ("keep_snapshots", lambda text: math.ceil(_positive(text))),
     "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
     "PRELOAD": ("preload", _words),

@@ -37,6 +37,11 @@ def rows_at_once(spec: Spec) -> int:
     return max(1, _PIECE_BYTES // (spec.row_bytes + _ID_BYTES))
 
 
+def size_of(tables: Sequence[Stored]) -> int:
+    """In bytes, without the header."""
+    return sum(each.table.kept_count * (_ID_BYTES + each.spec.row_bytes) for each in tables)
+
+
 def dump(tables: Sequence[Stored]) -> Iterator[bytes]:
     """Training may go on meanwhile, but no commit may settle."""
     counts = [each.table.kept_count for each in tables]

@@ -58,6 +58,7 @@ def save(location, *sequences):
         commit_to(vault := Vault(0, True), sequence, {"step": sequence, "w": torch.ones(20_000)})
         with vault.pin() as pinned:
             Snapshots(str(location)).write(*pinned)
+        Snapshots(str(location)).prune(sequence, keep=2)
 
 
 def load(location):
@@ -83,11 +84,11 @@ def test_any_tensors_pass_through_a_snapshot_that_safetensors_reads(kinds, write
     with vault.pin() as pinned:
         snapshots.write(*pinned)
     torch.testing.assert_close(load("memory://property")[0], {"model": tensors}, rtol=0, atol=0)
-    (file,) = snapshots._files.glob(f"/property/*/{TENSORS}")
-    opened = safetensors.torch.load(snapshots._files.cat_file(file))
+    (file,) = snapshots.storage.files.glob(f"/property/*/{TENSORS}")
+    opened = safetensors.torch.load(snapshots.storage.files.cat_file(file))
     for name, tensor in tensors.items():
         assert not tensor.numel() or torch.equal(opened[f"model.{name}"], tensor)
-    snapshots._files.rm("/property", recursive=True)
+    snapshots.storage.files.rm("/property", recursive=True)
 
 
 def test_a_commit_that_is_cut_short_or_too_large_leaves_the_last_one_whole():

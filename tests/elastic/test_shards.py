@@ -82,7 +82,7 @@ def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training
         for daemon in daemons:
             os.kill(daemon, number)
     training.wait_for_steps(job, 2)
-    assert job.stderr.count("resuming from the snapshot") == 4
+    assert job.stderr.count("resuming from the snapshot") == 2
     training.finish(job, size=2)
 
     older, newest = sorted(folder.iterdir())[-2:]
