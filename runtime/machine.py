@@ -20,7 +20,10 @@ def usable_cores() -> int:
 
 def cgroup_quotas(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list[int]:
     """The CPU quotas, in whole cores, of this process's control group and those above it."""
-    limits = [_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")]
+    limits = [
+        _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        for group in _control_groups(root, membership, "cpu")
+    ]
     limits += [_words(group / "cpu.max") for group in _control_groups(root, membership)]
     return [
         math.ceil(int(limit[0]) / int(limit[1]))
@@ -32,7 +35,10 @@ def cgroup_quotas(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list
 def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """The bytes that can still be used, within the machine's and every container's limit."""
     # The file with the limit, and the statistics that count what cannot be reclaimed.
-    groups = [(root / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem"))]
+    groups = [
+        (each, "memory.limit_in_bytes", ("total_rss", "total_shmem"))
+        for each in _control_groups(root, membership, "memory")
+    ]
     groups += [
         (each, "memory.max", ("anon", "shmem")) for each in _control_groups(root, membership)
     ]
@@ -45,9 +51,15 @@ def available_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> i
     return max(0, min(room))
 
 
-def _control_groups(root: Path, membership: Path) -> list[Path]:
-    own = [Path(line.removeprefix("0::/")) for line in _words(membership) if line[:4] == "0::/"]
-    return [root / level for group in own for level in (group, *group.parents)]
+def _control_groups(root: Path, membership: Path, controller: str = "") -> list[Path]:
+    """Ours and those above it. Version 1 has a tree for each controller, and version 2 just one."""
+    own = Path()
+    for line in _text(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+    # In a container the top may be our own group, and the levels below it are then missing.
+    return [root / controller / level for level in (own, *own.parents)]
 
 
 def machine_id() -> str:
@@ -77,10 +89,14 @@ def memory_file(name: str) -> int:
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
 
 
 def allow_descriptors(workers: int, nodes: int) -> None:

@@ -10,7 +10,7 @@ from shoal.launcher.output.lines import MAX_LINE_BYTES, LogLines, TerminalLines
 from shoal.runtime.control import wire
 from shoal.runtime.control.stdio import Display, Notice, Output
 from shoal.runtime.daemon.workers import last_words
-from shoal.runtime.machine import cgroup_quotas
+from shoal.runtime.machine import available_memory, cgroup_quotas
 
 TEXTS = st.lists(st.sampled_from([b"\r", b"\n", b"\x1b[A", b"\x1b[", b"ab", b"\xff"])).map(b"".join)
 
@@ -78,3 +78,22 @@ def test_cpu_quotas_of_all_enclosing_groups_count(tmp_path):
     (tmp_path / "pod/job/cpu.max").write_text("max 100000\n")
     (tmp_path / "self").write_text("0::/pod/job\n")
     assert cgroup_quotas(tmp_path, tmp_path / "self") == [3]
+
+
+@pytest.mark.parametrize("limited", ["slurm/job 7/step_0", "slurm/job 7", ""])
+def test_limits_at_any_level_of_a_version_1_group_count(tmp_path, limited):
+    own = "/slurm/job 7/step_0"
+    (tmp_path / "self").write_text(f"5:memory:{own}\n4:cpu,cpuacct:{own}\n3:cpuset:/x\n0::/\n")
+    for name, text in {
+        "cpu.cfs_quota_us": "-1",
+        "cpu.cfs_period_us": "100000",
+        "memory.limit_in_bytes": "9223372036854771712",
+        "memory.stat": "rss 1\ntotal_rss 300\ntotal_cache 600\ntotal_shmem 100",
+    }.items():
+        for level in ("", limited):
+            (folder := tmp_path / name.split(".")[0] / level).mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    (tmp_path / "cpu" / limited / "cpu.cfs_quota_us").write_text("150000")
+    (tmp_path / "memory" / limited / "memory.limit_in_bytes").write_text("1000")
+    assert cgroup_quotas(tmp_path, tmp_path / "self") == [2]
+    assert available_memory(tmp_path, tmp_path / "self") == 600
