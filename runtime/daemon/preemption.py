@@ -1,105 +1,174 @@
 """Asks a cloud's metadata service whether this machine is about to be taken away."""
 
 import asyncio
-import http.client
+import contextlib
+import email.utils
 import json
+import socket
 import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.stdio import Notice
 
-_LINK_LOCAL = "http://169.254.169.254"
 _POLL_SECONDS = 1.0
-# Azure's first answer may take two minutes, and Google's waits for a change.
-_TIMEOUT = 150.0
+# A notice may give only 30 s, so a request that is stuck is soon made anew.
+_TIMEOUT = 2.0
+# Azure turns its events on at the first request, which may take two minutes.
+_FIRST_AZURE_TIMEOUT = 150.0
+# Maintenance may be announced days ahead. The node trains until this and the grace period are left.
+_LEAD_SECONDS = 120.0
+_PREEMPTION = "a preemption notice"
 
-Get = Callable[..., str]
+# Returns what has been announced, if that calls for a drain now.
+Question = Callable[[], str | None]
 
 
 def watch(
     settings: Settings, on_notice: Callable[[str], None], warn: Callable[[Notice], None]
 ) -> None:
-    """Polls on a thread, and calls back on the running event loop."""
-    loop, cloud = asyncio.get_running_loop(), settings.preemption_notice
-    polls, default = _CLOUDS[cloud]
-    base = (settings.preemption_endpoint or default).rstrip("/")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    """Polls on threads, and calls back on the running event loop."""
+    loop, name = asyncio.get_running_loop(), settings.preemption_notice
+    cloud = _CLOUDS[name](settings)
 
-    def get(path: str, headers: dict[str, str], method: str = "GET") -> str:
-        request = urllib.request.Request(base + path, headers=headers, method=method)
-        with opener.open(request, timeout=_TIMEOUT) as response:
+    def call(callback: Callable[..., None], argument: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and the node is gone.
+            loop.call_soon_threadsafe(callback, argument)
+
+    def poll(topic: str, ask: Question) -> None:
+        is_failing = False
+        while not loop.is_closed():
+            try:
+                if announced := ask():
+                    call(on_notice, f"{announced} from {name}")
+                    return
+                is_failing = False
+            except Exception as error:  # No answer, however odd, may end the watch.
+                if not is_failing:
+                    what = f"{socket.gethostname()} cannot read {topic} at {cloud.base}"
+                    why = f"{type(error).__name__}: {error}"
+                    call(warn, Notice(f"{what}: {why:.200}; still trying"))
+                is_failing = True
+            time.sleep(_POLL_SECONDS)
+
+    # A thread each, so that one which fails or is stuck does not hide another's notice.
+    for each in cloud.questions().items():
+        threading.Thread(target=poll, args=each, daemon=True).start()
+
+
+class _Cloud:
+    ADDRESS = "http://169.254.169.254"
+
+    def __init__(self, settings: Settings) -> None:
+        self.base = (settings.preemption_endpoint or self.ADDRESS).rstrip("/")
+        self._lead = _LEAD_SECONDS + settings.grace_period
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def questions(self) -> dict[str, Question]:
+        raise NotImplementedError
+
+    def _request(
+        self, path: str, headers: dict[str, str], method: str = "GET", timeout: float = _TIMEOUT
+    ) -> str:
+        request = urllib.request.Request(self.base + path, headers=headers, method=method)
+        with self._opener.open(request, timeout=timeout) as response:
             return str(response.read(1 << 20), "utf-8").strip()
 
-    def poll() -> None:
-        has_warned = False
-        while True:
+    def _is_near(self, date: str) -> bool:
+        return email.utils.parsedate_to_datetime(date).timestamp() - time.time() < self._lead
+
+
+class _Aws(_Cloud):
+    _token = ""
+
+    def questions(self) -> dict[str, Question]:
+        return {"preemption notices": self._spot, "maintenance notices": self._maintenance}
+
+    def _spot(self) -> str | None:
+        text = self._read("spot/instance-action")
+        return _PREEMPTION if text and json.loads(text)["action"] else None
+
+    def _maintenance(self) -> str | None:
+        for event in json.loads(self._read("events/maintenance/scheduled") or "[]"):
+            if event["State"] == "active" and self._is_near(event["NotBefore"]):
+                return f"a notice of {event['Code']}"
+        return None
+
+    def _read(self, item: str) -> str:
+        """Empty if there is no such item."""
+        if token := self._token:
             try:
-                for is_preempted in polls(get):
-                    if is_preempted:
-                        loop.call_soon_threadsafe(on_notice, f"a preemption notice from {cloud}")
-                        return
-                    has_warned = False
-                    time.sleep(_POLL_SECONDS)
-            except (
-                OSError,
-                ValueError,
-                LookupError,
-                TypeError,
-                http.client.HTTPException,
-            ) as error:
-                if not has_warned:
-                    text = f"cannot read preemption notices at {base}: {error!r}; still trying"
-                    loop.call_soon_threadsafe(warn, Notice(text))
-                has_warned = True
-                time.sleep(_POLL_SECONDS)
-
-    threading.Thread(target=poll, daemon=True).start()
-
-
-def _aws(get: Get) -> Iterator[bool]:
-    token = ""
-    while True:
+                return self._read_with(token, item)
+            except urllib.error.HTTPError as error:
+                if error.code != 401:  # The token has expired.
+                    raise
         lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
-        token = token or get("/latest/api/token", lifetime, "PUT")
+        self._token = self._request("/latest/api/token", lifetime, "PUT")
+        return self._read_with(self._token, item)
+
+    def _read_with(self, token: str, item: str) -> str:
         try:
-            text = get(
-                "/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token}
-            )
+            return self._request(f"/latest/meta-data/{item}", {"X-aws-ec2-metadata-token": token})
         except urllib.error.HTTPError as error:
-            if error.code not in (401, 404):
+            if error.code != 404:
                 raise
-            token = token if error.code == 404 else ""
-            yield False
-        else:
-            yield bool(json.loads(text)["action"])
+            return ""
 
 
-def _gcp(get: Get) -> Iterator[bool]:
-    # A plain read comes before each wait, which would miss a change that has already happened.
-    while True:
-        for query in ("", "?wait_for_change=true&timeout_sec=5"):
-            path = f"/computeMetadata/v1/instance/preempted{query}"
-            yield get(path, {"Metadata-Flavor": "Google"}) == "TRUE"
+class _Gcp(_Cloud):
+    ADDRESS = "http://metadata.google.internal"
+
+    def questions(self) -> dict[str, Question]:
+        return {"preemption notices": self._spot, "maintenance notices": self._maintenance}
+
+    def _spot(self) -> str | None:
+        return {"TRUE": _PREEMPTION, "FALSE": None}[self._read("preempted")]
+
+    def _maintenance(self) -> str | None:
+        # A live migration keeps the machine's memory. A stop is an hour away with GPUs and else a
+        # minute, but nothing says when it was announced.
+        is_stop = self._read("maintenance-event") == "TERMINATE_ON_HOST_MAINTENANCE"
+        return "a notice of host maintenance" if is_stop else None
+
+    def _read(self, item: str) -> str:
+        return self._request(f"/computeMetadata/v1/instance/{item}", {"Metadata-Flavor": "Google"})
 
 
-def _azure(get: Get) -> Iterator[bool]:
-    headers = {"Metadata": "true"}
-    # Events may be about other machines of the same group.
-    name = get("/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers)
-    while True:
-        events = json.loads(get("/metadata/scheduledevents?api-version=2020-07-01", headers))
-        yield any(
-            event["EventType"] == "Preempt" and name in event["Resources"]
-            for event in events["Events"]
-        )
+class _Azure(_Cloud):
+    _name = ""
+    # The restarts that had begun at the first answer. One stays listed after the machine is back.
+    _past: set[str] | None = None
+
+    def questions(self) -> dict[str, Question]:
+        return {"preemption notices": self._scheduled}
+
+    def _scheduled(self) -> str | None:
+        events = self._own_events()
+        if self._past is None:
+            restarts = [each for each in events if each["EventType"] in ("Reboot", "Redeploy")]
+            self._past = {each["EventId"] for each in restarts if not each["NotBefore"]}
+        for event in events:
+            if (kind := event["EventType"]) == "Preempt":
+                return _PREEMPTION
+            # The other kind, Freeze, only pauses it. An event that has begun has no date.
+            if kind in ("Terminate", "Reboot", "Redeploy") and event["EventId"] not in self._past:
+                date = event["NotBefore"]
+                if not date or self._is_near(date):
+                    return f"a notice of {kind}"
+        return None
+
+    def _own_events(self) -> list[dict[str, str]]:
+        """Those of other machines in the same group are listed too."""
+        headers = {"Metadata": "true"}
+        path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        self._name = self._name or self._request(path, headers)
+        timeout = _FIRST_AZURE_TIMEOUT if self._past is None else _TIMEOUT
+        path = "/metadata/scheduledevents?api-version=2020-07-01"
+        events = json.loads(self._request(path, headers, timeout=timeout))["Events"]
+        return [event for event in events if self._name in event["Resources"]]
 
 
-_CLOUDS = {
-    "aws": (_aws, _LINK_LOCAL),
-    "gcp": (_gcp, "http://metadata.google.internal"),
-    "azure": (_azure, _LINK_LOCAL),
-}
+_CLOUDS: dict[str, type[_Cloud]] = {"aws": _Aws, "gcp": _Gcp, "azure": _Azure}
