@@ -1,6 +1,7 @@
 """What is built on torch.distributed runs on Shoal as on Gloo."""
 
 import copy
+import gc
 import shutil
 import sys
 import tempfile
@@ -62,6 +63,32 @@ def test_distributed_data_parallel():
 
 
 @on_ranks(3)
+def test_ranks_with_uneven_inputs_join():
+    for is_divisor_fixed in (True, False):
+        gradients = []
+        for group in backends():
+            model = nn.parallel.DistributedDataParallel(build(), process_group=group)
+            with model.join(divide_by_initial_world_size=is_divisor_fixed):
+                for _ in range(1 + dist.get_rank()):
+                    model(torch.full([5], 1.0 + dist.get_rank()).double()).sum().backward()
+            gradients.append([each.grad for each in model.parameters()])
+        assert_close(*gradients)
+
+
+@on_ranks(3)
+def test_work_that_torch_is_done_with_is_freed():
+    from shoal.torch._backend.work import Work
+
+    def count_after_training():
+        train(nn.parallel.DistributedDataParallel(build(), process_group=backends()[0]))
+        gc.collect()
+        dist.barrier()
+        return sum(type(each) is Work for each in gc.get_objects())
+
+    assert count_after_training() >= count_after_training()
+
+
+@on_ranks(3)
 def test_a_communication_hook_may_wait_inside_a_futures_callback():
     def reduce_twice(group, bucket):
         def reduce(_=None):
@@ -114,7 +141,8 @@ def test_a_pipeline_across_nodes():
     backends()
     rank, alone, inputs = dist.get_rank(), build(), torch.randn(8, 5).double()
     stage = copy.deepcopy(reference := alone[2:] if rank else alone[:2])
-    nn.functional.mse_loss(alone(inputs), inputs[:, :2]).backward()
+    scale = 4 if torch.__version__ < "2.7" else 1  # Its schedules sum over the micro-batches.
+    (scale * nn.functional.mse_loss(alone(inputs), inputs[:, :2])).backward()
     schedule = Schedule1F1B(
         PipelineStage(stage, rank, 2, torch.device("cpu")), 4, nn.functional.mse_loss
     )

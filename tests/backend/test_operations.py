@@ -15,6 +15,10 @@ from backend.groups import backends
 from support.jobs import wait_until
 from support.ranks import on_ranks
 
+# It can neither average nor scatter a list, which test_what_gloo_lacks checks on every release, and
+# its reduce-scatter sums whatever the operation.
+GLOO_IS_OLD = torch.__version__ < "2.10"
+
 
 def run_everything(group, width, dtype):
     rank, size = group.rank(), group.size()
@@ -27,10 +31,15 @@ def run_everything(group, width, dtype):
         return list(torch.zeros(size, size, width, dtype=dtype))
 
     ops = [ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
-    for op in ops + ([ReduceOp.AVG] if dtype.is_floating_point else [ReduceOp.BOR, ReduceOp.BXOR]):
+    if not dtype.is_floating_point:
+        ops += [ReduceOp.BOR, ReduceOp.BXOR]
+    elif not GLOO_IS_OLD:
+        ops += [ReduceOp.AVG]
+    for op in ops:
         dist.all_reduce(tensor := fresh(), op, **on)
         dist.reduce_scatter_tensor(share := fresh(1), fresh(), op, **on)
-        yield tensor, share
+        is_unreliable = GLOO_IS_OLD and dist.get_backend(group) == "gloo"
+        yield tensor, tensor[rank : rank + 1] if is_unreliable else share
     dist.all_reduce_coalesced(pair := [fresh(), fresh(1)], **on)
     dist.reduce(reduced := fresh(), last, **on)
     dist.broadcast(tensor := fresh(), last, **on)
@@ -38,7 +47,9 @@ def run_everything(group, width, dtype):
     dist.all_gather(parts := blanks(), fresh(), **on)
     dist.all_gather_into_tensor(whole := fresh(), whole[rank : rank + 1], **on)
     dist.distributed_c10d._all_gather_base(older := fresh(), older[rank : rank + 1], **on)
-    dist.reduce_scatter(share := fresh(1)[0], list(fresh()), **on)
+    share = fresh(1)[0]
+    if not GLOO_IS_OLD:
+        dist.reduce_scatter(share, list(fresh()), **on)
     dist.all_gather_coalesced(
         pairs := [[fresh(), fresh()] for _ in range(size)], [fresh(), fresh() + 1], **on
     )
@@ -85,6 +96,9 @@ def test_what_gloo_lacks():
         outputs := [torch.zeros(each) for each in range(3)], torch.full((rank,), 1.0 * rank)
     )
     assert torch.cat(outputs).tolist() == [1, 2, 2]
+    dist.reduce_scatter(share := torch.zeros(()), list(torch.arange(3.0) + rank), ReduceOp.AVG)
+    dist.all_reduce(mean := torch.tensor(2.0 * rank), ReduceOp.AVG)
+    assert (share, mean) == (rank + 1, 2)
     dist.all_reduce(strided := torch.ones(3, 4).T[::2], dist._make_nccl_premul_sum(0.5))
     assert strided.unique().tolist() == [1.5]
     with dist._coalescing_manager():

@@ -1,10 +1,13 @@
 """Makes process groups, and makes them again after an elastic job's resize."""
 
+import contextlib
 import functools
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store, _register_comm_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -12,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from shoal._common import session
 from shoal.runtime.client import foreign
 from shoal.torch._backend.group import Group
+from shoal.torch._backend.lifetimes import keep_what_reducers_are_given
 
+_FIRST_SYNC = ("_verify_param_shape_across_processes", "_sync_module_states")
 _replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
@@ -29,10 +34,20 @@ def create_group(options: Any) -> Group:
             )
     else:
         session.init()
+    keep_what_reducers_are_given()
+    _complete_cpu_streams()
     if session.is_elastic():
         _follow_replicas()
     ranks = list(options.global_ranks_in_group) or list(range(size))
     return Group(rank, ranks, options.group_id, options.store)
+
+
+def _complete_cpu_streams() -> None:
+    """FSDP2 calls these on any device. Older releases lack them, and newer ones do nothing."""
+    stream_class: Any = torch.cpu.Stream
+    if not hasattr(stream_class, "record_event"):
+        stream_class.record_event = lambda stream: torch.cpu.Event()
+        stream_class.wait_event = lambda stream, event: None
 
 
 class _NoStore(Store):
@@ -58,11 +73,24 @@ def _follow_replicas() -> None:
     @functools.wraps(construct)
     def construct_and_note(self: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
         # A late worker gets its parameters in elastic.run.
-        construct(self, *arguments, **options | ({"init_sync": False} if session.is_late() else {}))
+        with _without_first_sync() if session.is_late() else contextlib.nullcontext():
+            construct(self, *arguments, **options)
         _replicas.add(self)
 
     DistributedDataParallel.__init__ = construct_and_note  # type: ignore[method-assign]
     session.after_rejoining.append(_regroup)
+
+
+@contextlib.contextmanager
+def _without_first_sync() -> Iterator[None]:
+    """What `init_sync=False` does, which torch 2.6 lacks."""
+    names = vars(sys.modules[DistributedDataParallel.__module__])
+    steps = {each: names[each] for each in _FIRST_SYNC}
+    names.update(dict.fromkeys(steps, lambda *arguments, **options: None))
+    try:
+        yield
+    finally:
+        names.update(steps)
 
 
 def _regroup() -> None:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._common import handles, session
+from shoal.torch._backend import lifetimes
 
 _PAUSE = 0.0002
 
@@ -25,8 +26,10 @@ class Finisher:
         self._thread: threading.Thread | None = None
 
     def add(self, outcome: "Outcome") -> None:
-        # A future's callback runs on that thread, and may wait for a further future.
-        if outcome.future is not None and threading.current_thread() is self._thread:
+        # A future's callback runs on that thread, and may wait for a further future. And after a
+        # wait, torch reads the future's value at once.
+        is_urgent = threading.current_thread() is self._thread or outcome.handle is None
+        if outcome.future is not None and is_urgent:
             outcome.settle()
             outcome.tell_future()
             return
@@ -99,6 +102,8 @@ class Work(dist.Work):
         self._finisher = finisher
         self._source = source
         self._future: torch.futures.Future[list[Tensor]] | None = None
+        for earlier in lifetimes.released():
+            earlier._abandon()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a timeout the request is still in flight."""
@@ -138,6 +143,10 @@ class Work(dist.Work):
     source_rank = _source_rank
 
     def __del__(self) -> None:
+        if not lifetimes.adopt(self):
+            self._abandon()
+
+    def _abandon(self) -> None:
         if self._future is None and self._outcome.handle is not None and session.has_joined():
             self._finisher.add(self._outcome)
 
