@@ -1,6 +1,8 @@
-# An elastic job on Kubernetes. The image needs Shoal, s3fs and train.py. Make the secret first:
+# An elastic job on Kubernetes. The image needs Shoal, s3fs and train.py. Make the secrets first:
 #
 #     kubectl create secret generic train-key --from-literal=key="$(openssl rand -hex 32)"
+#     kubectl create secret generic train-storage \
+#       --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 #     kubectl apply -f examples/kubernetes.yaml
 #
 # To resize, change the Job's parallelism. When it has completed, delete all three objects.
@@ -31,6 +33,8 @@ spec:
       labels:
         app: train-coordinator
     spec:
+      # The key belongs to root and this group, which the image's user is added to.
+      securityContext: { fsGroup: 2000 }
       containers:
         - name: coordinator
           image: train:latest
@@ -41,11 +45,13 @@ spec:
             - --min-np=8
             - --state-dir=s3://bucket/train
             - --linger=86400
+          envFrom:
+            - secretRef: { name: train-storage }
           volumeMounts:
             - { name: key, mountPath: /secret }
       volumes:
         - name: key
-          secret: { secretName: train-key, defaultMode: 0400 }
+          secret: { secretName: train-key, defaultMode: 0440 }
 ---
 apiVersion: batch/v1
 kind: Job
@@ -54,18 +60,19 @@ metadata:
 spec:
   parallelism: 4
   backoffLimit: 6
-  # A pod that was drained or preempted has not failed.
+  # A pod that was drained or preempted has not failed. With 74, its last steps were not saved.
   podFailurePolicy:
     rules:
       - action: Ignore
-        onExitCodes: { operator: In, values: [75] }
+        onExitCodes: { operator: In, values: [74, 75] }
       - action: Ignore
         onPodConditions:
-          - type: DisruptionTarget
+          - { type: DisruptionTarget, status: "True" }
   template:
     spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: 30
+      securityContext: { fsGroup: 2000 }
       containers:
         - name: node
           image: train:latest
@@ -78,11 +85,17 @@ spec:
             - --grace-period=25
             - python
             - train.py
+          envFrom:
+            - secretRef: { name: train-storage }
           resources:
             limits:
               nvidia.com/gpu: 8
           volumeMounts:
             - { name: key, mountPath: /secret }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: key
-          secret: { secretName: train-key, defaultMode: 0400 }
+          secret: { secretName: train-key, defaultMode: 0440 }
+        # NCCL and DataLoader's processes need more than a container's 64 MiB.
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: 16Gi }

@@ -36,7 +36,8 @@ def read_keys(path: str) -> tuple[Keys, Keys]:
     """The coordinator's keys, and the nodes'."""
     secret = read_text(path).strip()
     if os.stat(os.path.expanduser(path)).st_mode & stat.S_IROTH:
-        raise ValueError(f"anyone can read {path}; run: chmod 600 {path}")
+        fix = f"run: chmod 600 {path}, or give its Kubernetes volume defaultMode: 0440"
+        raise ValueError(f"anyone can read {path}; {fix}")
     if len(secret) < _SHORTEST:
         raise ValueError(
             f"{path} must hold at least {_SHORTEST} characters, as from: openssl rand -hex 32"
