@@ -1,11 +1,13 @@
 """Run a command as a distributed job, one copy for each rank."""
 
 import argparse
+import contextlib
 import functools
 import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -14,7 +16,7 @@ from shoal.launcher import mpirun, slurm
 from shoal.launcher.doctor import facts
 from shoal.launcher.job import Job, run_job
 from shoal.launcher.options import flags, watch_flags
-from shoal.launcher.options.config_file import config_flags
+from shoal.launcher.options.config_file import apply_config
 from shoal.launcher.options.hosts import Host
 from shoal.launcher.options.notices import print_notices
 from shoal.launcher.options.state_dir import storage_variables
@@ -22,7 +24,7 @@ from shoal.launcher.placement import Placement
 from shoal.launcher.spec import JobSpec, OutputSpec, WatchSpec
 from shoal.launcher.starters import SshOptions
 from shoal.runtime.control.ranks import MAX_RANKS
-from shoal.runtime.control.settings import read_settings
+from shoal.runtime.control.settings import Settings, read_settings
 from shoal.runtime.daemon.environment import compat_variables
 from shoal.runtime.daemon.forks import split_python_command
 
@@ -38,29 +40,14 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if slurm.is_spare_task(os.environ) and not has_hosts:
         return 0
     try:
-        make_job = _prepare(_with_config_file(parser, arguments))
+        make_job = _prepare(arguments)
     except ValueError as error:
         parser.error(str(error))
     return run_job(make_job)
 
 
-def _with_config_file(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace
-) -> argparse.Namespace:
-    if arguments.config_file:
-        words = config_flags(arguments.config_file, parser._option_string_actions)
-        configured = parser.parse_args(words)
-        arguments.variables = configured.variables | arguments.variables
-        arguments.ignored = configured.ignored | arguments.ignored
-        defaults = vars(parser.parse_args([]))
-        for name in vars(configured).keys() - {"variables", "ignored"}:
-            if getattr(configured, name) != defaults[name]:
-                setting = f"{name} in {arguments.config_file}"
-                arguments.ignored = arguments.ignored | {setting: "give it as a flag"}
-    return arguments
-
-
 def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
+    origins = apply_config(arguments) if arguments.config_file else {}
     command, environment = _split_command(arguments.command)
     if arguments.network_interface:
         arguments.variables = arguments.variables | {
@@ -72,6 +59,8 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     environment |= storage_variables(environment, arguments)
     settings = read_settings(environment)
     placement = Placement(arguments, settings)
+    if "TIMELINE" in arguments.variables and placement.is_first_node_here():
+        _check_timeline(settings, origins.get("TIMELINE", "--timeline-filename"))
     if settings.engine == "mpi":
         if (
             arguments.min_np
@@ -93,6 +82,20 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     )
 
 
+def _check_timeline(settings: Settings, origin: str) -> None:
+    """Leaves rank 0's file alone, which another node of the job may be writing already."""
+    path = Path(settings.timeline_file or f"{settings.timeline}0.json")
+    try:
+        if path.exists():
+            os.close(os.open(path, os.O_RDWR))
+        else:
+            with contextlib.suppress(FileExistsError):  # The next line has the better reason.
+                path.parent.mkdir(parents=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"{origin}: cannot write {path}: {error.strerror}") from None
+
+
 def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> OutputSpec:
     shown = arguments.show_ranks
     limit = MAX_RANKS if may_grow else size
@@ -103,7 +106,7 @@ def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> Ou
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ValueError(f"cannot make {folder}: {error.strerror}") from None
+            raise ValueError(f"--output-filename: cannot make {folder}: {error.strerror}") from None
     return OutputSpec(
         shown and frozenset().union(*shown), size, arguments.prefix_output_with_timestamp, folder
     )

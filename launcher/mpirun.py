@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -45,14 +44,13 @@ def command_for(
     command += [" ".join(ssh_arguments)]
     if interfaces:
         command += ["--mca", "btl_tcp_if_include", ",".join(interfaces)]
-    words = [word for text in extra for word in shlex.split(text)]
-    if not any(word.lstrip("-") == "bind-to" for word in words):
+    if not any(word.lstrip("-") == "bind-to" for word in extra):
         command += ["--bind-to", "none"]
     # By name only, so that no value appears on a command line.
     for name in environment:
         if re.fullmatch(r"\w+", name) and travels(os.fsencode(name)):
             command += ["-x", name]
-    return command + words
+    return command + extra
 
 
 def _executable() -> str | None:

@@ -48,6 +48,9 @@ class Placement:
             listed = [] if arguments.hosts is None else hosts.parse_host_list(arguments.hosts)
         with_slots = arguments.num_proc is None
         self._allocated = [] if listed or is_open else slurm.allocated_hosts(os.environ, with_slots)
+        self._uses_srun = bool(self._allocated) and slurm.needs_srun(os.environ, self._allocated)
+        if isinstance(arguments.num_proc, values.PerGpu):
+            self._give_each_gpu_a_slot()
         self._is_implicit = not (listed or self._allocated)
         if self._is_implicit and not (arguments.num_proc or self.is_elastic):
             raise ValueError("give the number of ranks with -np, or the hosts with -H")
@@ -55,6 +58,12 @@ class Placement:
             dataclasses.replace(host, slots=self._per_host) if host.slots is None else host
             for host in listed or self._allocated or [Host("localhost")]
         ]
+
+    def is_first_node_here(self) -> bool:
+        if self._arguments.host_discovery_script:
+            return False
+        first = next(host for host in self._hosts if host.slots != 0)
+        return not self._starters([first])[0].is_remote
 
     def fixed_hosts(self, ranks: int | None = None) -> list[tuple[Host, int]]:
         placed = hosts.place_ranks(self._hosts, ranks or self._ranks)
@@ -119,9 +128,21 @@ class Placement:
         ((_, slots),) = self.fixed_hosts()
         return functools.partial(JoinedJob, credentials=credentials, slots=slots), slots
 
+    @functools.cached_property
+    def _gpus(self) -> slurm.Gpus:
+        return slurm.allocated_gpus(os.environ, self._settings.start_timeout)
+
+    def _give_each_gpu_a_slot(self) -> None:
+        # Under Slurm the launcher may see one task's GPUs, or none.
+        if self._uses_srun and any(self._gpus.counts.values()):
+            counts = self._gpus.counts
+            self._allocated = [Host(each.name, counts.get(each.name)) for each in self._allocated]
+        elif not self._per_host:
+            raise ValueError("-np gpu: no CUDA GPU is visible; give a number, or 'cpu'")
+
     def _starters(self, chosen: list[Host]) -> list[Starter]:
-        if self._allocated and slurm.needs_srun(os.environ, self._allocated):
-            return [through_slurm(host.name) for host in chosen]
+        if self._uses_srun:
+            return [through_slurm(host.name, self._gpus.to_ask_for(host.name)) for host in chosen]
         return starters_for(chosen, self.ssh)
 
     def _checked_starters(self, placed: list[tuple[Host, int]]) -> list[Starter]:

@@ -59,10 +59,11 @@ def here(name: str, module: str = _DAEMON) -> Starter:
     return Starter(name, [sys.executable, "-P", "-m", module])
 
 
-def through_slurm(host: str) -> Starter:
+def through_slurm(host: str, gpus: int) -> Starter:
     """A step of its own, which shares all that the job has on that node."""
     flags = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole"]
     flags += ["--cpu-bind=none", "--mpi=none", "--quiet", "--job-name=shoal-daemon"]
+    flags += [f"--gpus={gpus}"] if gpus else []
     return Starter(
         host, ["srun", *flags, "sh", "-c", _FIND_PYTHON + _DAEMON, sys.executable], "srun", True
     )

@@ -37,8 +37,12 @@ _NETWORK_FIX = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed = parser.add_mutually_exclusive_group()
-    listed.add_argument("-H", "--hosts", help="as for launch (default: this machine)")
-    listed.add_argument("-hostfile", "--hostfile", metavar="FILE", help="as for launch")
+    listed.add_argument(
+        "-H", "--hosts", default="localhost", help="as for launch (default: this machine)"
+    )
+    listed.add_argument(
+        "-hostfile", "--hostfile", type=values.non_empty, metavar="FILE", help="as for launch"
+    )
     parser.add_argument("-p", "--ssh-port", type=values.port, metavar="PORT", help="as ssh's -p")
     parser.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="as ssh's -i")
     parser.add_argument("--network-interface", metavar="NAMES", help="as for launch")
@@ -56,7 +60,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         listed = (
             hosts.read_hostfile(arguments.hostfile)
             if arguments.hostfile
-            else hosts.parse_host_list(arguments.hosts or "localhost")
+            else hosts.parse_host_list(arguments.hosts)
         )
     except ValueError as error:
         parser.error(str(error))

@@ -1,9 +1,11 @@
 """Turns horovodrun's YAML configuration into the flags that it stands for."""
 
-from collections.abc import Collection, Iterator
+import argparse
+from collections.abc import Collection, Iterator, Mapping
 
 import yaml
 
+from shoal.launcher.options import flags
 from shoal.launcher.options.text_file import read_text
 
 # What each section's keys lack, to be flags.
@@ -17,16 +19,35 @@ _SECTIONS = {
 }
 
 
-def config_flags(path: str, known: Collection[str]) -> list[str]:
-    try:
-        # Tabs cannot indent YAML, but people type them.
-        config = yaml.safe_load(read_text(path).expandtabs())
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    flags = []
-    for section, content in _entries(config, path):
+def apply_config(arguments: argparse.Namespace) -> dict[str, str]:
+    """Adds what the file sets and no flag does. Returns where it sets each of those variables."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    flags.add_flags(parser)
+    path, defaults = arguments.config_file, vars(parser.parse_args([]))
+    variables: dict[str, str] = {}
+    origins: dict[str, str] = {}
+    ignored: dict[str, str] = {}
+    for key, name, value in _settings(path, parser._option_string_actions):
+        try:
+            given = parser.parse_args(_flag(name, value, parser._option_string_actions))
+        except argparse.ArgumentError as error:
+            raise ValueError(f"{path}: {key}: {error.message}") from None
+        variables |= given.variables
+        origins |= dict.fromkeys(given.variables.keys() - arguments.variables, f"{path}: {key}")
+        ignored |= given.ignored
+        for field in defaults.keys() - {"variables", "ignored"}:
+            if getattr(given, field) != defaults[field]:
+                ignored[f"{field} in {path}"] = "give it as a flag"
+    arguments.variables = variables | arguments.variables
+    arguments.ignored = ignored | arguments.ignored
+    return origins
+
+
+def _settings(path: str, known: Collection[str]) -> Iterator[tuple[str, str, object]]:
+    """Each has its key, the name of its flag, and its value."""
+    for section, content in _entries(_load(path), path):
         if section == "controller" and str(content).lower() in ("gloo", "mpi"):
-            flags.append(f"--{str(content).lower()}")
+            yield section, str(content).lower(), True
         elif section == "controller":
             raise ValueError(f"{path}: controller is {content!r}, not gloo or mpi")
         elif section not in _SECTIONS:
@@ -38,8 +59,19 @@ def config_flags(path: str, known: Collection[str]) -> list[str]:
                 name = (_SECTIONS[section] + key.replace("_", "-")).removesuffix("-enabled")
                 if f"--{name}" not in known:
                     raise ValueError(f"{path}: {section} has no setting {key!r}")
-                flags += _flag(name, value, known)
-    return flags
+                yield f"{section}.{key}", name, value
+
+
+def _load(path: str) -> object:
+    # Tabs cannot indent YAML, but people type them.
+    text = read_text(path).expandtabs()
+    try:
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _entries(mapping: object, where: str) -> Iterator[tuple[str, object]]:
@@ -50,10 +82,13 @@ def _entries(mapping: object, where: str) -> Iterator[tuple[str, object]]:
             yield str(key).lower().replace("-", "_"), value
 
 
-def _flag(name: str, value: object, known: Collection[str]) -> list[str]:
-    switch = str(value).lower()
-    if f"--no-{name}" in known and switch in ("true", "false"):
-        return [f"--{name}" if switch == "true" else f"--no-{name}"]
-    if isinstance(value, bool) and name.endswith("timestamp"):
-        return [f"--{name}"] if value else []
-    return [f"--{name}={value}"]
+def _flag(name: str, value: object, known: Mapping[str, argparse.Action]) -> list[str]:
+    if isinstance(value, list | dict):
+        raise argparse.ArgumentError(None, "it takes a single value")
+    if known[f"--{name}"].nargs != 0:
+        return [f"--{name}={value}"]
+    if (switch := str(value).lower()) not in ("true", "false"):
+        raise argparse.ArgumentError(None, f"{str(value)!r} is not true or false")
+    if switch == "true":
+        return [f"--{name}"]
+    return [f"--no-{name}"] if f"--no-{name}" in known else []

@@ -19,7 +19,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _add_engines(parser.add_argument_group("moving tensors"))
     compatibility.add_flags(parser)
     parser.add_argument(
-        "--config-file", metavar="FILE", help="horovodrun's YAML; flags override it"
+        "--config-file",
+        type=values.non_empty,
+        metavar="FILE",
+        help="horovodrun's YAML; flags override it",
     )
     parser.add_argument("-cb", "--check-build", action="store_true", help="list the engines")
     parser.add_argument("--run-folder", action=AdoptFolder, help=argparse.SUPPRESS)
@@ -53,12 +56,24 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
     )
     hosts = group.add_mutually_exclusive_group()
     hosts.add_argument("-H", "--hosts", help="such as a:8,b:8 (default: this machine)")
-    hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines like 'a slots=8'")
     hosts.add_argument(
-        "--host-discovery-script", metavar="SCRIPT", help="prints the hosts, again and again"
+        "-hostfile",
+        "--hostfile",
+        type=values.non_empty,
+        metavar="FILE",
+        help="lines like 'a slots=8'",
     )
     hosts.add_argument(
-        "--join", metavar="HOST[:PORT]", help="add -np ranks here to a 'shoal coordinator'"
+        "--host-discovery-script",
+        type=values.non_empty,
+        metavar="SCRIPT",
+        help="prints the hosts, again and again",
+    )
+    hosts.add_argument(
+        "--join",
+        type=values.non_empty,
+        metavar="HOST[:PORT]",
+        help="add -np ranks here to a 'shoal coordinator'",
     )
     group.add_argument(
         "--preload",
@@ -100,7 +115,10 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         help="show only these ranks' output, such as 0,4-7; a failure is shown from any rank",
     )
     group.add_argument(
-        "--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr"
+        "--output-filename",
+        type=values.non_empty,
+        metavar="DIR",
+        help="also write DIR/rank.N/stdout and stderr",
     )
     group.add_argument(
         "-prefix-timestamp",
@@ -163,8 +181,8 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--max-restarts",
         "--max_restarts",
-        type=values.non_negative,
-        action=sets_variable("MAX_RESTARTS", int),
+        type=values.whole_number,
+        action=sets_variable("MAX_RESTARTS"),
         metavar="N",
         help="after a worker fails, start them all again up to N times, as torchrun does",
     )
@@ -185,7 +203,8 @@ def _add_engines(group: argparse._ArgumentGroup) -> None:
         "--mpi-args",
         "--extra-mpi-flags",
         "--binding-args",
-        action="append",
+        type=values.shell_words,
+        action="extend",
         metavar="ARGS",
         help="more arguments for mpirun",
     )

@@ -14,6 +14,7 @@ _SLOT_KEYS = ("slots", "slot", "cpu", "count")
 _MAX_SLOT_KEYS = ("max_slots", "max-slots", "slots_max", "slots-max")
 # MPICH's hints about binding and interfaces, which Shoal works out by itself.
 _IGNORED_KEYS = ("binding", "ifhn")
+_FORMS = "put each host on a line of its own, like 'host slots=4' or 'host:4'"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def _tidied(text: str) -> str:
 
 
 def _parse_line(line: str) -> Host:
+    if "," in line.partition("binding=")[0]:
+        raise ValueError(f"{line!r:.80} has a comma; {_FORMS}")
     first, *rest = re.sub(r" ?= ?", "=", _tidied(line)).split()
     host, maximum = _parse_address(first), None
     for word in rest:
@@ -108,7 +111,7 @@ def _parse_line(line: str) -> Host:
         elif key == "port":
             host = replace(host, port=_number(value, "port", _LAST_PORT))
         elif key not in _IGNORED_KEYS:
-            raise ValueError(f"cannot read {word!r}; a line is like 'host slots=4' or 'host:4'")
+            raise ValueError(f"cannot read {word!r}; {_FORMS}")
     return host if host.slots is not None else replace(host, slots=maximum)
 
 
@@ -126,7 +129,8 @@ def _parse_address(word: str) -> Host:
             f"{name[:32]!r}... is not a host name: it has over {_LONGEST_NAME} characters"
         )
     if not (_is_ipv6(name) or _NAME.fullmatch(name)):
-        hint = "; write an IPv6 address with slots as [address]:slots" if ":" in name else ""
+        is_ipv6_with_slots = _is_ipv6(name.rpartition(":")[0])
+        hint = "; write an IPv6 address with slots as [address]:slots" * is_ipv6_with_slots
         raise ValueError(f"{name!r} is not a host name or address{hint}")
     count = None if slots is None else _number(slots, "slot count")
     return Host(name, count, _user(user) if at else None)

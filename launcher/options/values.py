@@ -1,6 +1,7 @@
 """Parses the values of command-line flags."""
 
 import re
+import shlex
 from argparse import ArgumentTypeError
 
 from shoal.runtime import machine
@@ -12,6 +13,10 @@ class PerHost(int):
     """A count of this machine's devices, which every host is taken to have."""
 
 
+class PerGpu(PerHost):
+    """It may be zero, as on the login node of a cluster."""
+
+
 def positive_integer(text: str) -> int:
     if not re.fullmatch(r"\s*\d{1,9}\s*", text) or int(text) == 0:
         raise ArgumentTypeError(f"{text!r} is not a whole number above zero")
@@ -19,7 +24,23 @@ def positive_integer(text: str) -> int:
 
 
 def whole_number(text: str) -> int:
-    return 0 if text.strip() == "0" else positive_integer(text)
+    if not re.fullmatch(r"\s*\d{1,9}\s*", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def non_empty(text: str) -> str:
+    """An unset shell variable must not pass for a flag that was left out."""
+    if not text.strip():
+        raise ArgumentTypeError("it is empty")
+    return text
+
+
+def shell_words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"cannot read {text!r}: {str(error).lower()}") from None
 
 
 def port(text: str) -> int:
@@ -39,9 +60,7 @@ def process_count(text: str) -> int:
     if text.lower() == "cpu":
         return PerHost(machine.usable_cores())
     if text.lower() == "gpu":
-        if count := machine.visible_gpus():
-            return PerHost(count)
-        raise ArgumentTypeError("no CUDA GPU is visible; give a number, or 'cpu'")
+        return PerGpu(machine.visible_gpus())
     if text.strip().isdecimal() and float(text) > MAX_RANKS:
         raise ArgumentTypeError(f"a job has at most {MAX_RANKS} ranks")
     try:

@@ -1,13 +1,12 @@
 """Recognises torchrun, mpirun and srun by the variables that they set."""
 
 import contextlib
-import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.runtime.control.slurm import expand_hosts
+from shoal.runtime.control.slurm import expand_hosts, is_task_of_srun
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,7 @@ def _read(environment: Mapping[str, str]) -> ForeignJob | None:
         return ForeignJob(rank, size, is_mpi=True, store=store if is_local else None)
     if get("MPI_LOCALNRANKS") and get("PMI_SIZE"):
         return ForeignJob(int(environment["PMI_RANK"]), int(environment["PMI_SIZE"]), is_mpi=True)
-    # A batch script and an interactive shell have task variables too, but are not numbered steps.
-    if re.fullmatch(r"\d{1,9}", get("SLURM_STEP_ID", "")) and get("SLURM_STEP_NUM_TASKS"):
+    if is_task_of_srun(environment):
         hosts = expand_hosts(environment["SLURM_STEP_NODELIST"])
         port = _port(environment, f"{get('SLURM_JOB_ID')}.{get('SLURM_STEP_ID')}")
         store = StoreAddress(hosts[0] if len(hosts) > 1 else "127.0.0.1", port)

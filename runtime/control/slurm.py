@@ -1,7 +1,24 @@
-"""Reads Slurm's compressed lists."""
+"""Reads Slurm's variables and compressed lists."""
 
 import itertools
 import re
+from collections.abc import Mapping
+
+import psutil
+
+
+def is_task_of_srun(environment: Mapping[str, str]) -> bool:
+    """A batch script and the shell of salloc may have a step's variables too."""
+    # The id of that shell's step is a constant just below 2**32.
+    is_numbered = re.fullmatch(r"\d{1,9}", environment.get("SLURM_STEP_ID", ""))
+    if not (is_numbered and environment.get("SLURM_STEP_NUM_TASKS")):
+        return False
+    # A batch job inherits those of the step that submitted it. Its slurmstepd's title tells.
+    try:
+        parent = psutil.Process(psutil.Process(int(environment["SLURM_TASK_PID"])).ppid())
+        return ".batch" not in " ".join(parent.cmdline())
+    except (KeyError, psutil.Error):
+        return True
 
 
 def expand_hosts(text: str) -> list[str]:

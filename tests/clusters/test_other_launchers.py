@@ -1,6 +1,7 @@
 """One script under torchrun, mpirun and srun."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -110,7 +111,7 @@ def slurm(lab):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Debian's slurm-wlm")
     folder = lab.folder / "slurm"
     folder.mkdir()
-    nodes = [f"NodeName={host} NodeAddr={ADDRESSES[host]} CPUs=4" for host in "ab"]
+    nodes = [f"NodeName={host} NodeAddr={ADDRESSES[host]} CPUs=4 Gres=gpu:4" for host in "ab"]
     settings = f"""
         ClusterName=lab
         SlurmctldHost=head({ADDRESSES["head"]})
@@ -120,6 +121,8 @@ def slurm(lab):
         ProctrackType=proctrack/linuxproc
         TaskPlugin=task/none
         MpiDefault=none
+        GresTypes=gpu
+        LaunchParameters=use_interactive_step
         MailProg=/bin/true
         SelectType=select/cons_tres
         SchedulerParameters=batch_sched_delay=0
@@ -134,6 +137,10 @@ def slurm(lab):
     (folder / "slurm.conf").write_text("\n".join([*nodes, *map(str.strip, settings.splitlines())]))
     # The hosts have no control groups to detect, and this plugin asks for none until it is used.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    # Any device file will do for a GPU.
+    (folder / "gres.conf").write_text(
+        "".join(f"Name=gpu File=/dev/{name}\n" for name in ("null", "zero", "full", "random"))
+    )
     variable = f"SLURM_CONF={folder}/slurm.conf"
     servers = [lab.serve("head", "env", variable, "slurmctld", "-D")]
     servers += [lab.serve(host, "env", variable, "slurmd", "-D") for host in "ab"]
@@ -148,6 +155,10 @@ def slurm(lab):
     for server in servers:
         server.terminate()
         server.wait(60)
+
+
+def queue(head, slurm):
+    return head("squeue", "--noheader", "--format=%T", env=slurm).succeed().stdout.split()
 
 
 def test_srun(head, slurm, exercise):
@@ -169,6 +180,40 @@ def test_launch_takes_its_nodes_from_the_allocation(head, lab, slurm, exercise, 
     logins = (lab.folder / "b.log").read_text().count("Accepted")
     assert places(head(*command.split(), *exercise, env=slurm)) == expected
     assert (lab.folder / "b.log").read_text().count("Accepted") == logins
+
+
+def test_the_shell_of_salloc_has_the_whole_allocation(head, jobs, slurm, exercise):
+    line = f"echo $SLURM_STEP_ID; launch {' '.join(exercise)} | cat; exit\n"
+    (jobs.folder / "typed").write_text(line)
+    with (jobs.folder / "typed").open() as typed:
+        job = head("salloc", "--nodes=2", env=slurm | {"SHELL": "/bin/sh"}, stdin=typed)
+    assert places(job) == "a/0/0 b/1/0"
+    assert job.stdout.split()[0] == str(2**32 - 6)  # Slurm's id for an interactive step.
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("srun -N2 --ntasks-per-node=2 --gpus-per-task=1 launch", ["a/0,1"] * 2 + ["b/0,1"] * 2),
+        ("salloc -N2 -n5 --gpus=5 launch", ["a/0,1,2,3"] * 4 + ["b/0"]),
+        ("srun -N1 -wb -n2 --gpus-per-task=2 launch -np gpu", ["b/0,1,2,3"] * 4),
+        ("salloc -N2 --gpus-per-node=2 launch -np gpu", ["a/0,1"] * 2 + ["b/0,1"] * 2),
+    ],
+)
+def test_every_rank_sees_all_the_jobs_gpus_on_its_node(head, slurm, command, expected):
+    show = ["sh", "-c", "echo $(hostname)/$CUDA_VISIBLE_DEVICES"]
+    job = head(*command.split(), *show, env=slurm).succeed()
+    assert sorted(line.partition(":")[2] for line in job.stdout.splitlines()) == expected
+
+
+@pytest.mark.slow
+def test_a_batch_job_ignores_the_step_that_submitted_it(head, jobs, slurm, exercise):
+    script = "--wrap=launch {0}; {0}".format(" ".join(exercise))
+    submit = '[ "$SLURM_PROCID" = 0 ] || exit 0; unset SLURM_NTASKS SLURM_NPROCS; sbatch "$@"'
+    step = ["srun", "--nodelist=b", "--ntasks=2", "sh", "-c", submit, "sh"]
+    head(*step, "--nodes=2", "--output=out", script, env=slurm).succeed()
+    wait_until(lambda: not queue(head, slurm), "the job's end")
+    assert (jobs.folder / "out").read_text() == "[0]<stdout>:places: a/0/0 b/1/0\nplaces: a/0/0\n"
 
 
 @pytest.mark.slow
@@ -193,3 +238,27 @@ def test_the_sbatch_example_saves_when_cancelled_and_then_resumes(head, slurm, t
     output = (training.folder / "out").read_text()
     assert (output.count("verified"), "resuming from" in output) == (2, True), output
     assert training.repeated_steps() == 0
+
+
+@pytest.mark.parametrize(
+    ("status", "is_requeued"), [(74, True), (75, True), (0, False), (2, False)]
+)
+@pytest.mark.slow
+def test_the_sbatch_example_requeues_itself_only_after_a_stop(
+    head, jobs, slurm, status, is_requeued
+):
+    # The nodes end with that status, and a coordinator that is stopped says 75 whatever they did.
+    node = 'until grep -q listening out; do sleep 0.05; done; exit "$STATUS"'
+    (jobs.folder / "launch").write_text(f"#!/bin/sh\n{node}\n")
+    (jobs.folder / "launch").chmod(0o755)
+    env = slurm | {"PATH": f"{jobs.folder}:{os.environ['PATH']}", "STATUS": str(status)}
+    submit = ["sbatch", "--parsable", "--output=out", CHECKOUT / "examples/train.sbatch"]
+    id = head(*submit, env=env).succeed().stdout.strip()
+
+    def ended():
+        shown = head("scontrol", "show", "job", id, env=slurm).succeed().stdout
+        return re.search(r"JobState=(COMPLETED|FAILED|PENDING.*\n.*Restarts=1)", shown) and shown
+
+    shown = wait_until(ended, "the job's end")
+    head("scancel", id, env=slurm).wait()
+    assert ("Restarts=1" if is_requeued else f"ExitCode={status}:0") in shown

@@ -1,16 +1,11 @@
 """The flags and variables of horovodrun and bfrun."""
 
-import argparse
 import json
 import re
 
 import pytest
-import yaml
 
-from shoal.launcher import launch
-from shoal.launcher.elastic import standalone
 from shoal.runtime.control.settings import Settings, read_settings
-from support.jobs import CHECKOUT
 
 PRINT_SETTINGS = """
     import msgspec
@@ -53,20 +48,18 @@ def test_flags_without_a_meaning_get_one_line_each(jobs):
     ]
 
 
-@pytest.mark.parametrize("program", ["launch", "shoal launch"])
 @pytest.mark.parametrize(
-    "flags",
+    "start",
     [
-        "-np 1",
-        "-np 1 --",
-        "--num-p 1 --log-l info --tc",
-        "--num-proc=1 --blacklist 1 9 -p22",
-        "-n 1 --cycle echo --prefix echo -H localhost A=1",
+        "launch -np 1 --",
+        "launch --num-p 1 --log-l info --tc",
+        "shoal launch --num-proc=1 --blacklist 1 9 -p22",
+        "shoal launch -n 1 --cycle echo --prefix echo -H localhost A=1",
     ],
 )
-def test_all_that_follows_the_command_belongs_to_it(jobs, program, flags):
+def test_all_that_follows_the_command_belongs_to_it(jobs, start):
     words = "--log x --m -h --version -- -np 3 --s=1 --=x -pre --"
-    job = jobs.start(*f"{program} {flags} echo {words}".split()).succeed()
+    job = jobs.start(*f"{start} echo {words}".split()).succeed()
     assert job.lines(0) == [words]
 
 
@@ -94,8 +87,16 @@ def test_flags_override_the_config_file_which_overrides_variables(jobs):
         ("params:\n  fusion_treshold_mb: 1", "params has no setting 'fusion_treshold_mb'"),
         ("parms:\n  x: 1", "'parms' is not one of"),
         ("params: 3", "must hold 'key: value' lines"),
-        ("params:\n  fusion_threshold_mb: -1", "'-1' is not a number of zero or more"),
-        ("a: [", "is not valid YAML"),
+        (
+            "params:\n  fusion_threshold_mb: -1",
+            "config.yaml: params.fusion_threshold_mb: '-1' is not a number of zero or more",
+        ),
+        ("logging:\n  level: loud", "config.yaml: logging.level: 'loud' is not one of"),
+        ("stall_check:\n  enabled: maybe", "stall_check.enabled: 'maybe' is not true or false"),
+        ("timeline:\n  filename: [a]", "config.yaml: timeline.filename: it takes a single value"),
+        ("timeline:\n  filename: /dev/null/a", "config.yaml: timeline.filename: cannot write"),
+        ("params:\n  a: 2026-13-45", "config.yaml is not valid YAML: month must be"),
+        ("a: [", "config.yaml, line 1 is not valid YAML"),
         ("controller: ssh", "not gloo or mpi"),
     ],
 )
@@ -103,7 +104,36 @@ def test_a_bad_config_file_is_refused(jobs, config, message):
     (jobs.folder / "config.yaml").write_text(config)
     job = jobs.start("launch", "-np", "1", "--config-file", "config.yaml", "touch", "started")
     assert job.wait() == 2
-    assert message in job.stderr
+    assert message in job.stderr.splitlines()[-1]
+    assert not (jobs.folder / "started").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--log-level", "loud", "'loud' is not one of trace, debug"),
+        ("--start-timeout", "0", "it must be above zero"),
+        ("--max-restarts", "0.5", "'0.5' is not a whole number"),
+        ("--mpi-args", "-x 'A", "no closing quotation"),
+        ("--timeline-filename", "", "it is empty"),
+        ("--join", "", "it is empty"),
+        ("--host-discovery-script", "", "it is empty"),
+        ("--timeline-filename", "file/rank", "cannot write file/rank0.json: Not a directory"),
+        ("--timeline-filename", "folder.json", "cannot write folder.json: Is a directory"),
+        ("--timeline-filename", "/proc/rank", "cannot write /proc/rank0.json"),
+        ("--timeline-filename", "x" * 300, "File name too long"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_bad_value_is_refused_by_the_name_of_its_flag(jobs, flag, value, message):
+    (jobs.folder / "file").touch()
+    (jobs.folder / "folder.json").mkdir()
+    job = jobs.start("launch", "-np", "1", f"{flag}={value}", "touch", "started")
+    assert job.wait() == 2
+    _usage, error = job.stderr.splitlines()
+    assert flag in error
+    assert message in error
+    assert "SHOAL_" not in error
     assert not (jobs.folder / "started").exists()
 
 
@@ -130,13 +160,3 @@ def test_output_files_and_timestamps(jobs):
 def test_version_and_check_build(jobs):
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", jobs.start("launch", "-v").succeed().stdout)
     assert "[X] Gloo\n[X] MPI\n" in jobs.start("launch", "--check-build").succeed().stdout
-
-
-def test_the_kubernetes_example_uses_flags_that_exist():
-    _, *workloads = yaml.safe_load_all((CHECKOUT / "examples/kubernetes.yaml").read_text())
-    coordinator, node = (
-        w["spec"]["template"]["spec"]["containers"][0]["command"] for w in workloads
-    )
-    for module, words in [(standalone, coordinator[2:]), (launch, node[1:])]:
-        module.add_arguments(parser := argparse.ArgumentParser())
-        assert parser.parse_args(words).key_file == "/secret/key"

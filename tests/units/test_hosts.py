@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.launcher.options.hosts import Host, parse_host_list, place_ranks, read_hostfile
+from shoal.launcher.slurm import read_gpus
 from shoal.runtime.control.slurm import expand_counts, expand_hosts
 
 
@@ -20,7 +21,7 @@ def placed(hosts, ranks):
         b"\xef\xbb\xbf# caf\xe9\r\n\r\n\ta\tslots = 2 max_slots=8 # x\r\nb  max-slots=3\r\n",
         "a : 2\rb\xa0SLOTS=3\r".encode("utf-16"),
         b"a\nb\na\nb\nb\n",
-        b"a:1 ifhn=a-ib\nb 3\nA slots=1\nc slots=0\n",
+        b"a:1 ifhn=a-ib binding=user:0,2\nb 3\nA slots=1\nc slots=0\n",
     ],
 )
 def test_hostfiles_as_people_write_them(tmp_path, content):
@@ -41,6 +42,11 @@ def test_hostfiles_as_people_write_them(tmp_path, content):
         ("-l@a", "is not a user name"),
         ("fe80::1%$(x)", "is not a host name"),
         ("1:2:3:4:5:6:7:8:2", r"\[address\]:slots"),
+        ("a:1,b:1", "has a comma; put each host on a line of its own"),
+        ("a:1, b:1", "has a comma"),
+        ("a:1 b:1", "put each host on a line of its own"),
+        ("a:1;b:1", "is not a host name or address$"),
+        ("node:22:4", "is not a host name or address$"),
     ],
 )
 def test_a_bad_line_is_refused_by_number(tmp_path, line, message):
@@ -81,3 +87,13 @@ def test_slurm_lists():
     hosts = ["g08", "g09", "g10", "g3", "x", "r1n1", "r1n2", "r2n1", "r2n2"]
     assert expand_hosts("g[08-10,3],x,r[1-2]n[1-2]") == hosts
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]
+
+
+def test_gpus_of_several_types_among_other_resources():
+    gpus = read_gpus(
+        "JobId=7 NumNodes=4 JOB_GRES=gpu:9"
+        "   Nodes=n[1-2] CPU_IDs=0-3,8 Mem=9 GRES=gpu:a100:2(IDX:0,3),gpu:3g.20gb:1(IDX:4),nic:1"
+        "   Nodes=n3 CPU_IDs=0 Mem=0 GRES=mps:100(IDX:0),gpu:3(IDX:0-2)"
+        "   Nodes=n4 CPU_IDs=0 Mem=0 GRES= MinCPUsNode=1 TresPerTask=cpu=4,gres/gpu=1"
+    )
+    assert [gpus.to_ask_for(f"n{number}") for number in (1, 2, 3, 4)] == [3, 3, 3, 0]
