@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from typing import Any
 
@@ -17,7 +18,8 @@ import zmq
 from shoal.launcher.elastic import key_file
 from shoal.launcher.elastic.steering import Steering
 from shoal.launcher.options import elastic_flags, flags, values, watch_flags
-from shoal.launcher.options.actions import sets_variable
+from shoal.runtime.commits.directory import Directory
+from shoal.runtime.commits.storage import reason_for
 from shoal.runtime.control.coordinator import Signalled
 from shoal.runtime.control.ranks import MAX_NODES
 from shoal.runtime.control.settings import Settings, read_settings
@@ -28,31 +30,48 @@ from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.machine import allow_descriptors
 
 _LAST_WORDS_MS = 1000
+_WRITING_WAIT = 0.5
 
 
 class _BegunNote:
     """An empty file, named after the job's key. Nodes that are cut off cannot say as much."""
 
-    def __init__(self, location: str, public_key: bytes) -> None:
-        import fsspec
-
+    def __init__(self, settings: Settings, public_key: bytes) -> None:
+        directory = Directory(settings, lambda text: _say(Notice(text)))
+        name = f"begun-{hashlib.sha256(public_key).hexdigest()[:16]}"
         try:
-            self._files, root = fsspec.url_to_fs(location)
-            self._files.makedirs(root, exist_ok=True)
-            self._path = f"{root}/begun-{hashlib.sha256(public_key).hexdigest()[:16]}"
-            self.is_there = self._files.exists(self._path)
-        except Exception as error:  # Storage libraries raise whatever they like.
-            raise ValueError(f"cannot use --state-dir {location}: {error}") from None
+            directory.check()
+            self._storage, self._place = directory.snapshots.storage, directory.name
+            self.is_there = name in self._storage.names(self._storage.root)
+        except OSError as error:
+            raise ValueError(str(error)) from None
+        self._path = f"{self._storage.root.rstrip('/')}/{name}"
+        self._writer = threading.Thread(target=self._write_until_done, daemon=True)
+        self._is_over = threading.Event()
 
     def write(self) -> None:
-        try:
-            self._files.pipe_file(self._path, b"")
-        except Exception as error:
-            _say(Notice(f"cannot write {self._path}: {error}"))
+        """Waits only briefly, since the coordinator hears no heartbeats meanwhile."""
+        self._writer.start()
+        self._writer.join(_WRITING_WAIT)
 
     def remove(self) -> None:
-        with contextlib.suppress(Exception):
-            self._files.rm(self._path)
+        self._is_over.set()
+        if self._writer.is_alive():
+            self._writer.join()
+        try:
+            self._storage.remove(self._path)
+        except Exception as error:  # Storage libraries raise whatever they like.
+            _say(Notice(f"cannot remove {self._path}: {reason_for(error)}"))
+
+    def _write_until_done(self) -> None:
+        pause = 0.0
+        while not self._is_over.wait(pause):
+            try:
+                self._storage.write_note(self._path, b"")
+                return
+            except Exception as error:
+                problem, pause = reason_for(error), min(2 * pause + 1, 60)
+                _say(Notice(f"cannot note in {self._place} that the job has begun: {problem}"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,12 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     elastic_flags.add_limits(parser)
     watch_flags.add_flags(parser)
-    parser.add_argument(
-        "--state-dir",
-        action=sets_variable("STATE_DIR"),
-        metavar="PATH",
-        help="a folder or fsspec URL in which to note that the job has begun, for a restart",
-    )
+    elastic_flags.add_state_dir(parser, "in which to note that the job has begun, for a restart")
     parser.add_argument(
         "--linger",
         type=values.non_negative,
@@ -110,7 +124,7 @@ async def _coordinate(
     limits: Limits, settings: Settings, keys: tuple[Keys, Keys], arguments: argparse.Namespace
 ) -> int:
     allow_descriptors(0, MAX_NODES)
-    note = _BegunNote(settings.state_dir, keys[0][0]) if settings.state_dir else None
+    note = _BegunNote(settings, keys[0][0]) if settings.state_dir else None
     limits = dataclasses.replace(limits, has_begun=bool(note and note.is_there))
     steering = Steering(
         limits, settings, int(time.time()), _say, watch_flags.watch_spec(arguments, [])
@@ -136,7 +150,7 @@ async def _coordinate(
         status, words = outcome.status, outcome.last_words.decode(errors="replace")
         _say(Notice(f"{outcome.reason or 'the job has finished'}\n{words}".strip()))
         if note and status == 0:
-            note.remove()
+            await asyncio.to_thread(note.remove)
         loop.add_signal_handler(signal.SIGINT, running.cancel)
         await asyncio.wait([running], timeout=0.1 if status else max(0.1, arguments.linger))
     running.cancel()

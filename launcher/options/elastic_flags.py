@@ -4,6 +4,7 @@ import argparse
 
 from shoal.launcher.options import values
 from shoal.launcher.options.actions import sets_variable
+from shoal.runtime.commits.location import checked_location
 from shoal.runtime.control.settings import Settings
 
 DEFAULT_PORT = 29400
@@ -46,6 +47,23 @@ def add_limits(group: argparse._ActionsContainer) -> None:
         )
 
 
+def add_state_dir(group: argparse._ActionsContainer, purpose: str) -> None:
+    group.add_argument(
+        "--state-dir",
+        type=location,
+        action=sets_variable("STATE_DIR"),
+        metavar="PATH",
+        help=f"a folder or fsspec URL {purpose}",
+    )
+
+
+def location(text: str) -> str:
+    try:
+        return checked_location(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_flags(group: argparse._ArgumentGroup) -> None:
     add_limits(group)
     group.add_argument(
@@ -57,12 +75,7 @@ def add_flags(group: argparse._ArgumentGroup) -> None:
             *DEFAULT_COOLDOWN
         ),
     )
-    group.add_argument(
-        "--state-dir",
-        action=sets_variable("STATE_DIR"),
-        metavar="PATH",
-        help="a folder or fsspec URL to save commits to, and to resume from",
-    )
+    add_state_dir(group, "to save commits to, and to resume from")
     group.add_argument(
         "--keep-snapshots",
         type=values.positive_integer,

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from typing import TypeVar
 
 import msgspec
 
+from shoal.runtime.client.commits import end_as_unsaved
 from shoal.runtime.client.foreign import ForeignJob
+from shoal.runtime.commits.store import UNSAVED
 from shoal.runtime.control import messages
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.routes import NoRouteError, choose_addresses
@@ -22,7 +25,7 @@ from shoal.runtime.machine import machine_id
 
 M = TypeVar("M", messages.Register, messages.Ready)
 
-# With the grace period, a little more than the daemon may spend on its farewell and last snapshot.
+# A little more than the daemon may spend on its farewell.
 _FAREWELL_WAIT = 35.0
 
 
@@ -35,6 +38,9 @@ class Attachment:
         # Ranks can share a daemon only if they share a kernel and a network namespace.
         network = f"{machine_id()} {os.readlink('/proc/self/ns/net')}"
         place = msgspec.msgpack.encode((socket.gethostname(), network, job.node))
+        if settings.state_dir:
+            job_id = self._allgather(secrets.token_hex(8).encode())[0].decode()
+            settings = msgspec.structs.replace(settings, job_id=job_id)
         places = self._allgather(place)
         ranks_at: dict[bytes, list[int]] = {each: [] for each in places}
         for rank, each in enumerate(places):
@@ -65,9 +71,11 @@ class Attachment:
 
     def wait_for_daemon(self) -> None:
         """Launchers kill what outlives the workers, and other nodes may still need the daemon."""
-        if self._daemon:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._daemon.wait(_FAREWELL_WAIT + self.settings.grace_period)
+        limit = _FAREWELL_WAIT + self.settings.grace_period
+        limit += self.settings.elastic_timeout if self.settings.state_dir else 0
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._daemon and self._daemon.wait(limit) == UNSAVED:
+                end_as_unsaved()
 
     def _introduce_daemons(self, bootstrap: messages.Bootstrap, hosts: tuple[str, ...]) -> str:
         registered = self._ask_all(bootstrap, messages.Register, hosts)

@@ -10,6 +10,8 @@ import sys
 import threading
 from typing import Any
 
+import msgspec
+
 from shoal.runtime import _core
 from shoal.runtime.client.link import DaemonLink
 from shoal.runtime.commits.messages import Denied, Held, Name, VaultQuestion
@@ -45,7 +47,13 @@ class CommitClient:
         self._turn = threading.RLock()
         if daemon_address is None:
             self._commons = Commons()
+            # An id in the environment would be that of a job whose worker started this process.
+            settings = msgspec.structs.replace(settings, job_id="")
             self._store = CommitStore(settings, _warn, Shelf(self._commons))
+            try:
+                self._store.check()
+            except OSError as error:
+                raise StateError(str(error)) from None
             self._store.take_charge(saves=True)
             self._flushed: Name | None = None
             if settings.state_dir:

@@ -1,14 +1,13 @@
 """Keeps the state directory up to date in the background, and tries failed writes again."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shoal.runtime.commits.messages import NO_COMMIT, Commit, Load, Saved
-from shoal.runtime.commits.snapshots import Snapshots
+from shoal.runtime.commits.directory import Directory
+from shoal.runtime.commits.messages import NO_COMMIT, Commit, Load, Name, Saved
 from shoal.runtime.commits.storage import Progress, is_hopeless, reason_for
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control.settings import Settings
@@ -18,7 +17,8 @@ from shoal.runtime.tables.shelf import Shelf
 _SNAPSHOT_GAP = 5.0
 # Seconds before another try. They double from the first, up to a limit that is lower in a hurry.
 _FIRST_PAUSE, _HURRIED_PAUSE, _LONGEST_PAUSE = 0.1, 2.0, 30.0
-_REPORT_INTERVAL = 3.0
+# Seconds between words about a flush, and about other waits.
+_REPORT_INTERVAL, _STUCK = 3.0, 60.0
 # A flush gives up after so many errors that waiting will not mend.
 _HOPELESS_TRIES = 2
 
@@ -30,10 +30,16 @@ class _Chore:
     subject: str
     # What it has taken on, and not yet written or given up.
     commit: Commit | None = None
+    # What it last wrote.
+    written: Name = NO_COMMIT
     progress: Progress = field(default_factory=Progress)
     problem: str = ""
     pause: float = _FIRST_PAUSE
     hopeless_tries: int = 0
+
+    @property
+    def is_unwritten(self) -> bool:
+        return bool((commit := self.commit) and commit.name != self.written)
 
 
 class Saver:
@@ -47,16 +53,12 @@ class Saver:
         self._state, self._tables = _Chore("the state"), _Chore("the tables")
         self._is_in_charge = self.is_hurried = False
         self._urgings = 0
-        self._written = NO_COMMIT
         self._last_start = -_SNAPSHOT_GAP
         self._pruning_problem = ""
         self.saved: Saved | None = None
+        self.directory = directory = Directory(settings, warn)
         threading.Thread(target=self._save_states, daemon=True).start()
-
-    @functools.cached_property
-    def _snapshots(self) -> Snapshots:
-        """Not made sooner, since a daemon gets its credentials after it has started."""
-        return Snapshots(self._settings.state_dir)
+        threading.Thread(target=directory.renew_claim, args=(vault,), daemon=True).start()
 
     @property
     def problem(self) -> str:
@@ -66,32 +68,19 @@ class Saver:
     def may_save(self) -> bool:
         return self._is_idle() and not self._time_to_wait()
 
-    def check(self) -> None:
-        try:
-            self._snapshots.storage.check()
-        except Exception as error:  # Storage libraries raise whatever they like.
-            where = self._settings.state_dir
-            raise OSError(f"cannot use --state-dir {where}: {reason_for(error)}") from None
-
     def load(self, wish: Load) -> str:
         """Returns what to tell the user, if this turns out to be where training begins."""
-        notes: list[str] = []
         with self._shelf.settling:
-            self._tables.commit, self._tables.problem = None, ""
+            self._tables.commit, self._tables.problem, self.saved = None, "", None
             self.wake()
-            self.saved = None
-            self.saved = self._snapshots.load(self._vault, self._shelf, notes.append, wish)
-        afresh = f"starting afresh: {self._settings.state_dir} has nothing to resume from"
-        news = notes.pop() if self.saved else afresh
-        for note in notes:
-            self._warn(note)
+            self.saved, news = self.directory.load(self._vault, self._shelf, wish)
         return news
 
     def settle_tables(self, rolls_back: bool) -> None:
         """It waits for a write that is under way, which reads the rows that would change."""
         commit = self._vault.newest[0] if self._vault.newest else None
         with contextlib.ExitStack() as held:
-            while not self._shelf.settling.acquire(timeout=20 * _REPORT_INTERVAL):
+            while not self._shelf.settling.acquire(timeout=_STUCK):
                 self._warn(f"a commit of the tables is waiting for {self._doings()}")
             held.callback(self._shelf.settling.release)
             self._shelf.settle(commit, rolls_back)
@@ -106,12 +95,12 @@ class Saver:
 
     def take_charge(self, saves: bool) -> None:
         self._is_in_charge = saves
-        self.wake()
+        self._note_change_of_role()
 
     def hurry(self) -> None:
         self.is_hurried = True
         self._urgings += 1
-        self.wake()
+        self._note_change_of_role()
 
     def flush(self, timeout: float) -> bool:
         deadline, chores = time.monotonic() + timeout, (self._state, self._tables)
@@ -129,9 +118,10 @@ class Saver:
                 if (left := deadline - time.monotonic()) <= 0:
                     break
                 self._warn(f"waiting up to {left:.0f} s more for {self._doings()}")
-            is_saved = self._is_idle() and not self.problem
+            # Pruning may still be under way.
+            is_saved = not (self.problem or self._is_due() or any(c.is_unwritten for c in chores))
             if self.problem:
-                where = self._settings.state_dir
+                where = self.directory.name
                 self._warn(f"the last commit could not be saved to {where}: {self.problem}")
             elif not is_saved:
                 self._warn(
@@ -144,6 +134,13 @@ class Saver:
         with self._changed:
             self._changed.notify_all()
 
+    def _note_change_of_role(self) -> None:
+        if self._is_in_charge:
+            self.directory.state("ending" if self.is_hurried else "running")
+        else:
+            self.directory.state(None)
+        self.wake()
+
     def _doings(self) -> str:
         chores = [each for each in (self._state, self._tables) if each.commit] or [self._state]
         amounts = (
@@ -151,7 +148,7 @@ class Saver:
             + (f", after a failure: {each.problem}" if each.problem else "")
             for each in chores
         )
-        return f"a snapshot to be written to {self._settings.state_dir} ({'; '.join(amounts)})"
+        return f"a snapshot to be written to {self.directory.name} ({'; '.join(amounts)})"
 
     def _is_idle(self) -> bool:
         return not (self._is_due() or self._state.commit or self._tables.commit)
@@ -165,7 +162,7 @@ class Saver:
         is_ours = (
             commit.snapshot_id if commit.part_count else self._is_in_charge and commit.generation
         )
-        return bool(is_ours) and commit.name != self._written
+        return bool(is_ours) and commit.name != self._state.written
 
     def _time_to_wait(self) -> float:
         return max(0, self._last_start + _SNAPSHOT_GAP - time.monotonic())
@@ -192,7 +189,8 @@ class Saver:
 
     def _save_state(self, commit: Commit, descriptor: int) -> None:
         while not self._attempt(
-            self._state, lambda progress: self._snapshots.write(commit, descriptor, progress)
+            self._state,
+            lambda progress: self.directory.snapshots.write(commit, descriptor, progress),
         ):
             self._pause(self._state)
             # The other nodes' parts of a sharded commit are of no use without this node's.
@@ -201,7 +199,7 @@ class Saver:
                 return
             if newest[0].name != commit.name and self._is_due():
                 return
-        self._written = commit.name
+        self._state.written = commit.name
         self._prune(commit)
 
     def _save_tables(self, commit: Commit, held: contextlib.ExitStack) -> None:
@@ -212,8 +210,11 @@ class Saver:
                     return
                 if self._attempt(
                     self._tables,
-                    lambda progress: self._snapshots.write_tables(commit, self._shelf, progress),
+                    lambda progress: self.directory.snapshots.write_tables(
+                        commit, self._shelf, progress
+                    ),
                 ):
+                    self._tables.written = commit.name
                     break
             self._pause(self._tables)
             held.enter_context(self._shelf.settling)
@@ -224,9 +225,11 @@ class Saver:
             self._changed.notify_all()
 
     def _attempt(self, chore: _Chore, write: Callable[[Progress], Saved | None]) -> bool:
-        where, chore.progress = self._settings.state_dir, Progress()
+        where = self.directory.name
+        subject = f"{chore.subject} to be written to {where}"
         try:
-            saved = write(chore.progress)
+            with self.directory.watchdog.watching(subject, _STUCK, True) as chore.progress:
+                saved = write(chore.progress)
         except Exception as error:  # Storage libraries raise whatever they like.
             earlier, chore.problem = chore.problem, reason_for(error)
             # A message may name the file or the request, and so differ at each try.
@@ -251,12 +254,12 @@ class Saver:
 
     def _prune(self, commit: Commit) -> None:
         problem = ""
+        subject = f"old snapshots to be removed from {self.directory.name}"
         try:
-            self._snapshots.prune(commit.sequence, self._settings.keep_snapshots)
+            with self.directory.watchdog.watching(subject, _STUCK):
+                self.directory.snapshots.prune(commit, self._settings.keep_snapshots)
         except Exception as error:
             problem = reason_for(error)
             if not self._pruning_problem:
-                self._warn(
-                    f"cannot remove old snapshots from {self._settings.state_dir}: {problem}"
-                )
+                self._warn(f"cannot remove old snapshots from {self.directory.name}: {problem}")
         self._pruning_problem = problem

@@ -12,6 +12,7 @@ from typing import Annotated
 
 import msgspec
 
+from shoal.runtime.commits.location import without_secrets
 from shoal.runtime.commits.messages import Commit, Load, Part, Saved, Size, aligned
 from shoal.runtime.commits.storage import (
     PIECE_BYTES,
@@ -49,10 +50,14 @@ class Manifest(_Version, omit_defaults=True):
 
 
 class Snapshots:
-    """`location` is a path or an fsspec URL. Every method blocks."""
+    """`location` is a path or an fsspec URL. Every method blocks.
 
-    def __init__(self, location: str) -> None:
-        self.location = location.rstrip("/")
+    `guard` raises if the storage may no longer be changed on a commit's behalf.
+    """
+
+    def __init__(self, location: str, guard: Callable[[Commit], None] = lambda _: None) -> None:
+        self._location, self._guard = without_secrets(location).rstrip("/"), guard
+        self._known_whole: set[str] = set()
         self.storage = open_storage(location)
         self._root = self.storage.root.rstrip("/")
 
@@ -64,6 +69,7 @@ class Snapshots:
         Returns the snapshot if that has made it whole. After a failure it may be called again.
         """
         folder, progress = self._folder_for(commit), progress or Progress()
+        self._guard(commit)
         self.storage.make_folder(folder)
         present = self.storage.names(folder) if commit.snapshot_id else []
         own = [part for part in commit.parts if not part.is_copy]
@@ -74,7 +80,7 @@ class Snapshots:
         try:
             for part in parts:
                 data = _pieces(descriptor, part.offset, part.offset + part.size)
-                self._write_part(f"{folder}/{_part_name(part.owner)}", data, progress)
+                self._write_part(commit, f"{folder}/{_part_name(part.owner)}", data, progress)
             if adds_rest:
                 self._write_common(folder, commit, descriptor, progress)
         except BaseException:
@@ -88,9 +94,10 @@ class Snapshots:
         """This node's shard, once the shelf has settled on the commit."""
         folder, tables = self._folder_for(commit), shelf.tables_in(commit.shards[0])
         progress.total = table_files.size_of(tables)
+        self._guard(commit)
         self.storage.make_folder(folder)
         stem = f"{folder}/{_tables_name(commit.shards[0][1])}"
-        self._write_part(stem, table_files.dump(tables), progress)
+        self._write_part(commit, stem, table_files.dump(tables), progress)
         return self._finish(commit.sequence, folder)
 
     def load(
@@ -129,14 +136,16 @@ class Snapshots:
             )
         return None
 
-    def prune(self, sequence: int, keep: int) -> None:
-        """Leaves alone what is newer than `sequence`, and what this version cannot read."""
-        whole = unfinished = 0
+    def prune(self, commit: Commit, keep: int) -> None:
+        """Leaves alone what is newer than the commit, and what this version cannot read."""
+        sequence, whole, unfinished = commit.sequence, 0, 0
         for number, folder in self.listing():
             if number > sequence:
                 continue
             try:
-                self.manifest(folder)
+                if folder not in self._known_whole:
+                    self.manifest(folder)
+                    self._known_whole.add(folder)
                 whole += 1
                 is_spare = whole > keep
             except Torn:
@@ -145,6 +154,8 @@ class Snapshots:
             except SnapshotError:
                 is_spare = False
             if is_spare:
+                self._guard(commit)
+                self._known_whole.discard(folder)
                 # The manifest goes first, so that an interruption leaves it torn and not corrupt.
                 self.storage.remove(f"{folder}/{MANIFEST}")
                 self.storage.remove_folder(folder)
@@ -155,7 +166,7 @@ class Snapshots:
         return sorted(((int(each[1]), f"{self._root}/{each[0]}") for each in matches), reverse=True)
 
     def url_of(self, folder: str) -> str:
-        return self.location + folder.removeprefix(self._root)
+        return self._location + folder.removeprefix(self._root)
 
     def manifest(self, folder: str) -> Manifest:
         """Raises Torn unless the snapshot is whole."""
@@ -219,8 +230,12 @@ class Snapshots:
         identity = commit.snapshot_id or secrets.token_hex(4)
         return f"{self._root}/commit-{commit.sequence:012}-{identity}"
 
-    def _write_part(self, stem: str, data: Iterable[bytes], progress: Progress) -> None:
-        self.storage.seal(f"{stem}.json", self.storage.put(f"{stem}.safetensors", data, progress))
+    def _write_part(
+        self, commit: Commit, stem: str, data: Iterable[bytes], progress: Progress
+    ) -> None:
+        file = self.storage.put(f"{stem}.safetensors", data, progress)
+        self._guard(commit)
+        self.storage.seal(f"{stem}.json", file)
 
     def _write_common(
         self, folder: str, commit: Commit, descriptor: int, progress: Progress
@@ -240,6 +255,7 @@ class Snapshots:
         manifest = Manifest(
             version, files, commit.part_count, commit.shard_count, commit.step, time.time()
         )
+        self._guard(commit)
         self.storage.seal(f"{folder}/{MANIFEST}", manifest)
 
     def _finish(self, sequence: int, folder: str) -> Saved | None:

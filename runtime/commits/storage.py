@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import importlib.util
 import os
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from shoal.runtime.commits.location import is_in_bucket
 from shoal.runtime.commits.messages import Size
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ class Storage:
 
         self.files, self.root = fsspec.url_to_fs(location, use_listings_cache=False, **options)
         self._is_local = getattr(self.files, "local_file", False)
+        self._is_in_bucket = is_in_bucket(location)
 
     def check(self) -> None:
         """Raises unless snapshots can be written, found and pruned."""
@@ -63,8 +66,11 @@ class Storage:
 
     def make_folder(self, folder: str) -> None:
         # Object stores need no folders, and asking for one would make a mistyped bucket.
-        if not self.files.async_impl:
-            self.files.makedirs(folder, exist_ok=True)
+        if not self._is_in_bucket:
+            try:
+                self.files.makedirs(folder, exist_ok=True)
+            except FileExistsError:
+                raise NotADirectoryError(f"{folder} is a file") from None
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -95,11 +101,11 @@ class Storage:
             return bytes(file.read(_MAX_NOTE_BYTES))
 
     def write_note(self, path: str, data: bytes) -> None:
-        if self.files.async_impl:
+        if self._is_in_bucket:
             self.files.pipe_file(path, data)
         else:
             draft = f"{path}.{secrets.token_hex(4)}.partial"
-            self.put(draft, [data], Progress())
+            self._write(draft, iter([data]), Progress())
             (os.replace if self._is_local else self.files.mv)(draft, path)
 
     def seal(self, path: str, description: object) -> None:
@@ -177,7 +183,13 @@ class Storage:
 
 
 def open_storage(location: str) -> Storage:
-    return Storage(location)
+    if not location.startswith(("s3://", "s3a://")):
+        return Storage(location)
+    if not importlib.util.find_spec("s3fs"):
+        raise ImportError("S3 needs the package s3fs on every node; run: pip install s3fs")
+    from shoal.runtime.commits.s3 import S3Storage
+
+    return S3Storage(location)
 
 
 def reason_for(error: BaseException) -> str:
@@ -186,5 +198,5 @@ def reason_for(error: BaseException) -> str:
 
 def is_hopeless(error: BaseException) -> bool:
     """Whether waiting is unlikely to mend it."""
-    kinds = (PermissionError, NotADirectoryError, FileExistsError, ImportError, SnapshotError)
+    kinds = (PermissionError, NotADirectoryError, ImportError, SnapshotError)
     return isinstance(error, kinds) or getattr(error, "errno", None) == errno.EROFS

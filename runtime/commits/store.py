@@ -31,7 +31,7 @@ class CommitStore:
         self.shelf = shelf
         self.vault = Vault(settings.commit_memory, bool(settings.state_dir))
         self.is_leaving = False
-        self._state_dir, self._warn = settings.state_dir, warn
+        self._warn = warn
         self._saver = Saver(settings, warn, self.vault, shelf) if settings.state_dir else None
         self._news = ""
 
@@ -89,7 +89,7 @@ class CommitStore:
     def check(self) -> None:
         """Blocks, and raises OSError unless this node can write to the state directory."""
         if self._saver:
-            self._saver.check()
+            self._saver.directory.check()
 
     def take_charge(self, saves: bool) -> None:
         if self._saver:
@@ -102,7 +102,17 @@ class CommitStore:
 
     def flush(self, timeout: float) -> bool:
         """Blocks. Returns whether all that this node had to write is in storage."""
-        return self._saver.flush(timeout) if self._saver else True
+        if not self._saver:
+            return True
+        is_saved = self._saver.flush(timeout)
+        if not self.is_leaving:  # Otherwise the job may go on elsewhere.
+            self._saver.directory.release()
+        return is_saved
+
+    def note_obtained(self) -> None:
+        """A commit has come from another node, so the job has been under way."""
+        if self._saver:
+            self._saver.directory.was_claimed = True
 
     def _settle_tables(self, rolls_back: bool) -> None:
         if self.vault.previous and self.vault.previous[0].shards:
@@ -117,6 +127,6 @@ class CommitStore:
         """Not at the load itself, since the nodes may need several to agree on a snapshot."""
         news, self._news = self._news, ""
         if news and self.vault.newest and not self.saved:
-            news = f"resuming from a snapshot that only other nodes see in {self._state_dir}"
+            news = "resuming from a snapshot that only some nodes see; give all one --state-dir"
         if news:
             self._warn(news)

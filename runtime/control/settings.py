@@ -11,6 +11,8 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
+from shoal.runtime.commits.location import checked_location
+
 PREFIXES = ("SHOAL_", "HOROVOD_", "BLUEFOG_")
 
 # What moves host tensors between nodes. With "gloo" the daemons do; with the others, the workers.
@@ -53,6 +55,8 @@ class Settings(msgspec.Struct, frozen=True):
     commit_memory: int = 0
     state_dir: str = ""
     keep_snapshots: int = 2
+    # By which the job's nodes know its claim to the state directory.
+    job_id: str = ""
     # The cloud to ask about preemption, and an address to use in place of its own.
     preemption_notice: str = ""
     preemption_endpoint: str = ""
@@ -118,7 +122,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ELASTIC_TIMEOUT": ("elastic_timeout", _positive),
     "COMMIT_INTERVAL": ("commit_interval", non_negative),
     "COMMIT_MEMORY_MB": ("commit_memory", lambda text: int(_positive(text) * 2**20)),
-    "STATE_DIR": ("state_dir", str),
+    "STATE_DIR": ("state_dir", checked_location),
+    "JOB_ID": ("job_id", str),
     "KEEP_SNAPSHOTS": ("keep_snapshots", lambda text: math.ceil(_positive(text))),
     "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
@@ -130,13 +135,17 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:
-    """Raises ValueError that names the variable. An empty one counts as unset."""
+    """Raises ValueError that names the variable. An empty one counts as unset.
+
+    But for the state directory: to go on without it would lose the job's work.
+    """
     fields = {}
     for prefix in reversed(PREFIXES):
         for suffix, (field, parse) in _VARIABLES.items():
             if prefix + suffix == "HOROVOD_TIMELINE":
                 field = "timeline_file"
-            if text := environment.get(prefix + suffix, "").strip():
+            text = environment.get(prefix + suffix, "").strip()
+            if text or (field == "state_dir" and prefix + suffix in environment):
                 try:
                     fields[field] = parse(text)
                 except ValueError as error:

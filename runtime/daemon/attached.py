@@ -10,6 +10,7 @@ import os
 import sys
 
 from shoal.runtime._core import AbortCause
+from shoal.runtime.commits.store import UNSAVED
 from shoal.runtime.control import messages, stdio
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.control.wire import Message, encode
@@ -27,7 +28,10 @@ class AttachedDaemon:
         self._node = Node(bootstrap, self._on_event)
         self._joined = asyncio.Semaphore(0)
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
+        """Returns whether the last commit was saved, if it was to be."""
+        store = self._node.commits.store
+        await asyncio.to_thread(store.check)
         _write(await self._node.register())
         prepare = await asyncio.to_thread(read_message, messages.Prepare)
         _write(messages.Ready(await self._node.prepare(prepare), free_port=0))
@@ -42,6 +46,7 @@ class AttachedDaemon:
         term = self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
         watching = asyncio.create_task(self._node.watch_for_stalls())
         await term.wait_for_abort()
+        store.hurry()  # Whoever started the workers may kill what is left, or start them again.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._bootstrap.settings.elastic_timeout):
                 while term.is_post_needed():
@@ -49,9 +54,9 @@ class AttachedDaemon:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(term.dismissed.wait(), FAREWELL_LIMIT)
         watching.cancel()
-        limit = FAREWELL_LIMIT + self._bootstrap.settings.grace_period
-        await asyncio.to_thread(self._node.commits.store.flush, limit)
+        is_saved = await asyncio.to_thread(store.flush, self._bootstrap.settings.elastic_timeout)
         self._node.close()
+        return is_saved
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -65,10 +70,13 @@ class AttachedDaemon:
 
 
 def serve_attached() -> int:
-    async def main(bootstrap: Bootstrap) -> None:
-        await AttachedDaemon(bootstrap).run()
+    is_saved = True
 
-    return run_daemon(main)
+    async def main(bootstrap: Bootstrap) -> None:
+        nonlocal is_saved
+        is_saved = await AttachedDaemon(bootstrap).run()
+
+    return run_daemon(main) or (0 if is_saved else UNSAVED)
 
 
 def _write(message: Message) -> None:

@@ -89,6 +89,7 @@ class CommitService:
             return Denied(type(error).__name__, str(error))
         finally:
             self._fetch = None
+        self.store.note_obtained()
         return Held()
 
     def _reply(self, client: Client, reply: Held | Denied) -> None:

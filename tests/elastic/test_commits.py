@@ -58,7 +58,7 @@ def save(location, *sequences):
         commit_to(vault := Vault(0, True), sequence, {"step": sequence, "w": torch.ones(20_000)})
         with vault.pin() as pinned:
             Snapshots(str(location)).write(*pinned)
-        Snapshots(str(location)).prune(sequence, keep=2)
+        Snapshots(str(location)).prune(vault.newest[0], keep=2)
 
 
 def load(location):
