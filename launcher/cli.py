@@ -34,7 +34,7 @@ def shoal_main() -> NoReturn:
 
 def shoal_parser() -> argparse.ArgumentParser:
     # Here, so that `launch` does not wait for them.
-    from shoal.launcher import remote, timeline
+    from shoal.launcher import export, remote, timeline
     from shoal.launcher.bench import command as bench
     from shoal.launcher.doctor import command as doctor
     from shoal.launcher.elastic import standalone
@@ -54,6 +54,7 @@ def shoal_parser() -> argparse.ArgumentParser:
         ("resize", resize, remote.add_resize_arguments, remote.main),
         ("status", status.__doc__, status.add_arguments, status.main),
         ("report", report.__doc__, report.add_arguments, report.main),
+        ("export", export.__doc__, export.add_arguments, export.main),
         ("timeline", timeline.__doc__, timeline.add_arguments, timeline.main),
         ("doctor", doctor.__doc__, doctor.add_arguments, doctor.main),
         ("bench", bench.__doc__, bench.add_arguments, bench.main),

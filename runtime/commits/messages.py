@@ -62,6 +62,16 @@ class Saved(msgspec.Struct, frozen=True):
     location: str
 
 
+class Export(msgspec.Struct, frozen=True):
+    """What `shoal export` asks of the process that does the work."""
+
+    source: str
+    output: str
+    attribute: str
+    step: int | None
+    keeps_prefixes: bool
+
+
 class Source(msgspec.Struct, frozen=True):
     """Where a node serves its commit to the others."""
 

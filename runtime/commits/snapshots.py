@@ -117,7 +117,7 @@ class Snapshots:
             try:
                 manifest = self.manifest(folder)
                 is_bad_for_all = not manifest.parts
-                commit, buffer = self.read(sequence, folder, manifest, vault, wish, progress)
+                commit, buffer = self._read(sequence, folder, manifest, vault, wish, progress)
                 commit = self._read_tables(commit, folder, manifest, shelf, wish, progress)
                 saved = self._describe(sequence, folder, manifest)
             except (SnapshotError, FileNotFoundError) as error:
@@ -190,7 +190,16 @@ class Snapshots:
                     raise Torn(f"it is torn: it has no {name}")
         return manifest
 
-    def read(
+    def files_in(self, folder: str, manifest: Manifest, owners: range) -> dict[str, File]:
+        """The common files, and then these ranks' parts, all of which have the right size."""
+        files = dict(manifest.files)
+        for stem in map(_part_name, owners):
+            files[f"{stem}.safetensors"] = self.storage.parse(folder, f"{stem}.json", File)
+        for name, expected in files.items():
+            self._check_size(folder, name, expected)
+        return files
+
+    def _read(
         self,
         sequence: int,
         folder: str,
@@ -200,16 +209,14 @@ class Snapshots:
         progress: Progress,
     ) -> tuple[Commit, int]:
         """All but the tables, into a blank buffer of the vault."""
-        files, parts = dict(manifest.files), {}
+        owners = range(wish.node, manifest.parts, wish.nodes)
+        files, parts = self.files_in(folder, manifest, owners), {}
         tensor_bytes = max(0, files[TENSORS].size - _LENGTH.size)
         end = tensor_bytes + files[OBJECTS].size
-        for owner in range(wish.node, manifest.parts, wish.nodes):
+        for owner in owners:
             name = f"{_part_name(owner)}.safetensors"
-            files[name] = self.storage.parse(folder, f"{_part_name(owner)}.json", File)
             parts[name] = Part(owner, aligned(end), files[name].size)
             end = aligned(end) + files[name].size
-        for name, expected in files.items():
-            self._check_size(folder, name, expected)
         progress.done, progress.total = 0, sum(each.size for each in files.values())
         buffer = vault.blank(end)
         descriptor = vault.descriptors[buffer]
@@ -296,10 +303,6 @@ class Snapshots:
                 except ValueError as error:
                     raise SnapshotError(f"{name} is corrupt: {error}") from None
         return msgspec.structs.replace(commit, shard_count=count, shards=shards)
-
-
-def is_snapshot_name(name: str) -> bool:
-    return bool(_FOLDER.fullmatch(name))
 
 
 def _part_name(owner: int) -> str:

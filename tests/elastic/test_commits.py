@@ -28,13 +28,13 @@ from shoal.torch.elastic._packing import Layout, Packed
 from support.jobs import CHECKOUT
 
 
-def commit_to(vault, sequence, values, writers=1):
+def commit_to(vault, sequence, values, writers=1, step=None):
     packed = Packed()
     for name, value in values.items():
         packed.add(name, value)
     layout = Layout.of(packed.tensors)
     tail = (layout.header(), msgspec.msgpack.encode(packed.objects))
-    commit = Commit(1, sequence, layout.data_bytes, *map(len, tail))
+    commit = Commit(1, sequence, layout.data_bytes, *map(len, tail), step=step)
     memory = memoryview(bytearray(commit.size))
     memory[layout.data_bytes :] = b"".join(tail)
     for index in range(writers):
