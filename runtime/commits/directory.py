@@ -11,7 +11,7 @@ from shoal.runtime.commits.claim import RENEWAL_INTERVAL, Claim, Phase
 from shoal.runtime.commits.location import without_secrets
 from shoal.runtime.commits.messages import Commit, Load, Saved
 from shoal.runtime.commits.snapshots import Snapshots
-from shoal.runtime.commits.storage import SnapshotError, reason_for
+from shoal.runtime.commits.storage import Progress, reason_for
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.commits.watchdog import Watchdog
 from shoal.runtime.control.settings import Settings
@@ -49,20 +49,19 @@ class Directory:
 
     def check(self) -> None:
         """Raises OSError unless it can be written to."""
-        with self._explaining(), self.watchdog.watching(self.name, _REPORT_INTERVAL):
+        with self._using(self.name):
             self.snapshots.storage.check()
 
     def wait_until_free(self) -> None:
         """Raises OSError if another job is at work there."""
-        with self._explaining(), self.watchdog.watching(self.name, _REPORT_INTERVAL):
+        with self._using(self.name):
             self._claim.wait_for_turn(self._settings.elastic_timeout, leads=True)
 
     def load(self, vault: Vault, shelf: Shelf, wish: Load) -> tuple[Saved | None, str]:
         """The snapshot, and what to tell the user if this turns out to be where training begins."""
         notes: list[str] = []
-        with self.watchdog.watching(f"{self.name} to be read", _REPORT_INTERVAL) as progress:
-            with self._explaining():
-                self._through_outages(lambda: self._get_turn(leads=wish.node == 0))
+        with self._using(f"{self.name} to be read") as progress:
+            self._through_outages(lambda: self._get_turn(leads=wish.node == 0))
             saved = self._through_outages(
                 lambda: self.snapshots.load(vault, shelf, notes.append, wish, progress)
             )
@@ -126,15 +125,16 @@ class Directory:
             try:
                 return work()
             except (ConnectionError, TimeoutError) as error:
-                problem = f"cannot reach {self.name}: {reason_for(error)}"
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise SnapshotError(problem) from None
-                self._warn(f"{problem}; trying for {left:.0f} s more")
+                    raise
+                problem = reason_for(error)
+                self._warn(f"cannot reach {self.name}: {problem}; trying for {left:.0f} s more")
                 time.sleep(min(left, _REPORT_INTERVAL / 2))
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _using(self, subject: str) -> Iterator[Progress]:
         try:
-            yield
+            with self.watchdog.watching(subject, _REPORT_INTERVAL) as progress:
+                yield progress
         except Exception as error:  # Storage libraries raise whatever they like.
             raise OSError(f"cannot use --state-dir {self.name}: {reason_for(error)}") from None

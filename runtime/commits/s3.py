@@ -32,6 +32,8 @@ class S3Storage(Storage):
         self.files.config_kwargs = {
             "max_pool_connections": 3 * _AT_ONCE,
             "retries": {"total_max_attempts": 1},
+            # As over HTTPS. It would hash everything twice, and each part has a checksum anyway.
+            "s3": {"payload_signing_enabled": False},
         } | self.files.config_kwargs
 
     def names(self, folder: str) -> list[str]:

@@ -34,6 +34,7 @@ class _Chore:
     written: Name = NO_COMMIT
     progress: Progress = field(default_factory=Progress)
     problem: str = ""
+    told: str = ""
     pause: float = _FIRST_PAUSE
     hopeless_tries: int = 0
 
@@ -231,18 +232,18 @@ class Saver:
             with self.directory.watchdog.watching(subject, _STUCK, True) as chore.progress:
                 saved = write(chore.progress)
         except Exception as error:  # Storage libraries raise whatever they like.
-            earlier, chore.problem = chore.problem, reason_for(error)
-            # A message may name the file or the request, and so differ at each try.
-            if not earlier or (earlier != chore.problem and chore.pause == _LONGEST_PAUSE):
-                self._warn(
-                    f"cannot write a snapshot to {where}: {chore.problem}; earlier ones stand"
-                )
+            chore.problem = reason_for(error)
             chore.hopeless_tries = chore.hopeless_tries + 1 if is_hopeless(error) else 0
+            # A message may name the file or the request, and so differ at each try.
+            is_time = not chore.told or chore.hopeless_tries == 1 or chore.pause == _LONGEST_PAUSE
+            if is_time and chore.told != chore.problem:
+                chore.told = chore.problem
+                self._warn(f"cannot write a snapshot to {where}: {chore.told}; earlier ones stand")
             self.wake()
             return False
-        if chore.problem:
+        if chore.told:
             self._warn(f"snapshots are being written to {where} again")
-        chore.problem, chore.pause, chore.hopeless_tries = "", _FIRST_PAUSE, 0
+        chore.problem, chore.told, chore.pause, chore.hopeless_tries = "", "", _FIRST_PAUSE, 0
         self.saved = saved or self.saved
         return True
 

@@ -11,6 +11,7 @@ import threading
 
 import psutil
 import pytest
+import s3fs
 
 from shoal.runtime.commits.snapshots import Snapshots
 from shoal.runtime.commits.storage import Progress
@@ -43,10 +44,10 @@ def proxy(server):
 def node(server, proxy, monkeypatch):
     with Nodes() as nodes:
 
-        def make(path, user=None, **options):
+        def make(path, user=None, scheme="s3"):
             for name, value in server.environment(proxy.port, user).items():
                 monkeypatch.setenv(name, value)
-            return nodes(f"s3://{path}", **options)
+            return nodes(f"{scheme}://{path}")
 
         yield make
 
@@ -151,6 +152,24 @@ def test_memory_for_parts_is_bounded_while_the_server_stalls(proxy, node):
     threading.Thread(target=release).start()
     Snapshots(f"s3://{BUCKET}").storage.put(f"{BUCKET}/bounded", pieces(), Progress())
     assert taken == 16 * [False] + 2 * [True]
+
+
+def test_other_object_stores_go_through_fsspec_alone(server, node, monkeypatch):
+    """S3 stands in for them, under another name."""
+
+    class Other(s3fs.S3FileSystem):
+        protocol, cachable = "gs", False
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Other)
+    first = node(f"{BUCKET}/other", scheme="gs")
+    first.store.check()
+    for step in (1, 2, 3):
+        first.commit(step, b"at %d" % step)
+        assert first.store.flush(100)
+    assert node(f"{BUCKET}/other", scheme="gs").load() == b"at 3"
+    with pytest.raises(OSError, match="bucket does not exist"):
+        node("tpyo/run", scheme="gs").store.check()
+    assert (server.listing(""), len(server.listing(f"{BUCKET}/other/"))) == ([BUCKET], 3)
 
 
 def test_what_is_refused_before_training(server, jobs):

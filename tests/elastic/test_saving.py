@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -309,3 +310,38 @@ def test_a_last_snapshot_that_fails_is_not_a_success(jobs, launcher):
     assert "the last commit could not be saved to state: " in job.stderr
     assert status == 74 if launcher == "python" else "exitcode: 74" in job.stderr
     assert "cleaned up" in job.stdout
+
+
+@pytest.mark.slow
+def test_one_job_at_a_time_whatever_starts_it(training, jobs):
+    def start(*words):
+        return jobs.start(*words, *training.command(), env={"SHOAL_STATE_DIR": "state"})
+
+    def through_join():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        flags = f"--key-file=key -np=1 --loopback --port={port} --linger=0 --heartbeat-timeout=60"
+        coordinator = jobs.start("shoal", "coordinator", *flags.split())
+        coordinator.wait_for("listening")
+        return coordinator, start("launch", f"--join=127.0.0.1:{port}", "--key-file=key", "-np=1")
+
+    coordinator, first = through_join()
+    training.wait_for_steps(first, 1)
+    for launcher in [
+        "",
+        "launch -H localhost:1 --min-np=1 --heartbeat-timeout=60",
+        "torchrun --standalone --nproc-per-node=2 --no-python",
+    ]:
+        rival = start(*launcher.split())
+        assert rival.wait() == 1
+        assert ("another job is using it" in rival.stderr, training.entries(rival)) == (True, [])
+    for job in (coordinator, first):
+        job.kill()
+        job.wait_until_gone()
+    coordinator, rerun = through_join()
+    training.wait_for_steps(rerun, 1)
+    training.finish(rerun, size=1)
+    coordinator.succeed()
+    assert (first.stderr.count("starting afresh"), rerun.stderr.count("resuming from")) == (1, 1)
+    assert "sign of life" not in rerun.stderr
+    assert note_in(jobs.folder / "state")["phase"] == "ended"
