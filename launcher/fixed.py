@@ -27,7 +27,7 @@ class FixedJob(Job):
         self._coordinator = control.Coordinator(
             table, hosts, spec.settings, secrets.token_hex(8), self._loop.time()
         )
-        self._channel = CoordinatorChannel[Report](Report)
+        self._channel = CoordinatorChannel[Report](Report, self._on_silence)
         self._observatory = Observatory(spec.watch, self._hosts, self._channel.send)
 
     async def _supervise(self) -> Outcome:
@@ -74,6 +74,11 @@ class FixedJob(Job):
     def _hosts(self) -> dict[int, str]:
         return {id: each.host for id, each in enumerate(self._starters) if self._is_in_touch(id)}
 
+    def _on_silence(self, id: int, seconds: float) -> None:
+        if id in self._nodes:
+            host = self._starters[id].host
+            self._screen.announce(Notice(f"no answer from {host} for {seconds:.0f} s"))
+
     def _on_signal(self, number: int) -> None:
         self._events.put_nowait(control.Signalled(number))
 
@@ -83,5 +88,6 @@ class FixedJob(Job):
     def _is_in_touch(self, id: int) -> bool:
         return self._coordinator.is_in_touch(id)
 
-    def _close(self) -> None:
+    def _conclude(self, outcome: Outcome) -> Outcome:
         self._channel.close()
+        return outcome

@@ -48,6 +48,7 @@ class Job(ABC):
         self._nodes: dict[int, tuple[Node, asyncio.Task[None]]] = {}
         # The node of each worker that has asked something.
         self._askers: dict[int, int] = {}
+        self._legacies: list[stdio.Legacy] = []
 
     async def run(self) -> int:
         for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS):
@@ -59,7 +60,7 @@ class Job(ABC):
             await self._wind_up()
             for chore in self._chores:
                 chore.cancel()
-        self._close()
+        outcome = self._conclude(outcome)
         await self._screen.close(outcome)
         if self._spec.run_folder and outcome.status:
             report = os.fsencode(outcome.reason) + b"\n" + outcome.last_words
@@ -79,8 +80,9 @@ class Job(ABC):
         """Whether the node will end by itself."""
         return True
 
-    def _close(self) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        """The last word, once the daemons have gone."""
 
     def _in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._tasks.create_task(chore)
@@ -128,6 +130,7 @@ class Job(ABC):
 
     async def _show(self, id: int, received: list[stdio.Display]) -> None:
         self._askers |= {each.rank: id for each in received if isinstance(each, stdio.Request)}
+        self._legacies += [each for each in received if isinstance(each, stdio.Legacy)]
         await self._screen.show(received)
         for message in received:
             if isinstance(message, stdio.Fetch | stdio.Return) and self._spec.run_folder:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shoal.launcher.elastic import legacy
 from shoal.launcher.elastic.discovery import discover
 from shoal.launcher.elastic.host_pool import HostPool
 from shoal.launcher.elastic.steering import Steering
@@ -131,5 +132,11 @@ class ElasticJob(Job):
         node = self._steering.coordinator.nodes.get(id)
         return node is None or node.status is not None
 
-    def _close(self) -> None:
+    def _conclude(self, outcome: Outcome) -> Outcome:
         self._steering.channel.close()
+        observatory = self._steering.observatory
+        saved = legacy.newest_snapshot(self._legacies, observatory.snapshot)
+        observatory.note_snapshot(saved)
+        outcome = legacy.with_legacy(outcome, self._legacies, saved)
+        observatory.record("end", status=outcome.status, reason=outcome.reason)
+        return outcome

@@ -1,10 +1,12 @@
 """`launch --join`: one node of a job whose coordinator runs on its own."""
 
 import asyncio
+import contextlib
 import secrets
 import signal
 import socket
 
+from shoal.launcher.elastic import legacy
 from shoal.launcher.job import Job
 from shoal.launcher.spec import JobSpec
 from shoal.launcher.starters import here
@@ -38,6 +40,8 @@ class JoinedJob(Job):
                 capacity=self._slots,
             )
             await self._start_node(here(socket.gethostname()), bootstrap)
+            if id not in self._nodes:
+                return Outcome(1, f"{socket.gethostname()}: {self._ended.get_nowait()}")
             relay = self._nodes[id][1]
             if self._stop:
                 self._nodes[id][0].abandon()
@@ -52,10 +56,11 @@ class JoinedJob(Job):
 
     async def _say_farewell(self, id: int, reason: str) -> None:
         """It spares the others the heartbeat timeout, and proves that this node trains no more."""
-        channel = DaemonChannel[Release](Release)
-        await channel.connect(id, self._credentials)
-        channel.send(Farewell(reason))
-        await asyncio.sleep(0)
+        channel = DaemonChannel[Release](Release, id)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(channel.connect(self._credentials), _FAREWELL_MS / 1000)
+            channel.send(Farewell(reason))
+            await asyncio.sleep(0)
         await asyncio.to_thread(channel.close, _FAREWELL_MS)
 
     async def _show(self, id: int, received: list[stdio.Display]) -> None:
@@ -70,6 +75,11 @@ class JoinedJob(Job):
         # Every way to stop it drains the node, so that the others lose nothing.
         for node, _ in self._nodes.values():
             node.signal(signal.SIGTERM)
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        """Only the node that writes the snapshots knows how far they have come."""
+        own = [each for each in self._legacies[-1:] if each.is_in_charge or each.problem]
+        return legacy.with_legacy(outcome, own, legacy.newest_snapshot(own, None))
 
     def _on_node_ended(self, id: int, reason: str) -> None:
         self._ended.put_nowait(reason)

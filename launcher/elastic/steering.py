@@ -8,13 +8,13 @@ from shoal.launcher import remote
 from shoal.launcher.spec import WatchSpec
 from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.control.channel import CoordinatorChannel
-from shoal.runtime.control.inspection import Sighting
+from shoal.runtime.control.inspection import Vitals
 from shoal.runtime.control.messages import Outcome
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.stdio import NodeLoss, Notice
 from shoal.runtime.elastic import events
 from shoal.runtime.elastic.coordinator import ElasticCoordinator
-from shoal.runtime.elastic.messages import ElasticReport, Farewell, Formation, Release
+from shoal.runtime.elastic.messages import ElasticReport, Farewell, Formation, News, Noted, Release
 
 _POLL_SECONDS = 0.02
 
@@ -38,8 +38,9 @@ class Steering:
         self.coordinator = ElasticCoordinator(limits, settings, incarnation, self._loop.time())
         self.channel = CoordinatorChannel[ElasticReport](ElasticReport)
         self.outcome: asyncio.Future[Outcome] = self._loop.create_future()
-        self._observatory = Observatory(watch, self._hosts, self.channel.send)
+        self.observatory = Observatory(watch, self._hosts, self.channel.send)
         self._recorded_generation = 0
+        self._next_news: dict[int, int] = {}
         self.before_first_generation: Callable[[], None] | None = None
         self.on_eviction: Callable[[int], None] = lambda _: None
         self.on_drain_command: Callable[[int], None] = lambda _: None
@@ -52,7 +53,7 @@ class Steering:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._receive())
             tasks.create_task(remote.serve(self._obey, is_elastic=True))
-            tasks.create_task(self._observatory.sample())
+            tasks.create_task(self.observatory.sample())
             while True:
                 self._step()
                 with contextlib.suppress(TimeoutError):
@@ -75,17 +76,18 @@ class Steering:
                 self.on_eviction(action.node)
         if self.coordinator.outcome and not self.outcome.done():
             self.outcome.set_result(outcome := self.coordinator.outcome)
-            self._observatory.record("end", status=outcome.status, reason=outcome.reason)
+            if self._limits.is_alone:  # `launch` first hears what the daemons have saved.
+                self.observatory.record("end", status=outcome.status, reason=outcome.reason)
 
     def _record(self, action: events.Action) -> None:
         match action:
             case NodeLoss(host=host, reason=reason, silence=silence):
-                self._observatory.record("fault", host=host, reason=reason, silence=silence)
+                self.observatory.record("fault", host=host, reason=reason, silence=silence)
             case events.Send(order=Formation(number=number, seats=seats)) if (
                 seats and number > self._recorded_generation
             ):
                 self._recorded_generation, size = number, sum(len(seat.slots) for seat in seats)
-                self._observatory.record("generation", number=number, size=size, nodes=len(seats))
+                self.observatory.record("generation", number=number, size=size, nodes=len(seats))
 
     def _hosts(self) -> dict[int, str]:
         return {id: node.host for id, node in self.coordinator.nodes.items() if node.status}
@@ -95,16 +97,26 @@ class Steering:
             node, report = await self.channel.receive()
             if isinstance(report, Farewell):
                 self.post(events.Lost(node, report.reason, has_exited=True))
-            elif isinstance(report, Sighting):
-                self._observatory.hear(node, report)
+            elif isinstance(report, Vitals):
+                self.observatory.hear(node, report)
+            elif isinstance(report, News):
+                self._note(node, report)
             else:
+                self.observatory.note_snapshot(report.saved)
                 self.post(events.Heard(node, report))
+
+    def _note(self, node: int, news: News) -> None:
+        """A restarted coordinator takes up the count where it finds it."""
+        if news.number == self._next_news.setdefault(node, news.number):
+            self._next_news[node] += 1
+            self.observatory.hear(node, news.sighting)
+        self.channel.send(node, Noted(self._next_news[node] - 1))
 
     async def _obey(self, command: remote.Command) -> remote.Reply:
         if self.outcome.done():
             return Outcome(1, "the job has ended")
         if isinstance(command, remote.Look):
-            return await self._observatory.survey()
+            return await self.observatory.survey()
         if isinstance(command, remote.Resize):
             return self._resize(command.size)
         return await self._drain(command.host)

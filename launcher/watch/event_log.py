@@ -84,6 +84,14 @@ class Recovery(_Event, tag="recovery"):
     transfer: float
     restore: float
     rolled_back: float
+    drained: str = ""
+
+
+class Snapshot(_Event, tag="snapshot"):
+    sequence: int
+    step: int | None
+    location: str
+    age: float
 
 
 class RankSample(msgspec.Struct):
@@ -104,7 +112,7 @@ class End(_Event, tag="end"):
     reason: str
 
 
-Event = Start | Generation | Fault | Recovery | Sample | End
+Event = Start | Generation | Fault | Recovery | Snapshot | Sample | End
 
 
 def read(path: Path) -> tuple[list[Event], int]:

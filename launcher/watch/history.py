@@ -11,6 +11,7 @@ from shoal.launcher.watch.event_log import (
     RankSample,
     Recovery,
     Sample,
+    Snapshot,
     Start,
 )
 
@@ -64,6 +65,7 @@ class History:
         self.start, self.end = events[0].time, events[-1].time
         self.command = next(each.command for each in reversed(events) if isinstance(each, Start))
         self.ending = events[-1] if isinstance(events[-1], End) else None
+        self.snapshot = next((e for e in reversed(events) if isinstance(e, Snapshot)), None)
         self.sizes: list[tuple[float, float]] = []
         self.rates: list[tuple[float, float]] = []
         self.pauses: list[Pause] = []
@@ -92,7 +94,7 @@ class History:
                 self.sizes.append((self._last, 0))
                 self._pause(self._last).causes.append("the job was started again")
             case Fault() if self.sizes:
-                where = "" if f" on {event.host} " in event.reason else f"{event.host}: "
+                where = "" if f"{event.host} " in event.reason else f"{event.host}: "
                 start, last = event.time - event.silence, self.pauses[-1:]
                 # The survivors may have gone on before a dead worker's exit status was known.
                 is_late = last and last[0].recovery and start < last[0].recovery.time

@@ -44,7 +44,12 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "shoal_generations", "Generations formed", self._events["generation"]
         )
-        yield CounterMetricFamily("shoal_faults", "Workers and nodes lost", self._events["fault"])
+        yield CounterMetricFamily(
+            "shoal_faults", "Workers, nodes and connections lost", self._events["fault"]
+        )
+        if saved := survey.snapshot:
+            yield GaugeMetricFamily("shoal_snapshot_step", "The newest snapshot's", saved.step or 0)
+            yield GaugeMetricFamily("shoal_snapshot_age_seconds", "Since it was written", saved.age)
         for field, (name, meaning) in _OF_RANKS.items():
             family = GaugeMetricFamily(f"shoal_rank_{name}", meaning, labels=["rank", "host"])
             for rank in survey.ranks:

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from shoal.launcher.spec import WatchSpec
-from shoal.launcher.watch.survey import Survey, compare
-from shoal.runtime.control.inspection import Inspect, Sighting, Vitals, WorkerLost
+from shoal.launcher.watch.survey import SnapshotStatus, Survey, compare
+from shoal.runtime.commits.messages import Saved
+from shoal.runtime.control.inspection import Fault, Inspect, Sighting, Vitals
 
 # In seconds: between two looks, for a daemon to answer, and for its waits to reach the hub.
 _PERIOD = 1.0
@@ -33,6 +34,7 @@ class Observatory:
     ) -> None:
         self._spec, self._hosts, self._send = spec, hosts, send
         self._numbers = itertools.count()
+        self.snapshot: Saved | None = None
         self._answers: dict[int, asyncio.Queue[tuple[int, Vitals]]] = {}
 
     def record(self, event: str, **facts: Any) -> None:
@@ -41,11 +43,18 @@ class Observatory:
         if self._spec.metrics:
             self._spec.metrics.count(event)
 
+    def note_snapshot(self, saved: Saved | None) -> None:
+        """Several nodes may tell of one, and again and again."""
+        if saved and (not self.snapshot or saved.sequence > self.snapshot.sequence):
+            self.snapshot = saved
+            facts = {"sequence": saved.sequence, "step": saved.step, "location": saved.location}
+            self.record("snapshot", **facts, age=_age(saved))
+
     def hear(self, node: int, sighting: Sighting) -> None:
         if isinstance(sighting, Vitals):
             if sighting.number in self._answers:
                 self._answers[sighting.number].put_nowait((node, sighting))
-        elif isinstance(sighting, WorkerLost):
+        elif isinstance(sighting, Fault):
             self.record("fault", **msgspec.structs.asdict(sighting))
         else:
             self.record("recovery", **msgspec.structs.asdict(sighting))
@@ -62,7 +71,7 @@ class Observatory:
             stacks = {each.rank: each.stack for vitals in answers.values() for each in vitals.ranks}
             for rank in survey.ranks:
                 rank.stack = stacks.get(rank.rank)
-        return survey
+        return self._with_snapshot(survey)
 
     async def sample(self) -> None:
         """Returns at once if nobody wants samples."""
@@ -73,10 +82,16 @@ class Observatory:
             later = await self._look(hosts)
             survey, earlier = compare(earlier, later, hosts), later
             if metrics:
-                metrics.survey = survey
+                metrics.survey = self._with_snapshot(survey)
             if log and survey.ranks:
                 log.write_sample(survey, min(_LONGEST_PERIOD, (time.monotonic() - started) / 300))
             await asyncio.sleep(_PERIOD)
+
+    def _with_snapshot(self, survey: Survey) -> Survey:
+        if not (saved := self.snapshot):
+            return survey
+        shown = SnapshotStatus(saved.sequence, saved.step, saved.location, _age(saved))
+        return msgspec.structs.replace(survey, snapshot=shown)
 
     async def _look(self, hosts: dict[int, str], **wishes: Any) -> dict[int, Vitals]:
         order = Inspect(next(self._numbers), **wishes)
@@ -92,3 +107,7 @@ class Observatory:
         finally:
             del self._answers[order.number]
         return found
+
+
+def _age(saved: Saved) -> float:
+    return round(max(0.0, time.time() - saved.time), 3)

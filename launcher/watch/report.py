@@ -14,6 +14,8 @@ from pathlib import Path
 
 from shoal.launcher.watch import event_log
 from shoal.launcher.watch.history import History, Pause
+from shoal.launcher.watch.survey import describe_progress
+from shoal.runtime.control.inspection import describe_cause
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 190, 50, 24
 _UNITS = [(3600, "h"), (60, "min"), (1, "s")]
@@ -50,6 +52,9 @@ def render(history: History) -> str:
         "Resizes": str(sum(not each.causes for each in history.pauses)),
         "Exit status": str(ending.status) if ending else "none",
     }
+    if saved := history.snapshot:
+        age = _duration(history.end - saved.time + saved.age)
+        summary["Saved"] = f"{describe_progress(saved.sequence, saved.step)}, {age} old"
     sizes = [*history.sizes, *((history.end, size) for _, size in history.sizes[-1:])]
     stairs = [
         (at, size) for (_, old), (at, new) in itertools.pairwise(sizes) for size in (old, new)
@@ -75,8 +80,10 @@ def render(history: History) -> str:
 
 
 def _pause_row(pause: Pause, origin: float) -> list[str]:
-    cells = [_duration(pause.start - origin), escape("\n".join(pause.causes) or "a resize")]
-    if not (done := pause.recovery):
+    done = pause.recovery
+    cause = describe_cause(done.cause, done.drained) if done else "a resize"
+    cells = [_duration(pause.start - origin), escape("\n".join(pause.causes) or cause)]
+    if not done:
         return [*cells, "", "", _duration(pause.end and pause.end - pause.start), "", ""]
     times = (pause.detect, done.regroup, done.transfer + done.restore, done.rolled_back or None)
     return [*cells, str(done.size), *map(_duration, times)]

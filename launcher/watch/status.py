@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.launcher import remote
-from shoal.launcher.watch.survey import Survey
+from shoal.launcher.watch.survey import Survey, describe_progress
 from shoal.runtime.control.ranks import describe_ranks
 from shoal.runtime.elastic.succession import describe_generation
 
@@ -53,6 +53,9 @@ def _describe(survey: Survey) -> Iterator[RenderableType]:
         yield _plain("no generation is running: some ranks have yet to call init(), or to regroup")
     else:
         yield _plain(f"generation {number}: {size} ranks on {len(survey.nodes)} node(s)")
+    if saved := survey.snapshot:
+        what = describe_progress(saved.sequence, saved.step)
+        yield _plain(f"{what} was saved {saved.age:,.0f} s ago, in {saved.location}")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("rank", "host", "pid", "steps/s", "CPU", "memory", "waiting", ""):
         table.add_column(heading, justify="left" if heading in ("host", "") else "right")

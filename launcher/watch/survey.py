@@ -38,6 +38,14 @@ class NodeStatus(msgspec.Struct):
     has_answered: bool = True
 
 
+class SnapshotStatus(msgspec.Struct):
+    sequence: int
+    step: int | None
+    location: str
+    # Seconds since it was written.
+    age: float
+
+
 class Survey(Message, frozen=True):
     """`shoal status --json` prints this."""
 
@@ -46,6 +54,12 @@ class Survey(Message, frozen=True):
     ranks: list[RankStatus]
     straggler: int | None
     stuck: list[Pending]
+    snapshot: SnapshotStatus | None = None
+
+
+def describe_progress(sequence: int, step: int | None) -> str:
+    """A script that never calls `step_done()` has only commits to count."""
+    return f"step {step}" if step else f"commit {sequence}"
 
 
 def compare(earlier: dict[int, Vitals], later: dict[int, Vitals], hosts: dict[int, str]) -> Survey:

@@ -10,6 +10,7 @@ from shoal.runtime import _core
 from shoal.runtime.client.commits import CommitClient
 from shoal.runtime.client.commons import CommonsClient
 from shoal.runtime.client.runtime import Runtime, expected_position
+from shoal.runtime.control.inspection import Cause
 from shoal.runtime.control.questions import (
     DAEMON_VARIABLE,
     ELASTIC_VARIABLE,
@@ -57,6 +58,7 @@ _lock = threading.RLock()
 before_barrier: list[Callable[[], None]] = []
 after_rejoining: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
+on_urgency: list[Callable[[], None]] = []
 
 
 def init() -> None:
@@ -97,7 +99,7 @@ def rejoin() -> None:
     global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue
     with _lock:
         _leave()
-        _runtime, _has_joined = Runtime(), True
+        _runtime, _has_joined = Runtime(note_urgency), True
         _position, queue = _runtime.position, _runtime.queue
         engine_devices = _runtime.engine_devices
         host_uses_queue = "cpu" not in engine_devices
@@ -199,12 +201,37 @@ def is_asked_to_regroup() -> bool:
     return _require_runtime().is_asked_to_regroup
 
 
+def note_urgency() -> None:
+    """This process is about to be ended. Any thread may call it."""
+    for callback in list(on_urgency):
+        callback()
+
+
+def is_urged() -> bool:
+    return _require_runtime().is_urged
+
+
 def has_aborted() -> bool:
-    return _runtime is not None and _runtime.queue.segment.ending() is not None
+    return abort_cause() is not None
+
+
+def abort_cause() -> _core.AbortCause | None:
+    ending = _runtime.queue.segment.ending() if _runtime else None
+    return ending[0] if ending else None
+
+
+def has_engines() -> bool:
+    return _require_runtime().has_engines
 
 
 def generation() -> int:
     return _require_runtime().generation.number
+
+
+def cause_of_generation() -> tuple[Cause, str]:
+    """With the hosts that were drained."""
+    generation = _require_runtime().generation
+    return generation.cause, generation.drained
 
 
 def place_in_node() -> tuple[int, int]:

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -34,7 +35,9 @@ _STACK_FRAMES = 40
 class Runtime:
     """Joining waits for every rank. With no launcher, the job is this process alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_urgency: Callable[[], None]) -> None:
+        """`on_urgency` is called on a thread, when the node is about to go."""
+        self._on_urgency = on_urgency
         self.settings = read_settings(os.environ)
         self._link = DaemonLink.from_environment()
         self._attachment = None
@@ -55,7 +58,7 @@ class Runtime:
         place = self.generation.table.position(rank)
         self.place_in_node = place.local_rank, place.local_size
         self.daemon_address = self._link.address if self._link else None
-        self.is_asked_to_regroup = self._is_leaving = False
+        self.is_asked_to_regroup = self.is_urged = self._is_leaving = False
         try:
             self.queue = _core.Queue(descriptor, place.local_rank, *(self._doorbells or [-1, -1]))
         finally:
@@ -78,6 +81,10 @@ class Runtime:
 
                 self._engines = WorkerEngines(self.queue, self.position.rank, self._open_engine)
             return self._engines
+
+    @property
+    def has_engines(self) -> bool:
+        return self._engines is not None
 
     def leave(self) -> None:
         """Discards what is in flight. Collectives that need this rank then fail on the others."""
@@ -154,6 +161,9 @@ class Runtime:
                 self._link.tell(Stack(_main_stack()))
             else:
                 self.is_asked_to_regroup = True
+                if message == messages.Regroup(is_urgent=True):
+                    self.is_urged = True
+                    self._on_urgency()
         if not self._is_leaving:
             self.queue.segment.abort(_core.AbortCause.DAEMON_LOST)
             self.queue.segment.break_off()

@@ -129,7 +129,7 @@ class Coordinator:
                 return self._join(rank, now)
             case Reported(_, Exited() as exited) if exited.rank in self._running:
                 return self._exit(exited, now)
-            case Reported(_, Stalled(description)) if not starting:
+            case Reported(_, Stalled(description) | messages.Fatal(description)) if not starting:
                 return self._fail(Outcome(1, description))
             case NodeLost(node, reason):
                 return self._lose(node, f"{self._hosts[node]}: {reason}")

@@ -6,6 +6,8 @@ import msgspec
 
 from shoal.runtime.control.wire import Message
 
+Cause = Literal["fault", "drain", "replacement", "resize"]
+
 
 class Inspect(Message, frozen=True):
     """From the coordinator to a daemon, which answers with Vitals."""
@@ -48,7 +50,9 @@ class Stack(Message, frozen=True):
     text: str
 
 
-class WorkerLost(Message, frozen=True):
+class Fault(Message, frozen=True):
+    """A worker or a connection is lost."""
+
     host: str
     reason: str
     # Seconds since its death was noticed.
@@ -58,13 +62,19 @@ class WorkerLost(Message, frozen=True):
 class Recovered(Message, frozen=True):
     """From rank 0, once training goes on in a new generation. Times are in seconds."""
 
-    cause: Literal["fault", "resize"]
+    cause: Cause
     size: int
     regroup: float
     transfer: float
     restore: float
     # From the commit that it rolled back to until it left the last generation.
     rolled_back: float
+    # The hosts that have been drained.
+    drained: str = ""
 
 
-Sighting = Vitals | WorkerLost | Recovered
+def describe_cause(cause: str, drained: str) -> str:
+    return f"a drain of {drained}" if cause == "drain" else f"a {cause}"
+
+
+Sighting = Vitals | Fault | Recovered

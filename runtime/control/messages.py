@@ -4,7 +4,7 @@ import signal
 
 import msgspec
 
-from shoal.runtime.control.inspection import Inspect, Sighting
+from shoal.runtime.control.inspection import Cause, Inspect, Sighting
 from shoal.runtime.control.ranks import RankTable
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.wire import Message
@@ -22,6 +22,7 @@ class Contact(msgspec.Struct, frozen=True):
     machine: str
     # Where a daemon takes the other nodes' parcels.
     post_port: int = 0
+    host: str = ""
 
 
 class Credentials(msgspec.Struct, frozen=True):
@@ -130,7 +131,13 @@ class Stalled(Message, frozen=True):
     description: str
 
 
-Report = Register | Ready | Joined | Exited | Stalled | Sighting
+class Fatal(Message, frozen=True):
+    """The daemon cannot go on."""
+
+    description: str
+
+
+Report = Register | Ready | Joined | Exited | Stalled | Fatal | Sighting
 
 
 # From the coordinator to a daemon.
@@ -159,6 +166,9 @@ class Generation(Message, frozen=True):
     # The daemon fills in its node's, and the worker's.
     address: str = ""
     rank: int = 0
+    # Why it follows the last, and the hosts that were drained.
+    cause: Cause = "resize"
+    drained: str = ""
 
 
 class Refusal(Message, frozen=True):
@@ -176,6 +186,9 @@ class Dismissal(Message, frozen=True):
 
 class Regroup(Message, frozen=True):
     """From a daemon to a member: commit and leave this generation at the next step."""
+
+    # If so, the node may be gone before then.
+    is_urgent: bool = False
 
 
 class Stop(Message, frozen=True):

@@ -47,11 +47,14 @@ class Allocated(Message, frozen=True):
     offset: int
 
 
-StageName = Literal["entered", "synced", "committed", "finished", "erred"]
+StageName = Literal["entered", "synced", "committed", "stopping", "finished", "erred"]
 
 
 class Stage(Message, frozen=True):
-    """Where a worker is in `elastic.run`. A commit whose `mark` is new shows progress."""
+    """Where a worker is in `elastic.run`.
+
+    A commit whose `mark` is new shows progress. When "stopping", that is the steps it has finished.
+    """
 
     rank: int
     name: StageName

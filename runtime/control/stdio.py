@@ -3,6 +3,7 @@
 import logging
 from typing import Literal
 
+from shoal.runtime.commits.messages import Saved
 from shoal.runtime.control.messages import Outcome
 from shoal.runtime.control.wire import Message
 
@@ -50,6 +51,19 @@ class NodeLoss(Notice, frozen=True):
     silence: float = 0.0
 
 
+class Legacy(Message, frozen=True):
+    """What an elastic job's daemon leaves behind, if there is a state directory."""
+
+    generation: int
+    saved: Saved | None
+    # The steps that training had finished, or more if its workers were stopped without a word.
+    finished: int
+    is_finished_known: bool
+    # Whether it was for this node alone to save them, and why it could not save its part.
+    is_in_charge: bool
+    problem: str
+
+
 class Prompt(Message, frozen=True):
     """A debugger has printed `text` and wants a line, which is empty at the end of input."""
 
@@ -76,4 +90,4 @@ class Return(Message, frozen=True):
 # What a worker asks of the launcher. Each gets one Answer.
 Request = Prompt | Fetch | Return
 # A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
-Display = Output | Notice | Request | Outcome
+Display = Output | Notice | Request | Outcome | Legacy

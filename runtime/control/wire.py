@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # Room for the largest environment that Linux lets a process have.
 MAX_MESSAGE_BYTES = 16 << 20
 
@@ -41,7 +41,7 @@ class Decoder(Generic[M]):
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(expected)
         self._buffer = bytearray()
 
-    def decode(self, frame: bytes | bytearray) -> M:
+    def decode(self, frame: bytes | bytearray | memoryview) -> M:
         if len(frame) < _HEADER.size or _frame_length(frame) != len(frame):
             raise ProtocolError("the message is cut short or too long")
         try:
@@ -62,7 +62,7 @@ class Decoder(Generic[M]):
         return messages
 
 
-def _frame_length(start: bytes | bytearray) -> int:
+def _frame_length(start: bytes | bytearray | memoryview) -> int:
     mark, version, length = _HEADER.unpack_from(start)
     if mark != _MARK:
         raise ProtocolError("the sender does not speak Shoal's protocol")

@@ -1,6 +1,7 @@
 """The daemon of an elastic job. It keeps its slots filled, and reports on every heartbeat."""
 
 import asyncio
+import itertools
 import logging
 import signal
 from collections.abc import Coroutine
@@ -9,12 +10,13 @@ from typing import Any
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import beacon, messages, questions
 from shoal.runtime.control.channel import DaemonChannel
-from shoal.runtime.control.inspection import Inspect, Recovered, WorkerLost
+from shoal.runtime.control.inspection import Fault, Inspect, Recovered
 from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.control.stdio import Legacy, Notice
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
+from shoal.runtime.daemon.failures import in_background
 from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.node import Event
 from shoal.runtime.daemon.peer_watch import PeerWatch
@@ -24,6 +26,8 @@ from shoal.runtime.elastic.messages import (
     Directive,
     ElasticOrder,
     Formation,
+    News,
+    Noted,
     Release,
     Status,
 )
@@ -40,7 +44,7 @@ class ElasticDaemon(LaunchedDaemon):
         super().__init__(bootstrap)
         assert self._node.peers
         self._peers = self._node.peers
-        self._channel = DaemonChannel[ElasticOrder](ElasticOrder)
+        self._channel = DaemonChannel[ElasticOrder](ElasticOrder, bootstrap.node)
         self._staff = Staff(bootstrap.host)
         self._peer_watch = PeerWatch(self._on_unexplained_failure)
         self._node.on_network_failure = self._on_network_failure
@@ -56,8 +60,14 @@ class ElasticDaemon(LaunchedDaemon):
         self._sent: Status | None = None
         self._probes: dict[int, asyncio.Task[list[str]]] = {}
         self._frozen_beats: dict[int, int] = {}
+        self._news: list[News] = []
+        self._news_numbers = itertools.count()
         self._retry: asyncio.TimerHandle | None = None
         self._is_preempted = False
+        self._saves = False
+        # What the workers say once the node is about to go, and whether they have yet to.
+        self._finished_steps = 0
+        self._awaits_steps = False
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
@@ -70,13 +80,18 @@ class ElasticDaemon(LaunchedDaemon):
 
     async def _serve(self) -> None:
         assert self._bootstrap.credentials
-        await self._channel.connect(self._bootstrap.node, self._bootstrap.credentials)
+        # Any node may come to write the snapshots, so one that cannot must not take part.
+        await asyncio.to_thread(self._node.commits.store.check)
+        await self._channel.connect(self._bootstrap.credentials)
         self._contact = await self._peers.open()
         while True:
             self._refresh()
             order = await self._channel.receive()
             if isinstance(order, Inspect):  # It says nothing of this node's lease.
                 self._answer_inspection(order, self._channel.send)
+                continue
+            if isinstance(order, Noted):
+                self._news = [each for each in self._news if each.number > order.number]
                 continue
             self._heard_at = self._loop.time()
             match order:
@@ -86,7 +101,7 @@ class ElasticDaemon(LaunchedDaemon):
                     self._form(order)
                 case Release(outcome):
                     if outcome.is_eviction:
-                        self._node.commits.store.take_charge(saves=False)
+                        self._take_charge(saves=False)
                     self._quit(outcome)
 
     async def _beat(self) -> None:
@@ -94,26 +109,54 @@ class ElasticDaemon(LaunchedDaemon):
         while True:
             timeout = self._directive.heartbeat_timeout
             await asyncio.sleep(timeout / BEATS)
-            now, since = self._loop.time(), self._heard_at or born
-            lease = self._directive.lease if self._heard_at else self._settings.elastic_timeout
-            problem = f"no word from the coordinator for {now - since:.0f} s"
+            now = self._loop.time()
+            silence = now - (self._heard_at or born)
+            problem = f"no word from the coordinator for {silence:.0f} s"
             problem += "" if self._heard_at else "; check its address and the key file"
-            # With no coordinator to arrange a handover, a drain is over after the commit.
-            if (
-                self._is_preempted
-                and self._settings.state_dir
-                and not self._staff.in_phase("member")
-            ):
-                lease = timeout
-            if lease is not None and now - since >= lease:
+            if self._must_quit(silence):
                 self._quit(Outcome(UNFINISHED if self._heard_at else 1, problem))
-            elif now - since >= timeout and now - warned_at >= 12 * timeout:
+            elif silence >= timeout and now - warned_at >= 12 * timeout:
                 warned_at = now
                 self._relay.send(Notice(f"{self._bootstrap.host}: {problem}"))
+            self._keep_lease(silence)
             self._kill_frozen_workers()
             self._peer_watch.observe(self._node.wait_signature(), timeout)
+            for news in self._news if silence < timeout else ():
+                self._channel.send(news)
             self._sent = None
             self._refresh()
+
+    def _must_quit(self, silence: float) -> bool:
+        directive, patience = self._directive, self._settings.elastic_timeout
+        # With no coordinator to arrange a handover, a drain is over after the commit.
+        if self._is_preempted and self._settings.state_dir and not self._staff.in_phase("member"):
+            return silence >= directive.heartbeat_timeout
+        if not self._heard_at:
+            return silence >= patience
+        if directive.lease is None:
+            return False
+        return silence >= max(directive.lease, patience if directive.may_pause else 0)
+
+    def _keep_lease(self, silence: float) -> None:
+        """Once it has run out, other nodes may resume from the snapshot, and write their own."""
+        lease = self._directive.lease
+        if lease is not None and silence >= lease:
+            self._node.abort(AbortCause.MEMBER_LOST)
+            self._staff.is_broken |= bool(self._staff.in_phase("member"))
+            if silence >= lease + self._directive.heartbeat_timeout:
+                self._take_charge(saves=False)
+
+    def _take_charge(self, saves: bool) -> None:
+        self._saves = saves
+        self._node.commits.store.take_charge(saves)
+
+    def _urge_workers(self) -> None:
+        self._awaits_steps = any(slot.is_training for slot in self._staff.in_phase("member"))
+        self._node.ask_to_regroup(is_urgent=True)
+
+    def _tell(self, sighting: Fault | Recovered) -> None:
+        self._news.append(News(next(self._news_numbers), sighting))
+        self._channel.send(self._news[-1])
 
     def _obey(self, directive: Directive) -> None:
         earlier, self._directive = self._directive, directive
@@ -124,7 +167,7 @@ class ElasticDaemon(LaunchedDaemon):
         is_leaving = self._is_preempted or directive.leave or not directive.slots
         self._node.commits.store.is_leaving = is_leaving
         if directive.saves:
-            self._node.commits.store.take_charge(saves=True)
+            self._take_charge(saves=True)
         if directive.has_peers:
             self._peers.load_engine(lambda: self._loop.call_soon_threadsafe(self._refresh))
         self._probes = {
@@ -139,13 +182,13 @@ class ElasticDaemon(LaunchedDaemon):
             self._stop_workers(directive.stop)
 
     def _probe(self, contact: Contact) -> asyncio.Task[list[str]]:
-        task = asyncio.create_task(beacon.probe(contact))
+        task = in_background(beacon.probe(contact))
         task.add_done_callback(lambda _: self._refresh())
         return task
 
     def _form(self, formation: Formation) -> None:
         own = self._bootstrap.node
-        self._formation, self._ranks = formation, {}
+        self._formation, self._ranks, self._finished_steps = formation, {}, 0
         index = next((i for i, seat in enumerate(formation.seats) if seat.node == own), None)
         self._node.end_generation()
         if own in formation.members and index is None:
@@ -154,7 +197,7 @@ class ElasticDaemon(LaunchedDaemon):
         seated, stale = self._staff.seat([] if index is None else formation.seats[index].slots)
         for slot in stale:
             self._dismiss(slot)
-        self._node.commits.store.take_charge(saves=index == 0)
+        self._take_charge(saves=index == 0)
         if index is None or not seated:
             return
         assert formation.hub
@@ -165,9 +208,14 @@ class ElasticDaemon(LaunchedDaemon):
         self._node.address = self._address or beacon.LOOPBACK
         self._peers.hub = formation.hub, formation.seats[0].address
         key = formation.hub.public_key  # All nodes have the job's.
-        self._peers.endpoints = [Endpoint(s.address, s.post_port, key) for s in formation.seats]
+        self._peers.endpoints = [
+            Endpoint(seat.address, seat.post_port, key, seat.host) for seat in formation.seats
+        ]
         self._peer_watch.begin(formation.seats, index)
-        term = self._node.form(messages.Generation(formation.number, table), index, labels)
+        generation = messages.Generation(
+            formation.number, table, cause=formation.cause, drained=formation.drained
+        )
+        term = self._node.form(generation, index, labels)
         term.watch_lives(lambda rank: self._on_death(labels[rank - table.nodes[index][0]]))
 
     def _refresh(self) -> None:
@@ -190,7 +238,8 @@ class ElasticDaemon(LaunchedDaemon):
             self._channel.send(status)
 
     def _status(self, contact: Contact) -> Status:
-        staff, directive = self._staff, self._directive
+        staff, directive, store = self._staff, self._directive, self._node.commits.store
+        commit, _ = store.vault.newest or (None, None)
         return Status(
             host=self._bootstrap.host,
             capacity=self._bootstrap.capacity or 0,
@@ -200,7 +249,10 @@ class ElasticDaemon(LaunchedDaemon):
             members=self._formation.members if directive.wants_members else [],
             is_broken=staff.is_broken,
             address=self._address,
-            commit=self._node.commits.store.newest_name,
+            commit=store.newest_name,
+            parts=[part.owner for part in commit.parts] if commit else [],
+            part_count=commit.part_count if commit else 0,
+            saved=store.saved,
             has_state_dir=bool(self._settings.state_dir),
             has_engine=self._peers.has_engine,
             is_training=staff.has_trained,
@@ -252,10 +304,13 @@ class ElasticDaemon(LaunchedDaemon):
                     return  # Nothing can be decided before the last has left.
             case questions.Stage():
                 self._staff.note(event, self._formation.number)
-                if event.name == "committed":
+                if event.name == "stopping":
+                    self._finished_steps = event.mark
+                if event.name in ("committed", "stopping"):
+                    self._awaits_steps = False
                     return  # The next heartbeat is soon enough.
             case Recovered():
-                self._channel.send(event)
+                self._tell(event)
             case messages.Stalled(description):
                 self._staff.fatal = Outcome(1, description)
         super()._on_event(event)
@@ -271,9 +326,13 @@ class ElasticDaemon(LaunchedDaemon):
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
         now, was_member = self._loop.time(), rank in self._ranks or rank in self._deaths
         silence = now - self._deaths.pop(rank, now)
-        failure = self._staff.note_exit(rank, status, last_words, now)
+        culprit = None
+        if rank in self._ranks and status:
+            culprit = self._node.abort(AbortCause.RANK_DIED, self._ranks[rank])
+        is_first = culprit is not None and culprit == self._ranks[rank]
+        failure = self._staff.note_exit(rank, status, last_words, now, is_first)
         if failure and was_member and not self._stopped_at:
-            self._channel.send(WorkerLost(self._bootstrap.host, failure.reason, silence))
+            self._tell(Fault(self._bootstrap.host, failure.reason, silence))
         if rank in self._ranks:
             cause = AbortCause.RANK_DIED if failure else AbortCause.RANK_LEFT
             self._node.abort(cause, self._ranks.pop(rank))
@@ -294,6 +353,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._refresh()
 
     def _on_unexplained_failure(self, reason: str) -> None:
+        self._relay.send(Notice(reason))
+        self._tell(Fault(self._bootstrap.host, reason))
         self._staff.note_network_failure(reason)
 
     def _on_sigterm(self) -> None:
@@ -308,13 +369,15 @@ class ElasticDaemon(LaunchedDaemon):
             self._relay.send(Notice(f"{self._bootstrap.host} is draining after {what}"))
             self._node.commits.store.is_leaving = True
             self._node.commits.store.hurry()
-            self._node.ask_to_regroup()
+            self._urge_workers()
             self._refresh()
 
     def _stop_workers(self, number: int, with_children: bool = True) -> None:
         # Workers that train need their loaders' processes for one more step.
         is_suspension = number == signal.SIGTERM and self._staff.has_trained
         super()._stop_workers(number, with_children and not is_suspension)
+        if is_suspension:  # Python runs no signal handler in the middle of a long operation.
+            self._urge_workers()
         self._refresh()
 
     def _quit(self, outcome: Outcome, told_at: float | None = None) -> None:
@@ -328,6 +391,17 @@ class ElasticDaemon(LaunchedDaemon):
         if not self._workers.all_exited.is_set():
             self._stopped_at = self._stopped_at or self._loop.time()
 
-    def _say_last_words(self) -> None:
+    def _say_last_words(self, is_saved: bool) -> None:
+        store = self._node.commits.store
+        if self._settings.state_dir and (newest := store.vault.newest):
+            legacy = Legacy(
+                self._formation.number,
+                store.saved,
+                finished=max(self._finished_steps, newest[0].step or 0),
+                is_finished_known=not self._awaits_steps,
+                is_in_charge=self._saves and not newest[0].part_count,
+                problem="" if is_saved else store.problem or "there was no time to write it",
+            )
+            self._relay.send(legacy)
         if self._outcome.done():
             self._relay.send(self._outcome.result())

@@ -23,6 +23,7 @@ Variables = Mapping[str, object]
 _PER_HOST = (
     *(b"HOME", b"USER", b"LOGNAME", b"MAIL", b"SHELL", b"HOSTNAME", b"OLDPWD", b"DISPLAY"),
     *(b"TMPDIR", b"XAUTHORITY", b"KRB5CCNAME", b"DBUS_SESSION_BUS_ADDRESS"),
+    *(b"ROCR_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL"),
 )
 _PER_HOST_PREFIXES = (b"SSH_", b"XDG_SESSION", b"XDG_RUNTIME", b"BASH_FUNC_", b"SLURM")
 

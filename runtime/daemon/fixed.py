@@ -7,7 +7,7 @@ from typing import Any
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import messages
 from shoal.runtime.control.channel import DaemonChannel
-from shoal.runtime.control.inspection import Inspect, WorkerLost
+from shoal.runtime.control.inspection import Fault, Inspect
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
@@ -18,14 +18,18 @@ from shoal.runtime.machine import allow_descriptors
 class FixedDaemon(LaunchedDaemon):
     def __init__(self, bootstrap: Bootstrap) -> None:
         super().__init__(bootstrap)
-        self._channel = DaemonChannel[messages.Order](messages.Order)
+        self._channel = DaemonChannel[messages.Order](
+            messages.Order,
+            bootstrap.node,
+            lambda _, seconds: self._node.note_silence("the launcher", seconds),
+        )
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         return [self._serve()]
 
     async def _serve(self) -> None:
         assert self._bootstrap.credentials
-        await self._channel.connect(self._bootstrap.node, self._bootstrap.credentials)
+        await self._channel.connect(self._bootstrap.credentials)
         self._channel.send(await self._node.register())
         while not isinstance(order := await self._channel.receive(), messages.Finish):
             await self._obey(order)
@@ -63,11 +67,15 @@ class FixedDaemon(LaunchedDaemon):
             self._channel.send(event)
         super()._on_event(event)
 
+    def _on_own_failure(self, error: BaseException) -> None:
+        """Or the workers that are about to be stopped would get the blame."""
+        self._channel.send(messages.Fatal(f"{self._bootstrap.host}: its daemon failed: {error}"))
+
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
         culprit = self._node.abort(AbortCause.RANK_DIED if status else AbortCause.RANK_LEFT, rank)
         if status and culprit in (None, rank) and not self._workers.is_stopping:
             reason = f"rank {rank} {messages.describe_exit(status)[1]}"
-            self._channel.send(WorkerLost(self._bootstrap.host, reason))
+            self._channel.send(Fault(self._bootstrap.host, reason))
         self._channel.send(messages.Exited(rank, status, last_words, culprit))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from shoal.runtime.control import stdio
 from shoal.runtime.control.inspection import Inspect, Vitals
 from shoal.runtime.control.messages import Bootstrap
-from shoal.runtime.daemon import standard_input
+from shoal.runtime.daemon import failures, standard_input
 from shoal.runtime.daemon.environment import localize
 from shoal.runtime.daemon.node import Event, Node
 from shoal.runtime.daemon.relay import Relay
@@ -27,12 +27,13 @@ class LaunchedDaemon(ABC):
         self._bootstrap = bootstrap
         self._settings = bootstrap.settings
         self._program = localize(bootstrap.program) if bootstrap.is_remote else bootstrap.program
+        # For the storage's credentials and endpoint, which a remote login lacks.
+        os.environb.update(self._program.environment)
         self._loop = asyncio.get_running_loop()
         self._relay = Relay(sys.stdout.fileno())
         self._workers = Workers(self._relay, self._settings.preload, self._on_worker_exit)
         self._node = Node(bootstrap, self._on_event)
         self._abandoned = asyncio.Event()
-        self._examining: set[asyncio.Task[Vitals]] = set()
         # When the workers were first told to stop.
         self._stopped_at: float | None = None
 
@@ -42,19 +43,22 @@ class LaunchedDaemon(ABC):
             self._loop.add_signal_handler(number, self._abandoned.set)
         self._loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
         self._enter_directory()
-        duties = [*self._duties(), self._node.watch_for_stalls(), self._abandoned.wait()]
+        watches = [self._node.watch_for_stalls(), self._abandoned.wait()]
+        duties = [failures.raise_the_first(), *self._duties(), *watches]
         tasks = [asyncio.create_task(duty) for duty in duties]
         ended, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in running:
             task.cancel()
+        for error in filter(None, (task.exception() for task in ended)):
+            self._on_own_failure(error)
         if not self._workers.all_exited.is_set():
             self._stop_workers(signal.SIGTERM)
             await self._workers.all_exited.wait()
-        await self._save_last_commit()
+        is_saved = await self._save_last_commit()
         self._workers.clear_away()
         for task in ended:
             task.result()
-        self._say_last_words()
+        self._say_last_words(is_saved)
         if not self._abandoned.is_set():
             waits = [asyncio.create_task(e.wait()) for e in (self._relay.flushed, self._abandoned)]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -67,9 +71,10 @@ class LaunchedDaemon(ABC):
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None: ...
 
     def _answer_inspection(self, order: Inspect, send: Callable[[Vitals], None]) -> None:
-        self._examining.add(task := asyncio.create_task(self._node.examine(order)))
-        task.add_done_callback(self._examining.discard)
-        task.add_done_callback(lambda done: None if done.cancelled() else send(done.result()))
+        async def answer() -> None:
+            send(await self._node.examine(order))
+
+        failures.in_background(answer())
 
     def _hear_launcher(self) -> None:
         try:
@@ -88,7 +93,10 @@ class LaunchedDaemon(ABC):
     def _on_sigterm(self) -> None:
         self._abandoned.set()
 
-    def _say_last_words(self) -> None:  # noqa: B027
+    def _on_own_failure(self, error: BaseException) -> None:  # noqa: B027
+        """It is printed once the workers have gone and the last commit is saved."""
+
+    def _say_last_words(self, is_saved: bool) -> None:  # noqa: B027
         pass
 
     def _on_event(self, event: Event) -> None:
@@ -102,11 +110,11 @@ class LaunchedDaemon(ABC):
         self._node.commits.store.hurry()
         self._workers.stop(number, self._settings.grace_period, with_children)
 
-    async def _save_last_commit(self) -> None:
+    async def _save_last_commit(self) -> bool:
         limit = self._settings.elastic_timeout
         if self._stopped_at:
             limit = self._stopped_at + self._settings.grace_period - self._loop.time()
-        await asyncio.to_thread(self._node.commits.store.flush, limit)
+        return await asyncio.to_thread(self._node.commits.store.flush, limit)
 
     def _enter_directory(self) -> None:
         if not self._bootstrap.is_remote:

@@ -75,7 +75,7 @@ class Node:
         if self.peers:
             self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
             self.peers.endpoints = [
-                Endpoint(address, contact.post_port, contact.public_key)
+                Endpoint(address, contact.post_port, contact.public_key, contact.host)
                 for address, contact in zip(addresses, self.peers.contacts, strict=True)
             ]
             self.peers.load_engine()
@@ -97,6 +97,7 @@ class Node:
             self._settings.fusion_bytes,
             self._memory,
             self._on_network_failure,
+            self.note_silence,
         )
         if len(generation.table.nodes) > 1:
             assert self.peers
@@ -105,9 +106,9 @@ class Node:
         term.seat([self._members[worker] for worker in workers or term.ranks])
         return term
 
-    def ask_to_regroup(self) -> None:
+    def ask_to_regroup(self, is_urgent: bool = False) -> None:
         if self._term:
-            self._term.ask_to_regroup()
+            self._term.ask_to_regroup(messages.Regroup(is_urgent))
 
     def reply(self, worker: int, reply: Refusal | messages.Dismissal | stdio.Answer) -> None:
         if isinstance(reply, stdio.Answer):
@@ -153,13 +154,18 @@ class Node:
             self._term.end()
             self._term = None
 
-    def _on_network_failure(self, reason: str) -> None:
-        host = self._bootstrap.host
-        self.on_network_failure(f"{host} lost its connection to the other nodes: {reason}")
+    def note_silence(self, peer: str, seconds: float) -> None:
+        """An elastic job's coordinator sees to that."""
+        if self._bootstrap.capacity is None:
+            text = f"{self._bootstrap.host} has had no answer from {peer} for {seconds:.0f} s"
+            self._on_event(Notice(f"{text}, and goes on trying"))
+
+    def _on_network_failure(self, peer: str, reason: str) -> None:
+        self.on_network_failure(f"{self._bootstrap.host} lost its connection to {peer}: {reason}")
 
     def _on_courier_failure(self, reason: str) -> None:
         self.abort(AbortCause.MEMBER_LOST)
-        self._on_network_failure(reason)
+        self._on_network_failure("the node that has the state", reason)
 
     def _on_question(self, client: Client, question: questions.Question) -> None:
         match question:

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from shoal.runtime.daemon.failures import in_background
 from shoal.runtime.elastic.messages import Seat
 
 _RETRY_SECONDS = 0.2
+# TCP's own pauses grow, and would miss a network that is back just in time.
+_ATTEMPT_SECONDS = 1.5
 
 
 class PeerWatch:
@@ -21,10 +24,14 @@ class PeerWatch:
         self._is_hub = False
         self._last_wait: tuple[int, bytes] | None = None
         self._checking: asyncio.Task[None] | None = None
-        self.unreachable: list[int] = []
+        # The nodes that do not answer at their address, each with the spare ones at which it does.
+        self.unreachable: dict[int, list[str]] = {}
 
     def begin(self, seats: list[Seat], own: int) -> None:
         self._peers, self._is_hub = seats[:own] + seats[own + 1 :], own == 0
+        if self.unreachable and self._checking:
+            self._checking.cancel()
+            self._checking, self.unreachable = None, {}
 
     def observe(self, wait: tuple[int, bytes] | None, timeout: float) -> None:
         """Call this on each heartbeat, with the bridge's signature."""
@@ -38,27 +45,37 @@ class PeerWatch:
 
     def _start(self, peers: list[Seat], timeout: float, failure: str | None) -> None:
         if self._checking is None or self._checking.done():
-            self._checking = asyncio.create_task(self._check(peers, timeout, failure))
+            self._checking = in_background(self._check(peers, timeout, failure))
 
     async def _check(self, peers: list[Seat], timeout: float, failure: str | None) -> None:
-        answers = await asyncio.gather(*(_answers(peer, timeout) for peer in peers))
-        self.unreachable = [peer.node for peer, ok in zip(peers, answers, strict=True) if not ok]
-        if failure and not self.unreachable:
+        answers = await asyncio.gather(*(_answering(peer, timeout) for peer in peers))
+        self.unreachable = {
+            peer.node: addresses
+            for peer, addresses in zip(peers, answers, strict=True)
+            if peer.address not in addresses
+        }
+        if self.unreachable:
+            await asyncio.sleep(timeout / 2)
+            self.unreachable = {}
+        elif failure:
             self._on_unexplained(failure)
-            return
-        await asyncio.sleep(timeout / 2)
-        self.unreachable = []
 
 
-async def _answers(peer: Seat, timeout: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
-            while True:
-                try:
-                    _, writer = await asyncio.open_connection(peer.address, peer.beacon_port)
-                except OSError:
-                    await asyncio.sleep(_RETRY_SECONDS)
-                else:
-                    writer.close()
-                    return True
+async def _answering(peer: Seat, timeout: float) -> list[str]:
+    """Its address, or if that gives no answer in time, the spare ones that do."""
+    deadline = asyncio.get_running_loop().time() + timeout
+    while not await _answers(peer.address, peer.beacon_port):
+        if asyncio.get_running_loop().time() >= deadline:
+            found = await asyncio.gather(*(_answers(a, peer.beacon_port) for a in peer.spares))
+            return [address for address, answers in zip(peer.spares, found, strict=True) if answers]
+        await asyncio.sleep(_RETRY_SECONDS)
+    return [peer.address]
+
+
+async def _answers(address: str, port: int) -> bool:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_ATTEMPT_SECONDS):
+            _, writer = await asyncio.open_connection(address, port)
+        writer.close()
+        return True
     return False

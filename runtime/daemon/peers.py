@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib
+import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,6 +15,7 @@ from shoal.runtime.commits.courier import Courier
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import beacon, sockets
 from shoal.runtime.control.messages import Bootstrap, Contact
+from shoal.runtime.daemon.failures import DaemonFailure
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
 from shoal.runtime.network.star import Star
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
 
 _PROBES_AT_ONCE = 64
+_LEAST_CALL_TIMEOUT = 120.0
 
 
 class Peers:
@@ -49,7 +53,7 @@ class Peers:
         contact, self._beacon = await beacon.open_beacon(
             self.star.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
         )
-        return msgspec.structs.replace(contact, post_port=self.mesh.port)
+        return msgspec.structs.replace(contact, post_port=self.mesh.port, host=bootstrap.host)
 
     async def probe(self, contacts: list[Contact]) -> list[list[str]]:
         self.contacts = contacts
@@ -67,14 +71,32 @@ class Peers:
 
         def load() -> None:
             if self._bootstrap.settings.engine in (None, "gloo"):
-                load_torch_libraries()
-                importlib.import_module("shoal.runtime.engines.gloo")
+                _import_gloo()
             self.has_engine = True
             then()
 
         if self._loading is None:
             self._loading = threading.Thread(target=load, daemon=True)
             self._loading.start()
+
+    def new_engine(
+        self, board: tuple[str, int], node: int, address: str
+    ) -> tuple[Callable[[], "Engine"], GlooSockets]:
+        """What opens a generation's engine, and that engine's sockets."""
+        settings, nodes = self._bootstrap.settings, len(self.endpoints)
+        # New connections are quicker than TCP's retries, but only an elastic job can make them.
+        is_elastic = self._bootstrap.capacity is not None
+        connections = GlooSockets(settings.heartbeat_timeout if is_elastic else 0)
+        timeout = max(settings.elastic_timeout, _LEAST_CALL_TIMEOUT) if is_elastic else math.inf
+
+        def open_engine() -> "Engine":
+            from shoal.runtime.engines.gloo import GlooEngine
+            from shoal.runtime.engines.store import BoardStore
+
+            store = BoardStore(*board, "daemons/")
+            return GlooEngine(store, node, nodes, address, connections, timeout)
+
+        return open_engine, connections
 
     def neighbours(self) -> list[int]:
         """The nodes on this machine, this one included."""
@@ -90,10 +112,11 @@ class Peers:
         self._context.term()
 
 
-def open_engine(
-    board: tuple[str, int], node: int, nodes: int, address: str, connections: GlooSockets
-) -> "Engine":
-    from shoal.runtime.engines.gloo import GlooEngine
-    from shoal.runtime.engines.store import BoardStore
-
-    return GlooEngine(BoardStore(*board, "daemons/"), node, nodes, address, connections)
+def _import_gloo() -> None:
+    try:
+        load_torch_libraries()
+        importlib.import_module("shoal.runtime.engines.gloo")
+    except Exception as error:
+        raise DaemonFailure(
+            f"{sys.executable} cannot import torch, which moves tensors between nodes: {error!r}"
+        ) from None

@@ -8,6 +8,7 @@ from typing import IO
 
 from shoal.runtime.control.stdio import Display, Output, Stream
 from shoal.runtime.control.wire import GREETING, encode
+from shoal.runtime.daemon.failures import in_background
 
 # Above this backlog the workers' pipes are left unread, so that the workers wait for a slow reader.
 _BACKLOG_BYTES = 1 << 20
@@ -57,7 +58,7 @@ class OutputPipe:
         self._pipe = pipe
         self._relay = relay
         self._loop = asyncio.get_running_loop()
-        self._listening = self._loop.create_task(self._listen_when_there_is_room())
+        self._listening = in_background(self._listen_when_there_is_room())
 
     def drain(self) -> None:
         """Forwards all that has been written so far, even if the relay is full."""
@@ -91,4 +92,4 @@ class OutputPipe:
             self.drain()
         else:
             self._loop.remove_reader(self._pipe)
-            self._listening = self._loop.create_task(self._listen_when_there_is_room())
+            self._listening = in_background(self._listen_when_there_is_room())

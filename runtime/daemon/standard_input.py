@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from shoal.runtime.control.messages import Bootstrap, Prepare, Start
 from shoal.runtime.control.stdio import Answer, Signal
 from shoal.runtime.control.wire import Decoder, ProtocolError
+from shoal.runtime.daemon.failures import DaemonFailure
 
 M = TypeVar("M")
 
@@ -32,7 +33,7 @@ def run_daemon(main: Callable[[Bootstrap], Coroutine[Any, Any, None]]) -> int:
     try:
         # Not asyncio.run, which would wait for threads that are stuck in a name lookup or a read.
         asyncio.new_event_loop().run_until_complete(main(read_message(Bootstrap)))
-    except (ProtocolError, OSError) as error:
+    except (ProtocolError, OSError, DaemonFailure) as error:
         print(error, file=sys.stderr)
         return 1
     return 0

@@ -16,8 +16,8 @@ from shoal.runtime.control.questions import Post
 from shoal.runtime.daemon.board import Board
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.daemon.memory import Memory
-from shoal.runtime.daemon.peers import Peers, open_engine
-from shoal.runtime.engines.gloo_sockets import GlooSockets
+from shoal.runtime.daemon.peers import Peers
+from shoal.runtime.engines.gloo_sockets import ConnectionLost, GlooSockets
 from shoal.runtime.network.bridge import Bridge, BridgeHooks
 from shoal.runtime.network.exchange import EXCHANGE_BYTES
 from shoal.runtime.network.messages import Departed, Holdup
@@ -37,6 +37,7 @@ class Term:
     """Owns the segment, the board and the links. Use it on the event loop.
 
     `generation.address` is this node's. Nothing calls back once `end` has been called.
+    Both callbacks get the other end's name first.
     """
 
     def __init__(
@@ -46,16 +47,19 @@ class Term:
         cores: int,
         fusion_bytes: int,
         memory: Memory,
-        on_network_failure: Callable[[str], None],
+        on_network_failure: Callable[[str, str], None],
+        on_silence: Callable[[str, float], None],
     ) -> None:
         self._generation = generation
         self._node = node
         self._fusion_bytes = fusion_bytes
         self._memory = memory
         self._on_network_failure = on_network_failure
+        self._on_silence = on_silence
+        self._hosts: list[str] = []
         self._loop = asyncio.get_running_loop()
         self._links: _Links | None = None
-        self._unasked: list[Client] = []
+        self._asked: set[Regroup] = set()
         self._has_ended = False
         self.number, self.ranks = generation.number, generation.table.nodes[node]
         exchange_bytes = EXCHANGE_BYTES * (len(generation.table.nodes) > 1)
@@ -70,17 +74,22 @@ class Term:
 
     def connect(self, peers: Peers, board_address: str) -> None:
         assert peers.hub
-        generation, node, connections = self._generation, self._node, GlooSockets()
-        peers.star.connect(node, *peers.hub)
-        peers.mesh.begin(peers.endpoints)
-        where = (board_address, self.number), node, len(generation.table.nodes), generation.address
+        generation, node = self._generation, self._node
+        self._hosts = [each.host for each in peers.endpoints]
+        on_silence = self._on_loop(self._note_silence)
+        peers.star.connect(self.number, node, peers.hub, on_silence)
+        peers.mesh.begin(self.number, node, peers.endpoints, on_silence)
+        open_engine, connections = peers.new_engine(
+            (board_address, self.number), node, generation.address
+        )
         hooks = BridgeHooks(
-            open_engine=functools.partial(open_engine, *where, connections),
+            open_engine=open_engine,
             abort_engine=connections.cut,
+            check_engine=connections.check,
             on_post=self._on_loop(self.board.put),
             on_departure=self._on_loop(self._on_departure),
             on_abort=self._on_loop(self._pass_abort_on),
-            on_failure=self._on_loop(self._on_network_failure),
+            on_failure=self._on_loop(functools.partial(self._explain, connections)),
             on_dismissed=self._on_loop(self.dismissed.set),
         )
         bridge = Bridge(peers.star, node, generation, self._descriptor, self._fusion_bytes, hooks)
@@ -99,7 +108,6 @@ class Term:
     def seat(self, clients: Sequence[Client]) -> None:
         """Hands the segment to the workers, which are in the order of their ranks."""
         descriptors = [self._descriptor, *(each.doorbell.descriptor for each in self._links or ())]
-        self._unasked = list(clients)
         self.seated = dict(zip(self.ranks, clients, strict=True))
         for rank, client in self.seated.items():
             client.on_close = functools.partial(self._on_close, rank)
@@ -122,9 +130,10 @@ class Term:
     def post(self, post: Post) -> None:
         (self._links.bridge.post if self._links else self.board.put)(post)
 
-    def ask_to_regroup(self) -> None:
-        while self._unasked:
-            self._unasked.pop().send(Regroup())
+    def ask_to_regroup(self, request: Regroup) -> None:
+        for client in self.seated.values() if request not in self._asked else ():
+            client.send(request)
+        self._asked.add(request)
 
     def holdups(self) -> list[Holdup]:
         holdups = [Holdup(*each) for each in self.segment.holdups()]
@@ -165,7 +174,7 @@ class Term:
         for link in reversed(self._links or ()):
             link.stop()
         # These refer back to this, which would keep the segment mapped.
-        self._links, self._unasked, self.seated = None, [], {}
+        self._links, self.seated = None, {}
 
     def _on_loop(self, function: Callable[..., object]) -> Callable[..., None]:
         """A form of the function for other threads."""
@@ -191,8 +200,23 @@ class Term:
         assert self._links
         self._links.forwarder.note_departure(departed)
 
+    def _note_silence(self, node: int, seconds: float) -> None:
+        if not self.segment.ending():
+            self._on_silence(self._hosts[node], seconds)
+
+    def _explain(self, connections: GlooSockets, error: Exception) -> None:
+        try:
+            connections.check()
+        except ConnectionLost as loss:
+            self._on_network_failure(", ".join(self._hosts[n] for n in loss.members), str(loss))
+        else:
+            self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")
+
+    def _others(self) -> str:
+        return self._hosts[1 - self._node] if len(self._hosts) == 2 else "the other nodes"
+
     def _on_post_failure(self, error: Exception) -> None:
-        self._on_network_failure(f"{type(error).__name__}: {error}")
+        self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")
         self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
 
     def _on_close(self, rank: int) -> None:

@@ -10,6 +10,8 @@ from shoal.runtime.control.messages import Outcome, signal_name
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.stdio import NodeLoss, Notice
 from shoal.runtime.elastic import events
+from shoal.runtime.elastic.absence import Absence, name_hosts
+from shoal.runtime.elastic.causes import Causes
 from shoal.runtime.elastic.events import Action, Event, Limits, Send
 from shoal.runtime.elastic.messages import (
     ALIVE,
@@ -28,7 +30,6 @@ from shoal.runtime.elastic.succession import SHORT_LEASE, Succession, describe_g
 _GATHER = 2.0
 # A wait is announced after this many seconds.
 _FIRST_WARNING = 3.0
-_MOST_NAMED = 16
 
 
 class ElasticCoordinator:
@@ -44,6 +45,8 @@ class ElasticCoordinator:
         lease = settings.elastic_timeout if incarnation else lease
         self._succession = Succession(incarnation, limits.has_begun, self._timeout, lease, now)
         self._roster = Roster()
+        self._absence = Absence(self._roster, settings, limits.minimum)
+        self._causes = Causes()
         self._gone: dict[int, Release] = {}
         self._actions: list[Action] = []
         self._last_event = self._waiting_since = self._regrouped_at = now
@@ -101,6 +104,7 @@ class ElasticCoordinator:
                 self.nodes[node].is_drained = True
             case events.Resize(size):
                 self._target = size
+                self._causes.note_resize()
             case events.Abandon(reason):
                 self._end(Outcome(1, reason), now)
             case Signalled(number):
@@ -117,6 +121,8 @@ class ElasticCoordinator:
                 worker.slot: worker.label for worker in status.workers if worker.phase != "exiting"
             }
         node = self.nodes[id]
+        if notice := self._absence.hear(node, now):
+            self._actions.append(Notice(notice))
         is_first = node.status is None
         is_news, node.status, node.heard = status != node.status, status, now
         self._succession.hear(id, status, now)
@@ -137,7 +143,7 @@ class ElasticCoordinator:
         if self._ending and number == signal.SIGINT:
             self._ending = (self._ending[0], signal.SIGKILL, self._ending[2])
         elif number == signal.SIGTERM and self._is_training:
-            self._end(Outcome(UNFINISHED, f"{reason} before training had finished"), now)
+            self._suspend(reason, now)
         else:
             passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
             self._end(Outcome(128 + number, reason), now, passed_on)
@@ -154,25 +160,19 @@ class ElasticCoordinator:
             self._release_leavers()
         if not self.outcome:
             self._direct(now)
-        silences = [node.heard + self._timeout for node in self.nodes.values() if node.status]
+        silences = [
+            self._absence.due(n) for n in self.nodes.values() if n.status and not n.is_awaited
+        ]
         self.deadline = min([now + self._timeout / BEATS, *silences])
 
     def _evict(self, now: float) -> None:
-        for node in list(self.nodes.values()):
-            if node.status and now >= node.heard + self._timeout:
-                self._lose(node, f"silent for {self._timeout:g} s", has_exited=False)
-        pairs = self._roster.settle_addresses() + [
-            (node, self.nodes[other])
-            for node in self.nodes.values()
-            if node.status
-            for other in node.status.unreachable
-            if other in self.nodes
-        ]
-        # A node that has just died is not its accuser's fault.
-        if pairs := [p for p in pairs if all(now - n.heard < self._timeout / 2 for n in p)]:
-            culprit = self._roster.blame(pairs)
-            first, second = next(pair for pair in pairs if any(n is culprit for n in pair))
-            self._lose(culprit, f"{first.host} cannot reach {second.host}", has_exited=False)
+        may_wait = self.has_started and not self._ending
+        findings = self._absence.judge(now, may_wait, self._had_state and not self._has_state_dir)
+        self._actions += map(Notice, findings.notices)
+        if findings.has_rerouted:
+            self._abort = self._succession.formation.number
+        for node, reason in findings.evictions:
+            self._lose(node, reason, has_exited=False)
 
     def _lose(self, node: NodeRecord, reason: str, has_exited: bool) -> None:
         succession = self._succession
@@ -181,6 +181,7 @@ class ElasticCoordinator:
         if succession.includes(node.id) and (has_work or not node.workers):
             self._failure = self._failure or Outcome(1, self._last_loss.reason)
             self._abort = succession.formation.number
+            self._causes.note_member(node, has_failed=True)
         succession.lose(node.id, node.heard, has_exited)
         self._start_size = self._limits.minimum
         if not (self._ending or self.outcome):
@@ -211,11 +212,11 @@ class ElasticCoordinator:
             if self._failure:
                 self._abort = number
             return
-        holds_state = self._roster.holds_state()
+        holds_state = any(node.holds_state for node in self.nodes.values())
         self._had_state |= holds_state
         is_preempted = statuses and all(status.is_preempted for status in statuses)
         if is_preempted and len(statuses) == len(self.nodes) and not self._limits.is_open:
-            self._end(Outcome(UNFINISHED, "every node was preempted before training finished"), now)
+            self._suspend("every node was preempted", now)
         elif self._had_state and not holds_state and not self._has_state_dir:
             reason = (
                 "the training state is lost, since no node holds it and there is no --state-dir"
@@ -245,6 +246,11 @@ class ElasticCoordinator:
         succession, number = self._succession, self._succession.formation.number
         seats = self._roster.plan(number, self._target)
         members = [node for node in self.nodes.values() if succession.includes(node.id)]
+        for node in members:
+            status = node.status
+            self._causes.note_member(
+                node, bool(status and status.generation == number and status.is_broken)
+            )
         # If the job is to end for its resets, the report needs the last worker's exit status.
         awaited = ("member", "dying") if self._resets == self._limits.resets else ("member",)
         seated = {(n.id, w.slot) for n in members for w in n.workers if w.phase in awaited}
@@ -258,8 +264,7 @@ class ElasticCoordinator:
             if succession.has_ended and now >= self._waiting_since + self._timeout:
                 self._abort = number
             self._regrouped_at = now
-            hosts = sorted({self.nodes[id].host for id, _ in seated} | {n.host for n in behind})
-            named = ", ".join(hosts[:_MOST_NAMED]) + " and others" * (len(hosts) > _MOST_NAMED)
+            named = name_hosts([self.nodes[id] for id, _ in seated] + behind)
             self._warn(f"the workers on {named} to regroup", now, is_urgent=False)
         elif not succession.is_fenced(now):
             self._warn("the lost nodes to stop by themselves", now)
@@ -323,7 +328,8 @@ class ElasticCoordinator:
         hub = self.nodes[seats[0].node].status
         assert hub
         number = self._succession.next_number()
-        formation = Formation(number, [seat.node for seat in seats], seats, hub.contact)
+        size, members = sum(len(seat.slots) for seat in seats), [seat.node for seat in seats]
+        formation = Formation(number, members, seats, hub.contact, *self._causes.explain(size))
         self._succession.begin(formation, now)
         self._failure = self._gathering_since = None
         self._last_loss = Outcome(1)
@@ -331,7 +337,6 @@ class ElasticCoordinator:
         # The lease goes first, since it may have to be short before the generation trains.
         self._direct(now)
         self._actions += [Send(node.id, formation) for node in self.nodes.values() if node.status]
-        size = sum(len(seat.slots) for seat in seats)
         text = f"generation {describe_generation(number)}: {size} ranks on {len(seats)} node(s)"
         self._actions.append(Notice(text, logging.INFO))
 
@@ -365,6 +370,7 @@ class ElasticCoordinator:
                 heartbeat_timeout=self._timeout,
                 lease=succession.lease(now),
                 has_short_lease=succession.has_short_lease(now),
+                may_pause=not self._limits.is_alone,
                 slots=roster.wanted_of(node),
                 job_size=size,
                 nearby=size if self._limits.is_one_machine else nearby[status.contact.machine],
@@ -382,6 +388,10 @@ class ElasticCoordinator:
             if directive != node.directive:
                 node.directive = directive
                 self._actions.append(Send(node.id, directive))
+
+    def _suspend(self, cause: str, now: float) -> None:
+        loss = "" if self._has_state_dir else "; nothing is saved without --state-dir"
+        self._end(Outcome(UNFINISHED, f"{cause} before training had finished{loss}"), now)
 
     def _end(self, outcome: Outcome, now: float, stop_signal: int = signal.SIGTERM) -> None:
         if not self._ending:

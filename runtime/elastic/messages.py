@@ -8,8 +8,8 @@ from typing import Literal
 
 import msgspec
 
-from shoal.runtime.commits.messages import NO_COMMIT, Name
-from shoal.runtime.control.inspection import Inspect, Sighting
+from shoal.runtime.commits.messages import NO_COMMIT, Name, Saved
+from shoal.runtime.control.inspection import Cause, Fault, Inspect, Recovered, Vitals
 from shoal.runtime.control.messages import Contact, Outcome
 from shoal.runtime.control.wire import Message
 
@@ -51,6 +51,10 @@ class Status(Message, frozen=True):
     # The one that it was last given.
     address: str = ""
     commit: Name = NO_COMMIT
+    # If that is sharded: the ranks whose parts the node has, and how many there are.
+    parts: list[int] = []
+    part_count: int = 0
+    saved: Saved | None = None
     has_state_dir: bool = False
     # Whether it has imported what it needs to work with other nodes.
     has_engine: bool = False
@@ -61,11 +65,23 @@ class Status(Message, frozen=True):
     has_short_lease: bool = False
     # The addresses at which it reached the nodes that it was asked to probe.
     reached: dict[int, list[str]] = {}
-    unreachable: list[int] = []
+    # The members that do not answer at their address, with the spare ones at which they do.
+    unreachable: dict[int, list[str]] = {}
     # A failure in this generation; one that keeps a slot from starting; one that ends the job.
     failure: Outcome | None = None
     stumbling: Outcome | None = None
     fatal: Outcome | None = None
+
+
+class News(Message, frozen=True):
+    """What no Status holds. It is sent on each heartbeat, until it has been Noted."""
+
+    number: int
+    sighting: Fault | Recovered
+
+
+class Noted(Message, frozen=True):
+    number: int
 
 
 class Farewell(Message, frozen=True):
@@ -81,6 +97,8 @@ class Directive(Message, frozen=True):
     # The node stops if it hears nothing for this long. None is no limit.
     lease: float | None
     has_short_lease: bool = False
+    # Whether it then only stops training, which is safe if no coordinator can follow this one.
+    may_pause: bool = False
     # The label of each slot to keep a worker in.
     slots: dict[int, int] = {}
     job_size: int = 0
@@ -111,6 +129,9 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     address: str
     beacon_port: int
     post_port: int
+    host: str = ""
+    # Its other addresses, for a member that cannot reach that one.
+    spares: list[str] = []
 
 
 class Formation(Message, frozen=True):
@@ -120,6 +141,8 @@ class Formation(Message, frozen=True):
     members: list[int]
     seats: list[Seat] = []
     hub: Contact | None = None
+    cause: Cause = "resize"
+    drained: str = ""
 
 
 class Release(Message, frozen=True):
@@ -128,5 +151,5 @@ class Release(Message, frozen=True):
     outcome: Outcome
 
 
-ElasticReport = Status | Farewell | Sighting
-ElasticOrder = Directive | Formation | Release | Inspect
+ElasticReport = Status | Farewell | News | Vitals
+ElasticOrder = Directive | Formation | Release | Inspect | Noted

@@ -21,6 +21,11 @@ class NodeRecord:
     # An address at which another node has reached it, and the node that is trying.
     address: str = ""
     witness: int | None = None
+    # The others that every node has reached which has tried them.
+    spares: list[str] = field(default_factory=list)
+    # Whether it is silent and the job waits for it; and until when nothing is held against it.
+    is_awaited: bool = False
+    excused_until: float = 0.0
     directive: Directive | None = None
 
     @property
@@ -30,6 +35,11 @@ class NodeRecord:
     @property
     def is_leaving(self) -> bool:
         return self.is_drained or bool(self.status and self.status.is_leaving)
+
+    @property
+    def holds_state(self) -> bool:
+        has_commit = self.status is not None and self.status.commit != NO_COMMIT
+        return has_commit or any(worker.seasoned_in for worker in self.workers)
 
 
 class Roster:
@@ -68,13 +78,6 @@ class Roster:
             return node.slots | {self.carrier[1].slot: self.carrier[1].label}
         return node.slots
 
-    def holds_state(self) -> bool:
-        return any(
-            node.status.commit != NO_COMMIT or any(worker.seasoned_in for worker in node.workers)
-            for node in self.nodes.values()
-            if node.status
-        )
-
     def plan(self, generation: int, limit: int | None) -> list[Seat]:
         """All who are or could be members, the longest-serving first. Empty if none has the state.
 
@@ -104,7 +107,8 @@ class Roster:
         for node, worker in sorted(ready, key=_seniority):
             assert node.status
             contact = node.status.contact
-            seat = Seat(node.id, [], node.address, contact.beacon_port, contact.post_port)
+            ports = (contact.beacon_port, contact.post_port)
+            seat = Seat(node.id, [], node.address, *ports, node.host, node.spares)
             seats.setdefault(node.id, seat).slots.append(worker.slot)
         return list(seats.values())
 
@@ -125,7 +129,9 @@ class Roster:
         for node in self.nodes.values():
             witness = None if node.address or node.witness is None else self.nodes.get(node.witness)
             if witness and witness.status and node.id in witness.status.reached:
-                node.address = next(iter(witness.status.reached[node.id]), "")
+                node.address, *others = witness.status.reached[node.id] or [""]
+                # Gloo's members cannot mix IPv4 and IPv6.
+                node.spares = [each for each in others if (":" in each) == (":" in node.address)]
                 failed += [] if node.address else [(witness, node)]
         return failed
 

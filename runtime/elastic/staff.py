@@ -22,6 +22,8 @@ class Slot:
     # Whether the job has begun without its worker, and so does not depend on it.
     is_late: bool = False
     is_training: bool = False
+    # Whether `elastic.run` has returned, and whether it has raised what no retry would cure.
+    has_returned: bool = False
     has_erred: bool = False
     # Whether a later generation has begun while its worker was dying.
     is_outlived: bool = False
@@ -111,7 +113,7 @@ class Staff:
         match stage.name:
             case "entered":
                 slot.is_training = self.has_trained = True
-                slot.has_erred = False
+                slot.has_erred = slot.has_returned = False
             case "synced":
                 slot.seasoned_in = slot.seasoned_in or generation
             case "committed" if stage.mark != self._progress:
@@ -119,7 +121,7 @@ class Staff:
                 for each in self._slots.values():
                     each.strikes = 0
             case "finished":
-                slot.is_training = False
+                slot.is_training, slot.has_returned = False, True
             case "erred":
                 slot.has_erred = True
 
@@ -136,8 +138,10 @@ class Staff:
         if self._network_strikes >= _STRIKES:
             self.fatal = self.fatal or Outcome(1, f"{reason}, again and again without progress")
 
-    def note_exit(self, label: int, status: int, last_words: bytes, now: float) -> Outcome | None:
-        """Returns the failure, if it is one."""
+    def note_exit(
+        self, label: int, status: int, last_words: bytes, now: float, is_first: bool = True
+    ) -> Outcome | None:
+        """Returns the failure, if it is one. Unless it `is_first`, it may follow from another."""
         slot = self.find(label)
         assert slot
         was, unfinished = slot.phase, slot.is_training or slot.is_late
@@ -154,11 +158,13 @@ class Staff:
         if (has_joined or not slot.is_late) and not slot.is_outlived:
             self.failure = self.failure or failure
         self.is_broken |= was == "member"
+        # Training again would only lead to the same error, and count as progress.
+        slot.has_erred |= slot.has_returned and status > 0 and is_first
         self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
         delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.stumbles, 20))
         slot.phase, slot.retry_at = "down", now + delay
         slot.seasoned_in = 0
-        slot.is_training = slot.has_erred = slot.is_outlived = False
+        slot.is_training = slot.has_returned = slot.has_erred = slot.is_outlived = False
         return failure
 
     def _count(self, slot: Slot, failure: Outcome, weight: int, has_joined: bool) -> None:

@@ -11,8 +11,8 @@ from shoal.runtime.engines.engine import Engine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.store import BoardStore
 
-# Shoal has its own stall warning and limit, and a peer's death is noticed without this.
-_TIMEOUT = timedelta(days=7)
+# Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
+FOREVER = timedelta(days=7).total_seconds()
 # Waiting for a peer to connect cannot be cut short, so this is how long an abandoned thread lasts.
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 
@@ -23,12 +23,22 @@ class GlooEngine(Engine):
     """
 
     def __init__(
-        self, store: BoardStore, rank: int, size: int, address: str, sockets: GlooSockets
+        self,
+        store: BoardStore,
+        rank: int,
+        size: int,
+        address: str,
+        sockets: GlooSockets,
+        timeout: float = FOREVER,
     ) -> None:
-        """Another thread may cut `sockets` meanwhile, which makes this raise."""
+        """Another thread may cut `sockets` meanwhile, which makes this raise.
+
+        Only the `timeout` frees a thread whose connection broke in the middle of a message.
+        """
         super().__init__(rank, size)
         self._store = store
         self._sockets = sockets
+        self._timeout = timedelta(seconds=min(timeout, FOREVER))
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = _CONNECT_TIMEOUT
         options._threads = 1
@@ -39,6 +49,8 @@ class GlooEngine(Engine):
             store.set(f"listener/{rank}", sockets.listener)
             sockets.note_peers(store.get(f"listener/{member}") for member in range(size))
             self._group = dist.ProcessGroupGloo(store, rank, size, options)
+            store.set(f"ends/{rank}", sockets.adopt())
+            sockets.note_ends([store.get(f"ends/{member}") for member in range(size)])
         except BaseException:
             store.close()
             raise
@@ -62,7 +74,7 @@ class GlooEngine(Engine):
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = root, _TIMEOUT
+        options.rootRank, options.timeout = root, self._timeout
         self._group.broadcast([_bytes(tensor)], options).wait()  # type: ignore[attr-defined]
 
     def close(self) -> None:
@@ -79,7 +91,7 @@ class GlooEngine(Engine):
         works = [group.recv([receive[peer]], peer, 0) for peer in self._peers if len(receive[peer])]  # type: ignore[attr-defined]
         works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]
         for work in works:
-            work.wait(_TIMEOUT)
+            work.wait(self._timeout)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -1,21 +1,40 @@
-"""Ends a Gloo group's waits. Its own `abort` does nothing, but shutting its sockets down works."""
+"""Watches and ends a Gloo group's connections.
+
+Its own `abort` does nothing, but shutting its sockets down works.
+"""
 
 import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from shoal.runtime.control.sockets import KEEPALIVE_SECONDS
 
 # Held while a group opens its listener, so that each can tell which is its own.
 _opening = threading.Lock()
 
 
-class GlooSockets:
-    """Every connection of a group has one end at a member's listener."""
+class ConnectionLost(ConnectionError):
+    """`members` are those whose connections with this one have broken."""
 
-    def __init__(self) -> None:
+    def __init__(self, members: list[int]) -> None:
+        super().__init__("it was reset, or timed out")
+        self.members = members
+
+
+class GlooSockets:
+    """Every connection of a group has one end at a member's listener.
+
+    With a `timeout`, one breaks after that many seconds without an answer.
+    """
+
+    def __init__(self, timeout: float = 0) -> None:
         self.listener = b""
+        self._timeout = timeout
         self._peers: set[bytes] = set()
+        # The member at the far end of each connection.
+        self._members: dict[bytes, int] = {}
         self._is_cut = False
 
     @contextlib.contextmanager
@@ -30,13 +49,43 @@ class GlooSockets:
         if self._is_cut:
             raise ConnectionAbortedError("the generation ended while its engines were connecting")
 
+    def adopt(self) -> bytes:
+        """Call this once the group has connected. Returns what the others' `note_ends` needs."""
+        ends = {self.listener}
+        for each, near, _ in self._connections():
+            ends.add(near)
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+            milliseconds = min(int(1000 * self._timeout), 2**31 - 1)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        return b",".join(ends)
+
+    def note_ends(self, everyones: Sequence[bytes]) -> None:
+        owners = {end: member for member, ends in enumerate(everyones) for end in ends.split(b",")}
+        # Behind a NAT gateway, a peer has another name than it thinks.
+        self._members = {far: owners[far] for _, _, far in self._connections() if far in owners}
+
+    def check(self) -> None:
+        """Raises ConnectionLost."""
+        lost = self._members.keys() - {far for _, _, far in self._connections()}
+        if lost and not self._is_cut:
+            raise ConnectionLost(sorted(self._members[each] for each in lost))
+
     def cut(self) -> None:
         self._is_cut = True
+        for each, _, _ in self._connections():
+            with contextlib.suppress(OSError):  # It has just broken.
+                each.shutdown(socket.SHUT_RDWR)
+
+    def _connections(self) -> Iterator[tuple[socket.socket, bytes, bytes]]:
+        """With the names of this end and the other."""
         for each in _tcp_sockets() if self.listener else ():
-            with contextlib.suppress(OSError):  # It is not connected.
-                peer = _name(each.getpeername())
-                if _name(each.getsockname()) == self.listener or peer in self._peers:
-                    each.shutdown(socket.SHUT_RDWR)
+            try:
+                near, far = _name(each.getsockname()), _name(each.getpeername())
+            except OSError:  # It is not connected.
+                continue
+            if near == self.listener or far in self._peers:
+                yield each, near, far
 
 
 def _name(address: tuple[str, int]) -> bytes:

@@ -1,15 +1,12 @@
 """Joins one node's queue to the other nodes', for one generation."""
 
 import contextlib
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import zmq
 
 from shoal.runtime import _core
 from shoal.runtime.control.messages import Generation
@@ -33,6 +30,8 @@ _DRAIN_LIMIT = 10.0
 # With more than one transfer queued the link never idles; with fewer, more requests fuse.
 _TRANSFERS_AHEAD = 2
 _ANNOUNCEMENT_OVERHEAD = 1024
+# An engine call that lasts this many seconds is checked for a broken connection.
+_ENGINE_PATIENCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,12 @@ class BridgeHooks:
     open_engine: "Callable[[], Engine]"
     # Ends any wait in that engine, or for it.
     abort_engine: Callable[[], None]
+    # Raises if one of that engine's connections has broken.
+    check_engine: Callable[[], None]
     on_post: Callable[[Post], None]
     on_departure: Callable[[messages.Departed], None]
     on_abort: Callable[[], None]
-    on_failure: Callable[[str], None]
+    on_failure: Callable[[Exception], None]
     on_dismissed: Callable[[], None]
 
 
@@ -73,12 +74,15 @@ class Bridge:
         self._pipeline = Pipeline(self._gateway, node, hooks.open_engine, self.wake, self._fail)
         self._hub = None
         if node == HUB:
-            self._hub = Hub(generation.table, fusion_bytes, self._send, self._obey)
+            self._hub = Hub(generation.table, fusion_bytes, star.send, self._obey)
         self._announced: dict[bytes, _core.Matched] = {}
         # An empty announcement tells the hub that this node is listening.
         self._outgoing: deque[Letter] = deque([messages.Announce([])])
         self._was_waiting = False
         self._coming_abort: tuple[messages.Aborted, float] | None = None
+        # The engine's call at the last look, and when to look again.
+        self._engine_call = 0
+        self._check_engine_at: float | None = None
         self._abort_sent = False
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -125,9 +129,6 @@ class Bridge:
         del self._hub, self._pipeline
 
     def _serve(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._star.socket, zmq.POLLIN)
-        poller.register(self.doorbell.descriptor, zmq.POLLIN)
         while True:
             is_last_round = self._stopping
             try:
@@ -136,16 +137,15 @@ class Bridge:
                 self._fail(error)
             if is_last_round:
                 return
-            deadline = self._coming_abort[1] if self._coming_abort else None
-            timeout = max(0, math.ceil(1000 * (deadline - time.monotonic()))) if deadline else None
-            if self.doorbell.descriptor in dict(poller.poll(timeout)):
-                self.doorbell.clear()
+            abort_at = self._coming_abort[1] if self._coming_abort else None
+            probe_at = self._star.delivery.deadline
+            self.doorbell.wait(self._star.socket, abort_at, probe_at, self._check_engine_at)
 
     def _work(self) -> None:
         self._announce()
         while self._outgoing:
             self._tell_hub(self._outgoing.popleft())
-        for node, letter in self._star.receive(self._generation.number):
+        for node, letter in self._star.receive():
             if self._hub:
                 self._hub.handle(node, letter)
             else:
@@ -155,6 +155,19 @@ class Bridge:
             if not self._hub.start_next_transfer():
                 break
         self._follow_aborts()
+        self._star.delivery.probe(now := time.monotonic())
+        self._watch_engine(now)
+
+    def _watch_engine(self, now: float) -> None:
+        """Gloo does not wake a call whose connection breaks in the middle of a message."""
+        pipeline = self._pipeline
+        if pipeline.accepted == pipeline.exchanged or self._abort_sent:
+            self._check_engine_at = None
+        elif now >= (self._check_engine_at or now):
+            earlier, self._engine_call = self._engine_call, pipeline.network_calls
+            self._check_engine_at = now + _ENGINE_PATIENCE
+            if earlier % 2 and earlier == self._engine_call:
+                self._hooks.check_engine()
 
     def _announce(self) -> None:
         announcements = []
@@ -210,13 +223,10 @@ class Bridge:
         if self._hub:
             self._hub.handle(HUB, letter)
         else:
-            self._send([HUB], letter)
-
-    def _send(self, nodes: list[int], letter: Letter) -> None:
-        self._star.send(nodes, self._generation.number, letter)
+            self._star.send([HUB], letter)
 
     def _fail(self, error: Exception) -> None:
         if not self._segment.ending():
-            self._hooks.on_failure(f"{type(error).__name__}: {error}")
+            self._hooks.on_failure(error)
             self._segment.abort(_core.AbortCause.NETWORK_FAILED, self._ranks[0])
             self.wake()

@@ -1,7 +1,12 @@
 """Wakes one of the daemon's threads from its poll."""
 
+import math
 import os
 import threading
+import time
+from typing import Any
+
+import zmq
 
 
 class Doorbell:
@@ -17,8 +22,13 @@ class Doorbell:
             if self.descriptor >= 0:
                 os.eventfd_write(self.descriptor, 1)
 
-    def clear(self) -> None:
-        os.eventfd_read(self.descriptor)
+    def wait(self, socket: zmq.Socket[bytes], *deadlines: float | None) -> None:
+        """Until it rings, the socket has a message, or the first of these times has come."""
+        first = min(filter(None, deadlines), default=None)
+        timeout = -1 if first is None else max(0, math.ceil(1000 * (first - time.monotonic())))
+        awaited: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (self.descriptor, zmq.POLLIN)]
+        if (self.descriptor, zmq.POLLIN) in list[object](zmq.zmq_poll(awaited, timeout)):
+            os.eventfd_read(self.descriptor)
 
     def close(self) -> None:
         with self._lock:

@@ -113,9 +113,3 @@ class Dismissed(Message, frozen=True):
 
 Decision = Outcomes | Delegate | Transfer | Wanted
 Letter = Announce | Waiting | Decision | Post | Aborted | Departed | Dismissed
-
-
-class Envelope(Message, frozen=True):
-    generation: int
-    sender: int
-    letter: Letter

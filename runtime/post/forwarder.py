@@ -1,10 +1,9 @@
 """Joins one node's post to the other nodes', for one generation."""
 
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-
-import zmq
 
 from shoal.runtime import _core
 from shoal.runtime.control.messages import Generation
@@ -21,7 +20,7 @@ from shoal.runtime.windows.service import WindowService
 _BATCH_BYTES = _core.PARCEL_BYTES
 _LABEL_BYTES = 512
 # Nothing rings the doorbell when a mutex is released.
-_MUTEX_POLL_MS = 1
+_MUTEX_POLL_SECONDS = 0.001
 
 
 class Forwarder:
@@ -46,7 +45,6 @@ class Forwarder:
         self.doorbell = Doorbell()
         self._mesh = mesh
         self._node = node
-        self._generation = generation.number
         self._node_of = [n for n, ranks in enumerate(generation.table.nodes) for _ in ranks]
         self._announce = announce
         self._on_failure = on_failure
@@ -90,28 +88,23 @@ class Forwarder:
         self.doorbell.close()
 
     def _serve(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._mesh.server, zmq.POLLIN)
-        poller.register(self.doorbell.descriptor, zmq.POLLIN)
         try:
             while True:
                 is_last_round = self._stopping
                 self._work()
                 if is_last_round:
                     return
-                timeout = (
-                    _MUTEX_POLL_MS if self._windows.is_blocked or self._tables.is_blocked else None
-                )
-                if self.doorbell.descriptor in dict(poller.poll(timeout)):
-                    self.doorbell.clear()
+                is_blocked = self._windows.is_blocked or self._tables.is_blocked
+                retry_at = time.monotonic() + _MUTEX_POLL_SECONDS if is_blocked else None
+                self.doorbell.wait(self._mesh.server, self._mesh.delivery.deadline, retry_at)
         except Exception as error:
             self._on_failure(error)
 
     def _work(self) -> None:
         # Taken first, so that all their parcels are among those below.
         leavers = [self._leavers.popleft() for _ in range(len(self._leavers))]
-        for consignment in self._mesh.receive(self._generation):
-            self._unpack(consignment)
+        for node, consignment in self._mesh.receive():
+            self._unpack(node, consignment)
         self._take_parcels()
         for offset in self._depot.take_returns():
             self._acknowledge(*self._delivered.pop(offset))
@@ -122,6 +115,7 @@ class Forwarder:
             for rank, number in receipts:
                 self._acknowledge(self._node_of[rank], number)
         self._dispatch()
+        self._mesh.delivery.probe(time.monotonic())
         if leavers:
             self._announce(Departed(leavers, dict(self._sent)))
         self._settle_departures()
@@ -135,11 +129,8 @@ class Forwarder:
             for node, ranks in by_node.items():
                 self._outgoing[node].append(Parcel(offset, Label(*label), ranks, data))
 
-    def _unpack(self, consignment: Consignment) -> None:
-        node = consignment.sender
+    def _unpack(self, node: int, consignment: Consignment) -> None:
         self._received[node] += 1
-        if consignment.sequence != self._received[node]:
-            raise ConnectionError(f"messages from node {node} were lost")
         for offset in consignment.receipts:
             self._receipts_seen += offset == next(iter(self._unread))
             self._unread[offset] -= 1
@@ -179,10 +170,7 @@ class Forwarder:
 
     def _send(self, node: int, parcels: list[Parcel]) -> None:
         self._sent[node] += 1
-        receipts = self._receipts.pop(node, [])
-        self._mesh.send(
-            node, Consignment(self._generation, self._node, self._sent[node], parcels, receipts)
-        )
+        self._mesh.send(node, Consignment(parcels, self._receipts.pop(node, [])))
 
     def _settle_departures(self) -> None:
         """The news comes through the hub, and so may overtake a rank's last parcels."""

@@ -1,16 +1,14 @@
 """The sockets by which any daemon reaches any other."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import zmq
 
 from shoal.runtime.control import sockets
-from shoal.runtime.control.wire import Decoder, ProtocolError, encode
+from shoal.runtime.control.delivery import Delivery
 from shoal.runtime.post.messages import Consignment
-
-logger = logging.getLogger(__name__)
 
 # For the last receipts.
 _LINGER_MS = 100
@@ -22,6 +20,7 @@ class Endpoint(NamedTuple):
     address: str
     port: int
     public_key: bytes
+    host: str
 
 
 class Mesh:
@@ -35,33 +34,30 @@ class Mesh:
     ) -> None:
         self._context = context
         self._keys = keys
-        self._decoder = Decoder[Consignment](Consignment)
-        self._early: list[Consignment] = []
+        self.delivery = Delivery[Consignment](Consignment, self._transmit)
         self._endpoints: Sequence[Endpoint] = ()
         self._clients: dict[int, zmq.Socket[bytes]] = {}
         self.server = context.socket(zmq.PULL)
         self.port = sockets.listen(self.server, keys[1], loopback)
 
-    def begin(self, endpoints: Sequence[Endpoint]) -> None:
+    def begin(
+        self,
+        generation: int,
+        node: int,
+        endpoints: Sequence[Endpoint],
+        on_silence: Callable[[int, float], None],
+    ) -> None:
         """Drops what the last generation has left unsent."""
         self._close_clients(0)
         self._endpoints = endpoints
+        self.delivery.begin(generation, node, on_silence)
 
     def send(self, node: int, consignment: Consignment) -> None:
-        if node not in self._clients:
-            address, port, public_key = self._endpoints[node]
-            self._clients[node] = self._context.socket(zmq.PUSH)
-            sockets.connect(self._clients[node], self._keys, public_key, address, port)
-        self._clients[node].send(encode(consignment))
+        self.delivery.send([node], consignment, time.monotonic())
 
-    def receive(self, generation: int) -> Iterator[Consignment]:
-        """Some of what has arrived. An older generation's is dropped, and a newer one's kept."""
-        early, self._early = self._early, []
-        for consignment in [*early, *self._arrivals()]:
-            if consignment.generation == generation:
-                yield consignment
-            elif consignment.generation > generation:
-                self._early.append(consignment)
+    def receive(self) -> Iterator[tuple[int, Consignment]]:
+        """Some of what has arrived, with the senders."""
+        return self.delivery.receive(self._arrivals(), time.monotonic())
 
     def close(self) -> None:
         self.server.close()
@@ -71,11 +67,16 @@ class Mesh:
         while self._clients:
             self._clients.popitem()[1].close(linger_ms)
 
-    def _arrivals(self) -> Iterator[Consignment]:
+    def _transmit(self, node: int, _: bytes, frame: bytes) -> None:
+        if node not in self._clients:
+            address, port, public_key, _host = self._endpoints[node]
+            self._clients[node] = self._context.socket(zmq.PUSH)
+            sockets.connect(self._clients[node], self._keys, public_key, address, port)
+        self._clients[node].send(frame)
+
+    def _arrivals(self) -> Iterator[tuple[bytes, bytes]]:
         for _ in range(_READS_AT_ONCE):
             try:
-                yield self._decoder.decode(self.server.recv(zmq.NOBLOCK))
+                yield b"", self.server.recv(zmq.NOBLOCK)
             except zmq.Again:
                 return
-            except ProtocolError as error:
-                logger.warning("shoal: ignored a message from another daemon: %s", error)

@@ -35,10 +35,6 @@ class Parcel(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Consignment(Message, frozen=True):
-    generation: int
-    sender: Size
-    # Counts those from one node to another, so that a lost one is noticed.
-    sequence: int
     parcels: list[Parcel]
     receipts: list[int]
 

@@ -11,3 +11,12 @@ def discovery(jobs):
 
     run.flags = ["--host-discovery-script", "sh hosts.sh"]
     return run
+
+
+@pytest.fixture
+def on(lab, jobs):
+    """Starts a command on one of the lab's hosts, and afterwards opens their firewalls."""
+    yield lambda host, *command: jobs.start(*lab.on(host, *command))
+    for host in ("head", "a", "b", "c"):
+        lab.firewall(host, "")
+    lab.wait_until_clean()

@@ -9,14 +9,6 @@ from support.jobs import wait_until
 from support.network import ADDRESSES, IPV6
 
 
-@pytest.fixture
-def on(lab, jobs):
-    yield lambda host, *command: jobs.start(*lab.on(host, *command))
-    for host in ("head", "a", "b", "c"):
-        lab.firewall(host, "")
-    lab.wait_until_clean()
-
-
 @pytest.mark.slow
 def test_hosts_that_vanish_or_cannot_reach_each_other_are_evicted_and_come_back(training, lab, on):
     flags = "--min-np 1 -H a:1,b:1,c:1 --heartbeat-timeout 3 --blacklist-cooldown-range 0.1 0.5"

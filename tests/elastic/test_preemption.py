@@ -13,7 +13,9 @@ def test_sigterm_saves_and_exits_75_and_the_same_command_resumes_at_any_size(tra
     training.wait_for_steps(job, 2)
     job.process.terminate()
     assert job.wait() == 75
-    assert job.report == "stopped by SIGTERM before training had finished\n"
+    newest = max((jobs.folder / "state").glob("commit-*"))
+    saved = f"step {training.steps()[-1][0]} is saved in {newest}"
+    assert job.report == f"stopped by SIGTERM before training had finished; {saved}\n"
 
     # As Slurm does it, and the loaders' processes get it too.
     job = training.launch(f"-H 127.0.0.1:2,127.0.0.2:1 {flags}", loaders=1)

@@ -176,6 +176,7 @@ class Lab:
             lines = [
                 f"{'127.0.1.1' if name == host else ip} {name}" for name, ip in ADDRESSES.items()
             ]
+            lines.append(f"{IPV6['head']} head6")
             (folder / f"{host}.hosts").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
         (folder / "ssh_config").write_text(
             f"Host nickname\n HostName b\nHost stranger\n HostName b\n HostKeyAlias stranger\n"

@@ -4,6 +4,7 @@ Time moves in rounds. Messages keep their order on each link, but may be late, a
 the link is cut.
 """
 
+import math
 import random
 from collections import deque
 
@@ -180,7 +181,7 @@ class Simulation:
                 self.remove(node, says_farewell=True)
                 return []
             node.obey(order, self.now)
-        if self.now - node.heard_at >= node.directive.lease:
+        if self.now - node.heard_at >= (node.directive.lease or math.inf):
             self.remove(node, says_farewell=True)
             return []
         node.tend_workers(self.now, self.choices)

@@ -114,6 +114,9 @@ class Training:
 
         wait_until(have_come, lambda: f"steps on {size} ranks\n{job.stderr}", 90)
 
+    def wait_for_file(self, job, name):
+        wait_until((self.folder / name).exists, lambda: f"the file {name}\n{job.stderr}")
+
     def repeated_steps(self):
         return len(self.steps()) - len({number for number, _ in self.steps()})
 

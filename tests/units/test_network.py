@@ -59,8 +59,8 @@ def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
         await send_and_be_dropped(credentials.coordinator, None, GOOD)
         await send_and_be_dropped(credentials.coordinator, zmq.curve_keypair(), GOOD)
         await send_and_be_dropped(credentials.coordinator, keys, bytes(2 * wire.MAX_MESSAGE_BYTES))
-        daemon = DaemonChannel(Order)
-        await daemon.connect(0, credentials)
+        daemon = DaemonChannel(Order, 0)
+        await daemon.connect(credentials)
         for frame, _ in REFUSED.values():
             await daemon._socket.send(frame)
         daemon.send(Joined(5))
@@ -78,20 +78,22 @@ def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
         hub, node = (Peers(Bootstrap(n, 2, Settings(), True), Vault(0, False)) for n in range(2))
         contacts = [await each.open() for each in (hub, node)]
         await hub.probe(contacts)
-        forged = wire.encode(messages.Envelope(2, 1, Post("forged", b"", 2)))
+        forged = wire.encode(Post("forged", b"", 2))
         for port in (hub.star.port, hub.courier.port):
             server = msgspec.structs.replace(contacts[0], port=port)
             await send_and_be_dropped(server, zmq.curve_keypair(), forged)
         peers, hub, node = (hub, node), hub.star, node.star
-        node.connect(1, contacts[0], "127.0.0.1")
-        node.socket.send(b"nonsense")
+        hub.connect(2, 0, (contacts[0], "127.0.0.1"), print)
         for generation in (1, 3, 2):
-            node.send([0], generation, Post(str(generation), b"", 0))
+            node.connect(generation, 1, (contacts[0], "127.0.0.1"), print)
+            node.socket.send(b"nonsense")
+            node.send([0], Post(str(generation), b"", 0))
         async with asyncio.timeout(30):
-            while not (letters := list(hub.receive(2))):
+            while not (letters := list(hub.receive())):
                 await asyncio.sleep(0.01)
         assert letters == [(1, Post("2", b"", 0))]
-        assert list(hub.receive(3)) == [(1, Post("3", b"", 0))]
+        hub.connect(3, 0, (contacts[0], "127.0.0.1"), print)
+        assert list(hub.receive()) == [(1, Post("3", b"", 0))]
         for each in peers:
             each.close()
 

@@ -3,11 +3,14 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal._common import session, timeline
 from shoal.runtime.errors import HostsUpdatedInterrupt
 from shoal.torch.elastic._votes import Pacer, must_regroup
+
+if TYPE_CHECKING:
+    from shoal.torch.elastic._rescue import Rescue
 
 
 class ResizeAfterCommit(HostsUpdatedInterrupt):
@@ -23,6 +26,10 @@ class State:
 
     # The calls of `step_done` and `commit`, by which ranks that are not in step are compared.
     _steps = 0
+    # Those of `step_done` alone, as commits keep them.
+    _finished_steps = 0
+    # Set on a node's first rank while it trains.
+    _rescue: "Rescue | None" = None
     _is_finishing = False
     _committed_at = 0.0
 
@@ -42,13 +49,19 @@ class State:
 
     def step_done(self) -> None:
         """Call this after each step. It commits only on a timer, or before a resize."""
-        vars(self)["_steps"] = self._steps + 1  # A subclass's __setattr__ is slower.
-        if pacer := self._pacer:
-            pacer.countdown -= 1
-            if pacer.countdown == 0 and (verdict := pacer.vote()):
-                self._commit()
-                if verdict.regroup:
-                    raise ResizeAfterCommit
+        counters = vars(self)  # A subclass's __setattr__ is slower.
+        counters["_steps"], counters["_finished_steps"] = self._steps + 1, self._finished_steps + 1
+        if not (pacer := self._pacer):
+            return
+        if rescue := self._rescue:
+            rescue.note_step()
+        pacer.countdown -= 1
+        if pacer.countdown == 0 and (verdict := pacer.vote()):
+            self._commit()
+            if verdict.regroup:
+                raise ResizeAfterCommit
+        elif rescue:
+            rescue.note_no_verdict()
 
     def commit(self) -> None:
         """Saves the state that a fault rolls back to, and then lets a pending resize happen."""
@@ -78,6 +91,15 @@ class State:
 
     def _new_pacer(self) -> Pacer:
         return Pacer()
+
+    def _new_rescue(self) -> "Rescue | None":
+        return None
+
+    def _note_join(self) -> None:
+        if self._pacer:
+            self._pacer.restart()
+        if self._rescue:
+            self._rescue.note_join()
 
     def _must_regroup(self) -> bool:
         return must_regroup()

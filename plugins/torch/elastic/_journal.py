@@ -1,6 +1,7 @@
 """The job's line of commits, as one rank writes, fetches and reads it."""
 
 import zlib
+from collections.abc import Callable
 
 import msgspec
 
@@ -20,7 +21,7 @@ from shoal.runtime.commits.messages import (
     Revert,
     Written,
 )
-from shoal.runtime.errors import StateError
+from shoal.runtime.errors import HostsUpdatedInterrupt, StateError
 from shoal.torch.elastic._packing import Layout, Packed
 from shoal.torch.elastic._parts import PartReader, PartWriter
 
@@ -31,14 +32,27 @@ class Journal:
     def __init__(self) -> None:
         # The commit that this rank last wrote or fetched, and a digest of a part of it.
         self.name: Name = NO_COMMIT
-        self.mark = 0
+        self.mark = self.step = 0
+        # The last one that all nodes had.
+        self._shared: Name = NO_COMMIT
 
-    def write(self, packed: Packed, alone: bool = False, is_last: bool = False) -> None:
-        """Returns once the commit is whole on every node, or if `alone` on this one."""
+    def write(
+        self,
+        packed: Packed,
+        sequence: int,
+        step: int,
+        alone: bool = False,
+        is_last: bool = False,
+        is_valid: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """Returns once the commit is whole on every node, or if `alone` on this one.
+
+        It is dropped unless it still `is_valid` after the copying.
+        """
         commits, (index, writers) = session.commits(), (0, 1) if alone else session.place_in_node()
-        layout, name = Layout.of(packed.tensors), (session.generation(), self.name[1] + 1)
+        layout, name = Layout.of(packed.tensors), (session.generation(), sequence)
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
-        commit = Commit(*name, layout.data_bytes, len(header), len(objects))
+        commit = Commit(*name, layout.data_bytes, len(header), len(objects), step=step)
         has_tables = bool(keeping.users) and not alone
         parts = (
             PartWriter(packed.pieces, commit.size, is_last) if packed.pieces or has_tables else None
@@ -56,15 +70,19 @@ class Journal:
             )
         if index == 0:
             memory[layout.data_bytes : commit.size] = header + objects
+        if not is_valid():
+            return False
         commits.ask(Written(name, commit if index == 0 else None))
         if not alone:
             meet("elastic commit")
-        self.name = name
+            self._shared = name
+        self.name, self.step = name, step
         if has_tables:
             keeping.settle()
         data = memory[: layout.data_bytes]
         shards = memory[commit.size : size][-_SAMPLE_BYTES:]
         self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
+        return True
 
     def read(self) -> Packed:
         """Its tensors lie in the node's buffer, and are good until the commit after the next.
@@ -73,6 +91,8 @@ class Journal:
         """
         held, memory = session.commits().ask(Newest())
         assert held.commit
+        if held.commit.name != self._shared:
+            raise HostsUpdatedInterrupt  # A rank made it alone, so the others must fetch it first.
         header_end = held.commit.data_bytes + held.commit.header_bytes
         layout = Layout.parse(memory[held.commit.data_bytes : header_end])
         objects = msgspec.msgpack.decode(
@@ -93,7 +113,8 @@ class Journal:
         is_first = session.place_in_node()[0] == 0
         holdings, is_ahead = _take_stock(Newest() if is_first else None, is_ahead)
         best = _newest_whole(holdings) or _load_snapshot(holdings, self.name != NO_COMMIT)
-        self.name = best.name if best else NO_COMMIT
+        self.name, self.step = (best.name, best.step or 0) if best else (NO_COMMIT, 0)
+        self._shared = self.name
         if best is None or is_ahead:
             return None
         if any(_name(held.commit) != best.name for held in holdings.values()):

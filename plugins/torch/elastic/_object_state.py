@@ -1,7 +1,9 @@
 """A state whose attributes Shoal saves, restores and shares by itself."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,11 +19,12 @@ from shoal.torch.elastic import _termination
 from shoal.torch.elastic._base import State
 from shoal.torch.elastic._journal import Journal
 from shoal.torch.elastic._packing import Layout, Packed
-from shoal.torch.elastic._votes import FreePacer, LoosePacer, Pacer, are_all_present
+from shoal.torch.elastic._rescue import Rescue
+from shoal.torch.elastic._votes import FreePacer, LoosePacer, Pacer, PromptPacer, call_the_roll
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
-_OPTIONS = "(optimizer options)"
+_OPTIONS, _STEP = "(optimizer options)", "(step)"
 _TABLES_EMPTIED = (
     "a fault came before the first commit, so the tables start empty: "
     "any rows assigned before elastic.run are lost"
@@ -34,6 +37,7 @@ class _Outline(msgspec.Struct):
     objects: dict[str, bytes]
     header: bytes
     small_data: bytearray
+    step: int
 
 
 class ObjectState(State):
@@ -80,18 +84,14 @@ class ObjectState(State):
         self._own_names, self._is_in_step = set(names), in_step
 
     def save(self) -> None:
-        if self._pacer and self._own():
-            self._save_without_waiting()
-        elif not self._pacer:
+        if not self._pacer:
             self._keep_privately(self._pack())
-        elif are_all_present():
-            if keeping.users:
-                keeping.quiesce()
-            is_last = self._is_finishing or _termination.is_requested
-            self._journal.write(
-                self._pack(), is_last=is_last and bool(session.settings().state_dir)
-            )
-            self._private = None
+            return
+        with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
+            if self._own():
+                self._save_without_waiting()
+            else:
+                self._save_together()
 
     def restore(self) -> None:
         if self._common.objects and self._pacer:
@@ -99,20 +99,23 @@ class ObjectState(State):
             return
         if not (self._private or self._journal.name[1]):
             raise StateError("there is nothing to restore yet; call commit() first")
-        self._load(self._private or self._read_commit())
+        with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
+            self._load(self._private or self._read_commit())
 
     def sync(self) -> None:
         """Gives every rank the live state of rank 0."""
         own = self._pack()
         layout, is_root = Layout.of(own.tensors), session.rank() == 0
-        outline = _Outline(own.objects, layout.header(), own.small_data(layout))
+        outline = _Outline(
+            own.objects, layout.header(), own.small_data(layout), self._finished_steps
+        )
         message = objects.share_bytes(
             (lambda: msgspec.msgpack.encode((outline, self._has_common_bulk))) if is_root else None,
             root_rank=0,
             name="elastic state",
         )
         roots, has_common_bulk = msgspec.msgpack.decode(message, type=tuple[_Outline, bool])
-        root_layout = Layout.parse(roots.header)
+        root_layout, self._finished_steps = Layout.parse(roots.header), roots.step
         bulk = {
             name: own.tensors[name]
             if layout.entries.get(name) == entry
@@ -148,8 +151,38 @@ class ObjectState(State):
             packed.add(name, self._capture(name))
         return packed
 
+    def _save_together(self) -> None:
+        if not (highest := call_the_roll(self._journal.name[1], self._finished_steps)):
+            return
+        sequence, self._finished_steps = highest
+        if keeping.users:
+            keeping.quiesce()
+        is_last = self._is_finishing or _termination.is_requested
+        is_last &= bool(session.settings().state_dir)
+        self._journal.write(self._pack(), sequence + 1, self._finished_steps, is_last=is_last)
+        self._private = None
+
+    def _new_rescue(self) -> Rescue | None:
+        return Rescue(self) if session.place_in_node()[0] == 0 else None
+
+    def _can_commit_alone(self) -> bool:
+        """Whether one rank's commit holds all that `save` would keep."""
+        return type(self).save is self._stock_save() and not self._is_sharded()
+
+    def _stock_save(self) -> object:
+        return ObjectState.save
+
+    def _modules_and_optimizers(self) -> dict[str, object]:
+        return {}
+
+    def _commit_alone(self, packed: Packed, step: int, is_valid: Callable[[], bool]) -> None:
+        # Nodes that do this at the same step give it the same name, and others do not.
+        sequence = self._journal.name[1] + step - self._journal.step
+        if self._journal.write(packed, sequence, step, alone=True, is_valid=is_valid):
+            self._committed_at = time.monotonic()
+
     def _read_commit(self) -> Packed:
-        packed = self._journal.read()
+        packed, self._finished_steps = self._journal.read(), self._journal.step
         if packed.fill:
             packed.meshes = self._pack().meshes
         return packed
@@ -182,11 +215,12 @@ class ObjectState(State):
     def _new_pacer(self) -> Pacer:
         if self._own() and not self._are_in_step():
             return FreePacer()
-        return (
-            LoosePacer()
-            if any(getattr(each, "_may_lag", False) for each in keeping.users)
-            else Pacer()
-        )
+        if any(getattr(each, "_may_lag", False) for each in keeping.users):
+            return LoosePacer()
+        return PromptPacer() if self._is_sharded() else Pacer()
+
+    def _is_sharded(self) -> bool:
+        return bool(keeping.users) or self._is_bound_to_ranks()
 
     def _must_regroup(self) -> bool:
         if not self._own() or not self._pacer:
@@ -266,7 +300,8 @@ class ObjectState(State):
         """The node's commit has one rank's model, for when no rank survives."""
         self._common, self._committed_steps = self._pack_common().copy(), self._steps
         if session.place_in_node()[0] == 0:
-            self._journal.write(self._pack(), alone=True)
+            sequence = self._journal.name[1] + 1
+            self._journal.write(self._pack(), sequence, self._finished_steps, alone=True)
             self._private = None
 
     def _pack_common(self) -> Packed:
@@ -274,10 +309,12 @@ class ObjectState(State):
         packed = self._pack(name for name in self._tracked if name not in own)
         options = {name: decentralized.optimizer_options(getattr(self, name)) for name in own}
         packed.add(_OPTIONS, options)
+        packed.add(_STEP, self._finished_steps)
         return packed
 
     def _load_common(self, packed: Packed) -> None:
         self._install_all((name for name in self._tracked if name not in self._own()), packed)
+        self._finished_steps = packed.value(_STEP, borrow=False)
         for name, groups in packed.value(_OPTIONS, borrow=False).items():
             if groups is not None:
                 getattr(self, name).zero_grad()

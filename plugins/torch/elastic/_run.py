@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from shoal._common import session, timeline
@@ -11,7 +11,7 @@ from shoal._common.meeting import meet
 from shoal._common.objects import allgather_object
 from shoal._common.uneven import after_join
 from shoal._gossip.resizing import Resizer
-from shoal.runtime.control.inspection import Recovered
+from shoal.runtime.control.inspection import Recovered, describe_cause
 from shoal.runtime.control.stdio import Notice
 from shoal.runtime.elastic.messages import UNFINISHED
 from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
@@ -41,7 +41,7 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
             raise RuntimeError("elastic.run cannot be nested")
         can_resume = session.is_elastic() or session.settings().state_dir
         _is_running = True
-        after_join.append(lambda: state._pacer.restart() if state._pacer else None)
+        after_join.append(state._note_join)
         try:
             with _termination.deferred() if can_resume else contextlib.nullcontext():
                 result: R = _Call(state, lambda: func(state, *args, **kwargs)).complete()
@@ -89,7 +89,8 @@ class _Call:
                 if must_restart:
                     _restart.restart()
                 self._resume(started if must_join else None)
-                self._train_to_the_end()
+                with self._ready_to_rescue():
+                    self._train_to_the_end()
         except HostsUpdatedInterrupt as interrupt:
             self._has_faulted = not isinstance(interrupt, ResizeAfterCommit)
         except (MismatchError, StateError):
@@ -104,6 +105,26 @@ class _Call:
         else:
             return True
         return False
+
+    @contextlib.contextmanager
+    def _ready_to_rescue(self) -> Iterator[None]:
+        if not (rescue := self._state._new_rescue()):
+            yield
+            return
+        self._state._rescue = rescue
+        session.on_urgency.append(rescue.hurry)
+        try:
+            if session.is_urged() or _termination.is_requested:
+                rescue.hurry()
+            yield
+        except Exception:
+            if session.has_aborted():
+                rescue.note_fault()
+            raise
+        finally:
+            session.on_urgency.remove(rescue.hurry)
+            self._state._rescue = None
+            rescue.close()
 
     def _rejoin(self, must_restart: bool) -> bool:
         """False if the others have left the last barrier, and gone on to exit."""
@@ -154,12 +175,13 @@ class _Call:
         if left_at and session.rank() == 0:
             times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)
             phases = "regroup {:.3f} s, transfer {:.3f} s, restore {:.3f} s".format(*times)
-            cause: Any = "fault" if self._has_faulted else "resize"
+            cause, drained = session.cause_of_generation()
+            # A drain that cannot wait for the end of the step rolls back too.
+            cause = "fault" if self._has_faulted and cause != "drain" else cause
             rolled_back = left_at - committed_at if self._has_faulted and committed_at else 0.0
-            session.commits().tell(Recovered(cause, session.size(), *times, rolled_back))
-            session.commits().tell(
-                Notice(f"training on {session.size()} ranks after a {cause}: {phases}")
-            )
+            session.commits().tell(Recovered(cause, session.size(), *times, rolled_back, drained))
+            what = f"training on {session.size()} ranks after {describe_cause(cause, drained)}"
+            session.commits().tell(Notice(f"{what}: {phases}"))
 
     def _train_to_the_end(self) -> None:
         try:

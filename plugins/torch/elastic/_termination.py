@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from shoal._common import session
+
 is_requested = False
 _is_deferring = False
 
@@ -23,6 +25,7 @@ def deferred() -> Iterator[None]:
     def note(number: int, frame: FrameType | None) -> None:
         global is_requested
         is_requested = True
+        session.note_urgency()
         if callable(earlier):
             earlier(number, frame)
 

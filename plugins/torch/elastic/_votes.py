@@ -83,6 +83,12 @@ class Pacer:
         return True
 
 
+class PromptPacer(Pacer):
+    """For sharded state. No rank can commit that alone, so a stop must not wait for many steps."""
+
+    _longest_stride = 1
+
+
 class LoosePacer(Pacer):
     """For ranks that take equally many steps, but may drift up to a second apart."""
 
@@ -129,9 +135,11 @@ def must_regroup() -> bool:
     return bool(_read(_submit(ballot, "elastic check", blocking=True)).regroup)
 
 
-def are_all_present() -> bool:
-    """False while some rank is in `join()`."""
-    return int(meet("elastic roll call")) == session.size()
+def call_the_roll(sequence: int, step: int) -> tuple[int, int] | None:
+    """The highest of each, or None while some rank is in `join()`, where it adds zeros."""
+    data = np.array([sequence, step, -1], np.int64)
+    session.queue.allreduce(data, data, Max, 1.0, 1.0, "elastic roll call", None, None, True)
+    return (int(data[0]), int(data[1])) if data[2] < 0 else None
 
 
 def meet_in_time(name: str) -> bool:

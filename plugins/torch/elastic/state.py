@@ -220,6 +220,23 @@ class TorchState(ObjectState):
             handler.sync()
             handler.save()
 
+    def _can_commit_alone(self) -> bool:
+        keeps_copies = any(
+            type(each).save is not _InCommit.save for each in self._handlers.values()
+        )
+        return super()._can_commit_alone() and not keeps_copies
+
+    def _stock_save(self) -> object:
+        return TorchState.save
+
+    def _is_sharded(self) -> bool:
+        has_shards = any(isinstance(each, _ShardedHandler) for each in self._handlers.values())
+        return has_shards or super()._is_sharded()
+
+    def _modules_and_optimizers(self) -> dict[str, object]:
+        kinds = (ModelStateHandler, OptimizerStateHandler)
+        return {name: each.value for name, each in self._handlers.items() if type(each) in kinds}
+
     def _own(self) -> set[str]:
         own = set(super()._own())
         for name, optimizer in self._gossiping().items():
