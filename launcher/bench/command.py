@@ -110,8 +110,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="in chaos, go on with faults for this long, in place of --faults",
     )
+    parser.add_argument(
+        "--blackouts",
+        type=lambda text: list(map(values.non_negative, values.comma_list(text))),
+        default=[],
+        metavar="SECONDS",
+        help="in chaos, take the network away for each of these times, in place of --faults",
+    )
     for flag, default, meaning in [
         ("--faults", 100, "faults to train through"),
+        ("--resets", 0, "connections to reset, in place of --faults"),
         ("--kills", 5, "workers to kill under each launcher, for timing"),
         ("--seed", 0, "the seed for the faults"),
     ]:

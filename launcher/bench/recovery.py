@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import os
 import signal
 import statistics
@@ -11,7 +12,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shoal.launcher.bench.soak import Soak
+from shoal.launcher.bench import outages
+from shoal.launcher.bench.runner import BenchmarkError
+from shoal.launcher.bench.soak import FAULTS, RESET, Soak
 from shoal.launcher.bench.training import LAUNCH, Training, torchrun, workspace
 
 _RANKS = 4
@@ -22,11 +25,7 @@ _ELASTIC, _RESTARTING = ["chaos.train", "allreduce"], ["digits.train_ddp"]
 
 
 def chaos(arguments: argparse.Namespace) -> int:
-    figures: dict[str, Any] = {"problems": []}
-    if arguments.faults or arguments.minutes:
-        with workspace("float64") as folder:
-            soak = Soak(folder, arguments.training, arguments.seed)
-            figures = soak.run(arguments.faults, 60 * arguments.minutes)
+    figures = _train_through_faults(arguments)
     shoal = [*LAUNCH, "--min-np=1", "--commit-interval=1"]
     systems = {
         "Shoal, one node": ([*shoal, f"-np={_RANKS}"], _ELASTIC),
@@ -42,6 +41,27 @@ def chaos(arguments: argparse.Namespace) -> int:
                     figures["kills"][name] = _kill_workers(job, arguments.kills)
     print(json.dumps(figures, indent=2) if arguments.json else "\n".join(_chaos_lines(figures)))
     return 1 if figures["problems"] else 0
+
+
+def _train_through_faults(arguments: argparse.Namespace) -> dict[str, Any]:
+    chosen = [RESET] * arguments.resets + arguments.blackouts
+    menu, count = chosen or FAULTS, len(chosen) or arguments.faults
+    if not (count or arguments.minutes):
+        return {"problems": []}
+    if reason := outages.isolate():
+        if chosen:
+            raise BenchmarkError(f"cannot make resets or blackouts: {reason}")
+        print(f"leaving out resets and blackouts: {reason}", file=sys.stderr)
+        menu = [kind for kind in menu if isinstance(kind, str) and kind != RESET]
+    with workspace("float64") as folder:
+        soak = Soak(folder, arguments.training, arguments.seed, menu)
+        figures = soak.run(count, 60 * arguments.minutes)
+        if arguments.resets:
+            # Each time that it ends, it takes seconds to start again.
+            resets = math.ceil(arguments.resets / 10)
+            figures["fixed_size"] = outages.reset_a_fixed_job(folder, resets, arguments.seed)
+            figures["problems"] += figures["fixed_size"].pop("problems")
+    return figures
 
 
 def _kill_workers(job: Training, kills: int) -> dict[str, float]:
@@ -84,12 +104,15 @@ def _chaos_lines(figures: dict[str, Any]) -> list[str]:
             "  {steps_repeated_by_drains_and_joins} steps repeated by drains and joins".format(
                 **figures
             ),
+            "  {steps_repeated_by_outages} by resets and blackouts".format(**figures),
             f"  growth over the second half: {growth}",
             f"{'pause after':20}{'count':>7}{'median ms':>11}{'longest ms':>12}",
         ]
         for kind, times in sorted(figures["pauses"].items()):
             median, longest = 1000 * statistics.median(times), 1000 * max(times)
             lines.append(f"{kind:20}{len(times):7}{median:11,.0f}{longest:12,.0f}")
+    if "fixed_size" in figures:
+        lines.append(outages.describe_fixed(figures["fixed_size"]))
     if kills := figures["kills"]:
         lines.append(
             f"SIGKILL of one of {_RANKS} workers every {_KILL_PERIOD:g} s, to the next step"

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from shoal.launcher.bench import outages
 from shoal.launcher.bench.training import LAUNCH, Event, Training
 
 _HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
@@ -27,23 +28,25 @@ _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
 # What may come and go without a leak: a thread that is ending, a connection, the allocator's slack.
 _SLACK = {"threads": 3, "descriptors": 8, "MiB": 64}
 
-# Each once, and then the quick ones again.
-_FAULTS = [
-    *("kill rank 0", "kill a daemon", "resize", "kill in recovery", "SIGTERM a daemon"),
-    *("freeze a node", "delist a host", "freeze a worker"),
-    *("kill a worker", "kill in recovery", "resize") * 3,
+RESET = "reset a connection"
+# Each once, and then the quick ones again. A number is a blackout of so many seconds.
+FAULTS: list[str | float] = [
+    *("kill rank 0", "kill a daemon", "resize", RESET, "kill in recovery", "SIGTERM a daemon"),
+    *("freeze a node", "delist a host", 8, "freeze a worker", 3),
+    *("kill a worker", "kill in recovery", "resize", RESET) * 3,
     *("kill a worker", "kill rank 0", "kill a worker"),
 ]
 _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 
 
 class Soak:
-    def __init__(self, folder: Path, training: str, seed: int) -> None:
+    def __init__(self, folder: Path, training: str, seed: int, menu: list[str | float]) -> None:
+        self._menu = menu
         self._folder = folder
         self._training = training
         self._random = random.Random(seed)
         self._pauses: dict[str, list[float]] = defaultdict(list)
-        self._repeated_steps = 0
+        self._repeated_steps = self._steps_lost_to_outages = 0
         # In the second half one worker and its daemon are spared, so that a leak would show.
         self._spared: Event = {"pid": None, "host": None}
 
@@ -65,9 +68,12 @@ class Soak:
                     self._spared = [m for m in self._job.members() if m["slot"] == 0][-1]
                     before = self._usage()
                 number, kind = number + 1, next(kinds)
-                print(f"fault {number} ({done:.0%}): {kind}", file=sys.stderr)
+                print(f"fault {number} ({done:.0%}): {_name(kind)}", file=sys.stderr)
                 time.sleep(self._random.uniform(0, 0.5))
-                self._suffer(kind)
+                if isinstance(kind, str) and kind != RESET:
+                    self._suffer(kind)
+                else:
+                    self._suffer_outage(kind)
             growth = {n: count - before[n] for n, count in self._usage().items()} if before else {}
             self._job.finish()
             (end,), steps = self._job.events("end"), self._job.events("step")
@@ -90,14 +96,15 @@ class Soak:
             figure: difference,
             "misused_samples": end["misused"],
             "steps_repeated_by_drains_and_joins": self._repeated_steps,
+            "steps_repeated_by_outages": self._steps_lost_to_outages,
             "growth": growth,
             "pauses": dict(self._pauses),
             "problems": [problem for problem, is_fine in checks.items() if not is_fine],
         }
 
-    def _kinds(self, count: int) -> Iterator[str]:
+    def _kinds(self, count: int) -> Iterator[str | float]:
         while True:
-            kinds = list(itertools.islice(itertools.cycle(_FAULTS), count or len(_FAULTS)))
+            kinds = list(itertools.islice(itertools.cycle(self._menu), count or len(self._menu)))
             self._random.shuffle(kinds)
             yield from kinds
 
@@ -113,6 +120,23 @@ class Soak:
             self._resize(_SIZE)
         while (last := job.events("step")[-1])["size"] < _SIZE:
             self._note("join", last["generation"], began)
+
+    def _suffer_outage(self, kind: str | float) -> None:
+        """A blackout's pause is counted from its end."""
+        job = self._job
+        first, workers = len(job.events("step")), {each["pid"] for each in job.members()}
+        if isinstance(kind, str):
+            began = time.monotonic()
+            outages.reset_a_connection(job, self._random)
+        else:
+            outages.black_out(kind)
+            began = time.monotonic()
+        self._pauses[_name(kind)].append(outages.pause_since(job, began))
+        steps = [each["step"] for each in job.events("step")[first - 1 :]]
+        self._steps_lost_to_outages += len(steps) - len(set(steps))
+        job.wait_until(lambda: len(m := job.members()) == m[0]["size"], "every member")
+        if workers != {each["pid"] for each in job.members()}:
+            raise job.failure(f"workers were lost after: {_name(kind)}")
 
     def _inflict(self, kind: str) -> set[int]:
         """Returns the processes that it has signalled."""
@@ -167,3 +191,7 @@ class Soak:
             looks.append((threads, descriptors, sum(e.memory_info().rss for e in processes) >> 20))
             time.sleep(0.05)
         return dict(zip(_SLACK, map(min, zip(*looks, strict=True)), strict=True))
+
+
+def _name(kind: str | float) -> str:
+    return kind if isinstance(kind, str) else f"blackout of {kind:g} s"

@@ -100,7 +100,7 @@ class Training:
         deadline = time.monotonic() + _PATIENCE / 5
         while not (found := find()):
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise self._failure(f"there was no sign of {what}")
+                raise self.failure(f"there was no sign of {what}")
             time.sleep(0.02)
         return found
 
@@ -109,8 +109,11 @@ class Training:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_PATIENCE + extra_seconds)
         if self.process.returncode != 0:
-            raise self._failure(f"the job's status is {self.process.returncode}")
+            raise self.failure(f"the job's status is {self.process.returncode}")
 
-    def _failure(self, reason: str) -> BenchmarkError:
-        lines = (self._folder / "output").read_text(errors="replace").splitlines()
+    def output(self) -> str:
+        return (self._folder / "output").read_text(errors="replace")
+
+    def failure(self, reason: str) -> BenchmarkError:
+        lines = self.output().splitlines()
         return BenchmarkError("\n".join([f"{reason}. Its last output:", *lines[-60:]]))
