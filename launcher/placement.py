@@ -32,12 +32,13 @@ class Placement:
     def __init__(self, arguments: argparse.Namespace, settings: Settings) -> None:
         self._arguments = arguments
         self._settings = settings
-        self.ssh = SshOptions(
-            arguments.ssh_port, arguments.ssh_identity_file, settings.start_timeout
-        )
         is_open = arguments.host_discovery_script or arguments.join
         self.is_elastic = bool(
             is_open or arguments.min_np or arguments.max_np or settings.state_dir
+        )
+        patience = settings.elastic_timeout if self.is_elastic else 0
+        self.ssh = SshOptions(
+            arguments.ssh_port, arguments.ssh_identity_file, settings.start_timeout, patience
         )
         self._ranks, self._per_host = arguments.num_proc, arguments.slots_per_host
         if isinstance(self._ranks, values.PerHost):

@@ -34,12 +34,16 @@ class SshOptions:
     port: int | None
     identity_file: str | None
     start_timeout: float
+    # Seconds of silence to sit out, since a daemon ends with its ssh.
+    patience: float = 0.0
 
     def arguments(self) -> list[str]:
         # Nobody could answer a prompt. A connection gives up early enough to say why, and one that
-        # falls silent ends within a minute.
+        # falls silent ends within a minute, unless it must be patient.
         timeout = max(1, math.floor(self.start_timeout * 0.8))
         options = ["BatchMode=yes", f"ConnectTimeout={timeout}", "ServerAliveInterval=15"]
+        if self.patience:
+            options.append(f"ServerAliveCountMax={3 + math.ceil(min(self.patience, 1e9) / 15)}")
         words = [word for option in options for word in ("-o", option)]
         return words + (["-i", self.identity_file] if self.identity_file else [])
 
