@@ -53,6 +53,6 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         parser.error(f"cannot write {arguments.output}; give a file in a folder on this machine")
     choices = (arguments.attribute, arguments.step, arguments.keep_prefixes)
-    order = msgspec.json.encode(Export(arguments.source, str(output), *choices))
+    order = msgspec.json.encode(Export(arguments.source, str(output), *choices)).decode()
     # The work needs torch, which the launcher never imports.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "shoal.torch.elastic._export", order])

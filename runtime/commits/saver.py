@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shoal.runtime.commits.directory import Directory
 from shoal.runtime.commits.messages import NO_COMMIT, Commit, Load, Name, Saved
-from shoal.runtime.commits.storage import Progress, is_hopeless, reason_for
+from shoal.runtime.commits.storage import Overtaken, Progress, is_hopeless, reason_for
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.tables.shelf import Shelf
@@ -21,6 +21,8 @@ _FIRST_PAUSE, _HURRIED_PAUSE, _LONGEST_PAUSE = 0.1, 2.0, 30.0
 _REPORT_INTERVAL, _STUCK = 3.0, 60.0
 # A flush gives up after so many errors that waiting will not mend.
 _HOPELESS_TRIES = 2
+# On estimates of how long a snapshot takes.
+_MARGIN = 1.2
 
 
 @dataclass
@@ -37,10 +39,6 @@ class _Chore:
     told: str = ""
     pause: float = _FIRST_PAUSE
     hopeless_tries: int = 0
-
-    @property
-    def is_unwritten(self) -> bool:
-        return bool((commit := self.commit) and commit.name != self.written)
 
 
 class Saver:
@@ -113,17 +111,20 @@ class Saver:
             for chore in chores:
                 chore.hopeless_tries, chore.pause = 0, _FIRST_PAUSE
             self.hurry()
+            self._make_way(timeout)
             while not self._changed.wait_for(
                 is_over, min(_REPORT_INTERVAL, deadline - time.monotonic())
             ):
                 if (left := deadline - time.monotonic()) <= 0:
                     break
                 self._warn(f"waiting up to {left:.0f} s more for {self._doings()}")
-            # Pruning may still be under way.
-            is_saved = not (self.problem or self._is_due() or any(c.is_unwritten for c in chores))
+                self._make_way(left)
+            is_saved = not (self.problem or self._has_unwritten())
             if self.problem:
                 where = self.directory.name
                 self._warn(f"the last commit could not be saved to {where}: {self.problem}")
+            elif not is_saved and self._is_idle():
+                self._warn("the last commit was cut short before its tables could be saved")
             elif not is_saved:
                 self._warn(
                     "there was no time to save the last commit; raise --grace-period. "
@@ -134,6 +135,23 @@ class Saver:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+    def _make_way(self, left: float) -> None:
+        """Calls off an older snapshot if there is time for the newest, but not for both."""
+        commit, newest, progress = self._state.commit, self._vault.newest, self._state.progress
+        if commit and newest and commit.name != newest[0].name and progress.done:
+            spent = time.monotonic() - self._last_start
+            whole = spent * progress.total / progress.done
+            if not commit.part_count and self._is_due():
+                progress.is_overtaken |= _MARGIN * whole < left < _MARGIN * (2 * whole - spent)
+
+    def _has_unwritten(self) -> bool:
+        """Unlike being busy, this leaves out pruning."""
+        newest = self._vault.newest
+        has_tables = newest and newest[0].snapshot_id and newest[0].shards
+        owed = [(self._state, self._state.commit), (self._tables, self._tables.commit)]
+        owed += [(self._tables, newest[0])] if newest and has_tables else []
+        return self._is_due() or any(each and each.name != chore.written for chore, each in owed)
 
     def _note_change_of_role(self) -> None:
         if self._is_in_charge:
@@ -231,6 +249,8 @@ class Saver:
         try:
             with self.directory.watchdog.watching(subject, _STUCK, True) as chore.progress:
                 saved = write(chore.progress)
+        except Overtaken:
+            return False
         except Exception as error:  # Storage libraries raise whatever they like.
             chore.problem = reason_for(error)
             chore.hopeless_tries = chore.hopeless_tries + 1 if is_hopeless(error) else 0

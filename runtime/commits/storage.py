@@ -28,6 +28,10 @@ class Torn(SnapshotError):
     """Its writer never finished."""
 
 
+class Overtaken(Exception):
+    """A write was called off, in favour of a newer commit."""
+
+
 class File(msgspec.Struct):
     size: Size
     sha256: str
@@ -38,6 +42,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.done = self.total = 0
+        self.is_overtaken = False
 
     def __str__(self) -> str:
         return f"{self.done / 2**20:,.1f} of {self.total / 2**20:,.1f} MiB"
@@ -126,6 +131,8 @@ class Storage:
         def hashed() -> Iterator[bytes]:
             nonlocal size
             for piece in pieces:
+                if progress.is_overtaken:
+                    raise Overtaken
                 digest.update(piece)
                 size += len(piece)
                 yield piece

@@ -135,6 +135,25 @@ def test_a_flush_tells_its_progress_and_gives_up_on_what_cannot_mend(node, fail,
     assert (only.store.problem, only.store.saved.step) == ("Access Denied", 1)
 
 
+@pytest.mark.parametrize(("seconds", "steps"), [(1e6, [1, 2]), (3000, [2]), (1000, [1, 2])])
+def test_an_older_snapshot_makes_way_if_only_the_newest_fits(
+    node, tmp_path, monkeypatch, seconds, steps
+):
+    let_go, only = threading.Event(), node()
+    monkeypatch.setattr(
+        Faulty, "on_open", staticmethod(lambda path, _: "objects" in path and let_go.wait())
+    )
+    only.commit(1, bytes(10_000), objects=9000)
+    busy = only.store._saver
+    wait_until(lambda: busy._state.progress.done > 1000, "a tenth of the snapshot")
+    busy._last_start -= 200  # So the whole takes 2,000 s.
+    only.commit(2)
+    flushed = in_background(lambda: only.store.flush(seconds))
+    wait_until(lambda: "waiting up to" in only.said, "the flush")
+    let_go.set()
+    assert (flushed(), steps_in(tmp_path), "cannot" in only.said) == (True, steps, False)
+
+
 def test_a_sharded_snapshot_counts_once_the_node_that_failed_has_caught_up(node, fail, tmp_path):
     first = node()
     second = node(first.job, in_charge=False)
@@ -173,6 +192,10 @@ def test_tables_are_tried_again_until_the_next_commit_which_does_not_wait(node, 
     commit(3)
     fail(None)
     assert (only.store.flush(100), only.store.saved.step) == (False, 1)
+    commit(4, "00000004")
+    assert only.store.flush(100)
+    only.commit(5, owner=0, part_count=1, shard_count=1, shards=(shard,), snapshot_id="00000005")
+    assert (only.store.flush(100), only.store.saved.step) == (False, 4)
 
 
 def test_a_second_job_is_refused_through_an_outage_and_a_change_of_node(node, fail, tmp_path):
@@ -312,36 +335,51 @@ def test_a_last_snapshot_that_fails_is_not_a_success(jobs, launcher):
     assert "cleaned up" in job.stdout
 
 
+HOLDING_SCRIPT = """
+    from shoal._common import session
+    from shoal.runtime.commits.messages import Load, Newest
+    sh.init()
+    if rank == 0:
+        session.commits().ask(Load(0, 1))
+        session.commits().ask(Newest())
+    sh.allreduce(np.ones(1))
+    print("training", flush=True)
+    while not os.path.exists("stop"):
+        time.sleep(0.05)
+"""
+
+
 @pytest.mark.slow
-def test_one_job_at_a_time_whatever_starts_it(training, jobs):
+def test_one_job_at_a_time_whatever_starts_it(jobs):
     def start(*words):
-        return jobs.start(*words, *training.command(), env={"SHOAL_STATE_DIR": "state"})
+        script = jobs.script(HOLDING_SCRIPT)
+        return jobs.start(*words, "python", script, env={"SHOAL_STATE_DIR": "state"})
 
     def through_join():
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        flags = f"--key-file=key -np=1 --loopback --port={port} --linger=0 --heartbeat-timeout=60"
+        flags = f"--key-file=key -np=1 --loopback --port={port} --linger=0"
         coordinator = jobs.start("shoal", "coordinator", *flags.split())
         coordinator.wait_for("listening")
         return coordinator, start("launch", f"--join=127.0.0.1:{port}", "--key-file=key", "-np=1")
 
     coordinator, first = through_join()
-    training.wait_for_steps(first, 1)
-    for launcher in [
+    first.wait_for("training")
+    launchers = [
         "",
-        "launch -H localhost:1 --min-np=1 --heartbeat-timeout=60",
+        "launch -H localhost:1",
         "torchrun --standalone --nproc-per-node=2 --no-python",
-    ]:
-        rival = start(*launcher.split())
-        assert rival.wait() == 1
-        assert ("another job is using it" in rival.stderr, training.entries(rival)) == (True, [])
+    ]
+    for rival in [start(*each.split()) for each in launchers]:
+        assert (rival.wait(), rival.stdout) == (1, "")
+        assert "another job is using it" in rival.stderr
+        rival.wait_until_gone()
     for job in (coordinator, first):
         job.kill()
         job.wait_until_gone()
+    (jobs.folder / "stop").touch()
     coordinator, rerun = through_join()
-    training.wait_for_steps(rerun, 1)
-    training.finish(rerun, size=1)
+    assert rerun.succeed().stderr.count("starting afresh") == 1
+    assert "watching" not in rerun.stderr
     coordinator.succeed()
-    assert (first.stderr.count("starting afresh"), rerun.stderr.count("resuming from")) == (1, 1)
-    assert "sign of life" not in rerun.stderr
     assert note_in(jobs.folder / "state")["phase"] == "ended"

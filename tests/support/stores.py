@@ -35,11 +35,13 @@ class Node:
             return None
         return os.pread(self.store.vault.descriptors[held.buffer], held.commit.size, 0)
 
-    def commit(self, step, data=b"state", generation=1, owner=None, **fields):
-        """With an `owner`, the data is that rank's part too."""
+    def commit(self, step, data=b"state", generation=1, owner=None, objects=0, **fields):
+        """The last `objects` bytes are not tensors. With an `owner`, all are its part too."""
         size = len(data)
         parts = () if owner is None else (Part(owner, 0, size),)
-        commit = Commit(generation, step, size, 0, 0, parts=parts, step=step, **fields)
+        commit = Commit(
+            generation, step, size - objects, 0, objects, parts=parts, step=step, **fields
+        )
         held = self.ask(Reserve(commit.name, size, 0, 1))
         os.pwrite(self.store.vault.descriptors[held.buffer], data, 0)
         self.ask(Written(commit.name, commit))

@@ -166,8 +166,8 @@ def _unwrapped(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
         path[0] == _PARALLEL for path in paths.values() if path
     ):
         paths = {key: path[1:] for key, path in paths.items()}
-    plain: Any = OrderedDict((".".join(paths[key]), value) for key, value in state.items())
-    plain._metadata = {".".join(paths[key]): value for key, value in versions.items()}
+    plain = OrderedDict((".".join(paths[key]), value) for key, value in state.items())
+    vars(plain)["_metadata"] = {".".join(paths[key]): value for key, value in versions.items()}
     return plain
 
 
