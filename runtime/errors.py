@@ -17,6 +17,10 @@ class NotInitializedError(HorovodInternalError, ValueError):
     """This process is not in a job: it has not called `init()`, or is a forked child."""
 
 
+class UnsupportedOpError(HorovodInternalError, ValueError):
+    """The collective, or the dtype, has no such reduction. Nothing was submitted."""
+
+
 class StateError(RuntimeError):
     """The training state cannot be kept or loaded. Trying again would not help."""
 

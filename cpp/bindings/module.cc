@@ -31,6 +31,8 @@ void translate(std::exception_ptr thrown) {
     raise("PeerLost", error);
   } catch (const Mismatch& error) {
     raise("MismatchError", error);
+  } catch (const UnsupportedOp& error) {
+    raise("UnsupportedOpError", error);
   } catch (const QueueFull& error) {
     py::set_error(PyExc_RuntimeError, error.what());
   } catch (const std::system_error& error) {
@@ -201,6 +203,7 @@ void bind_queue(const py::module_& module) {
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)
       .def("wait", &PythonQueue::wait)
+      .def("write_traces", &PythonQueue::write_traces)
       .def("leave", &PythonQueue::leave)
       .def_property_readonly("segment", &PythonQueue::segment);
 }

@@ -54,8 +54,8 @@ std::string_view text_of(py::handle text) {
 
 ReduceOp op_of(int number) {
   if (!std::in_range<uint8_t>(number) || name_of(static_cast<ReduceOp>(number)).empty()) {
-    throw std::invalid_argument("op must be Average, Sum, Min, Max or Product, not " +
-                                std::to_string(number));
+    throw UnsupportedOp("op must be Average, Sum, Min, Max or Product, not " +
+                        std::to_string(number));
   }
   return static_cast<ReduceOp>(number);
 }
@@ -166,10 +166,14 @@ py::object PythonQueue::post(const Posting& posting, const Call& call) {
   return start(std::move(operation), call.blocking);
 }
 
+bool PythonQueue::has_finished(const Operation& operation) {
+  return operation.order ? messenger().poll(operation.request) : queue_.poll(operation.request);
+}
+
 bool PythonQueue::poll(int64_t handle) {
   const Operation& operation = *find(handle)->second;
   const Request& request = operation.request;
-  if (!(operation.order ? messenger().poll(request) : queue_.poll(request))) {
+  if (!has_finished(operation)) {
     return false;
   }
   const bool is_with_engine = request.ticket && request.status == Request::Status::kDone;
@@ -186,6 +190,18 @@ py::object PythonQueue::wait(int64_t handle) {
     throw;
   }
   return result_of(*entry.mapped());
+}
+
+void PythonQueue::write_traces() {
+  if (const auto timeline = current_timeline()) {
+    for (const auto& [handle, operation] : pending_) {
+      if (operation->trace && has_finished(*operation)) {
+        operation->trace.reset();
+      }
+    }
+    const py::gil_scoped_release released;
+    timeline->catch_up();
+  }
 }
 
 void PythonQueue::stop() {

@@ -96,6 +96,8 @@ class PythonQueue {
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
   pybind11::object wait(int64_t handle);
+  // Puts all finished requests into the timeline's file, those that nobody has waited for too.
+  void write_traces();
   void leave();
 
   [[nodiscard]] const Segment& segment() const { return queue_.segment(); }
@@ -126,6 +128,7 @@ class PythonQueue {
   pybind11::object run(std::unique_ptr<Operation> operation);
   void run_to_its_end(std::unique_ptr<Operation>& operation);
   void submit(Operation& operation);
+  bool has_finished(const Operation& operation);
   void wait_interruptibly(const Operation& operation);
   void abandon(std::unique_ptr<Operation> operation);
   Messenger& messenger();

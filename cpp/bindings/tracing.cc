@@ -41,10 +41,11 @@ RequestTrace::~RequestTrace() {
 }
 
 void bind_timeline(py::module_& module) {
-  module.def("start_timeline", [](int descriptor, bool ends_as_json, bool marks_plans) {
-    current_timeline() =
-        std::make_shared<Timeline>(descriptor, Timeline::Options{ends_as_json, marks_plans});
-  });
+  module.def("start_timeline",
+             [](int descriptor, bool ends_as_json, bool marks_plans, std::string path) {
+               current_timeline() = std::make_shared<Timeline>(
+                   descriptor, Timeline::Options{ends_as_json, marks_plans, std::move(path)});
+             });
   module.def("stop_timeline", [] {
     if (const auto timeline = std::exchange(current_timeline(), nullptr)) {
       timeline->close();

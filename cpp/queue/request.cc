@@ -63,7 +63,7 @@ uint64_t Signature::digest() const {
 void validate(const Signature& signature, int job_ranks) {
   if (is_complex(signature.dtype) &&
       (signature.op == ReduceOp::kMin || signature.op == ReduceOp::kMax)) {
-    throw std::invalid_argument("complex numbers have no Min or Max");
+    throw UnsupportedOp("complex numbers have no Min or Max");
   }
   if (!std::isfinite(signature.prescale) || !std::isfinite(signature.postscale)) {
     throw std::invalid_argument("prescale_factor and postscale_factor must be finite");

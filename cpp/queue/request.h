@@ -76,6 +76,12 @@ struct Signature {
   [[nodiscard]] uint64_t digest() const;
 };
 
+// The collective, or the dtype, has no such reduction.
+class UnsupportedOp : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
 // Throws std::invalid_argument for what no rank could carry out.
 void validate(const Signature& signature, int job_ranks);
 

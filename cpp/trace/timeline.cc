@@ -2,6 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
 #include <utility>
 
 #include "base/threads.h"
@@ -10,6 +14,8 @@ namespace shoal {
 namespace {
 
 constexpr std::chrono::milliseconds kWriteInterval{50};
+// A longer wait for the disk is reported.
+constexpr std::chrono::seconds kPatience{10};
 // When it is full, those who add more wait for the disk.
 constexpr size_t kRingEvents = 1U << 11U;
 // Stands for whichever thread runs the requests.
@@ -31,6 +37,8 @@ std::string quoted(std::string_view text) {
   return json + '"';
 }
 
+void say(const std::string& what) { std::fputs(("shoal: " + what + "\n").c_str(), stderr); }
+
 }  // namespace
 
 uint64_t Timeline::this_thread() {
@@ -41,16 +49,22 @@ uint64_t Timeline::this_thread() {
 
 Timeline::Timeline(int descriptor, Options options)
     : descriptor_(descriptor),
-      options_(options),
+      options_(std::move(options)),
       ring_(kRingEvents),
       writer_([this] { write_until_stopped(); }) {}
 
+void Timeline::catch_up() {
+  std::unique_lock lock(mutex_);
+  wait_until_written(lock, added_);
+}
+
 void Timeline::close() {
   {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (std::exchange(is_stopping_, true)) {
       return;
     }
+    wait_until_written(lock, added_);
   }
   changed_.notify_all();
   writer_.join();
@@ -81,7 +95,9 @@ void Timeline::add(Type type, std::string_view row, std::string_view activity, u
   if (added_ - written_ == ring_.size() / 2) {
     changed_.notify_all();
   }
-  changed_.wait(lock, [this] { return added_ - written_ < ring_.size() || is_stopping_; });
+  while (added_ - written_ == ring_.size()) {
+    wait_until_written(lock, written_ + 1);
+  }
   if (!is_stopping_) {
     Event& event = ring_[added_++ % ring_.size()];
     event.type = type;
@@ -93,13 +109,24 @@ void Timeline::add(Type type, std::string_view row, std::string_view activity, u
   }
 }
 
+void Timeline::wait_until_written(std::unique_lock<std::mutex>& lock, uint64_t count) {
+  const auto is_written = [&] { return written_ >= count; };
+  wanted_ = std::max(wanted_, count);
+  changed_.notify_all();
+  if (!changed_.wait_for(lock, kPatience, is_written)) {
+    say("waiting for the disk to take the timeline " + options_.path);
+    changed_.wait(lock, is_written);
+  }
+}
+
 void Timeline::write_until_stopped() {
   become_background_thread("shoal-timeline");
   text_ = "[\n";
   std::unique_lock lock(mutex_);
   while (!is_stopping_ || written_ < added_) {
-    changed_.wait_for(lock, kWriteInterval,
-                      [this] { return is_stopping_ || added_ - written_ > ring_.size() / 2; });
+    changed_.wait_for(lock, kWriteInterval, [this] {
+      return is_stopping_ || written_ < wanted_ || added_ - written_ > ring_.size() / 2;
+    });
     const uint64_t end = added_;
     lock.unlock();
     for (uint64_t next = written_; next < end; ++next) {
@@ -117,10 +144,16 @@ void Timeline::write_until_stopped() {
 }
 
 void Timeline::flush() {
-  for (std::string_view rest = text_; !rest.empty();) {
-    const ssize_t written = write(descriptor_, rest.data(), rest.size());
-    // A full disk must not stop training.
-    rest.remove_prefix(written > 0 ? written : rest.size());
+  for (std::string_view rest = text_; !rest.empty() && !has_failed_;) {
+    if (const ssize_t written = write(descriptor_, rest.data(), rest.size()); written >= 0) {
+      rest.remove_prefix(written);
+    } else {
+      // A full disk must not stop training. Events after a gap could not be read.
+      const std::string cause = std::generic_category().message(errno);
+      has_failed_ = true;
+      say("cannot write the timeline " + options_.path + ": " + cause +
+          "; the job goes on without it");
+    }
   }
   text_.clear();
 }

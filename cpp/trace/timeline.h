@@ -22,6 +22,8 @@ class Timeline {
     // Whether the file ends with a bracket once it is closed, which BlueFog's never does.
     bool ends_as_json = false;
     bool marks_plans = false;
+    // For messages.
+    std::string path;
   };
 
   // What a request that has run adds to its row.
@@ -51,6 +53,8 @@ class Timeline {
   // Metadata. `arguments` is a JSON object.
   void note(std::string_view name, std::string_view arguments);
 
+  // Returns once the events so far are in the file.
+  void catch_up();
   // Writes what is left. Later events are dropped.
   void close();
 
@@ -68,6 +72,7 @@ class Timeline {
 
   void add(Type type, std::string_view row, std::string_view activity, uint64_t thread,
            Clock::time_point at, const Run& run);
+  void wait_until_written(std::unique_lock<std::mutex>& lock, uint64_t count);
   void write_until_stopped();
   void format(const Event& event);
   void format_run(const Event& event, size_t row);
@@ -83,10 +88,13 @@ class Timeline {
   std::vector<Event> ring_;
   uint64_t added_ = 0;
   uint64_t written_ = 0;
+  // The most that any thread has waited for.
+  uint64_t wanted_ = 0;
   bool is_stopping_ = false;
 
   // Only the writer uses these.
   std::string text_;
+  bool has_failed_ = false;
   std::unordered_map<std::string, size_t> rows_;
   size_t rows_made_ = 0;
   std::unordered_map<uint64_t, size_t> threads_;

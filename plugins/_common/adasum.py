@@ -9,6 +9,7 @@ from shoal._common.ops import Reducing, Sum
 from shoal._common.post import Leg, Message, Operand
 from shoal._common.team import team_of
 from shoal.runtime import _core
+from shoal.runtime.errors import UnsupportedOpError
 
 
 def start(
@@ -23,7 +24,7 @@ def start(
     operand = Operand(tensor)
     data, dtype, dot = operand.data, dtype_name(operand.data), operand.framework.dot
     if "float" not in dtype:
-        raise ValueError(f"Adasum needs floating-point numbers, not {dtype}")
+        raise UnsupportedOpError(f"Adasum needs floating-point numbers, not {dtype}")
     output, write = operand.output(in_place), operand.finisher(in_place)
 
     def merge(gathered: _core.Gathered) -> Any:

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic
 
-from shoal._common import adasum, session
+from shoal._common import adasum, session, timeline
 from shoal._common.framework import Framework, T
 from shoal._common.ops import Adasum, Reducing, resolve_op
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
@@ -305,7 +305,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until every rank has called it. Requests in flight neither delay it nor wait for it."""
     for callback in session.before_barrier:
         callback()
+    # Before, for the ranks that read this one's timeline, and after, for what ends meanwhile.
+    timeline.catch_up()
     if process_set is global_process_set:
         session.queue.barrier()
     else:
         team_of(members_of(process_set)).barrier()
+    timeline.catch_up()

@@ -7,6 +7,7 @@ from shoal._common.framework import framework_of
 from shoal._common.ops import Average, Reducing, Sum
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
 from shoal._common.team import even_shares, team_of
+from shoal.runtime.errors import UnsupportedOpError
 
 
 def alltoall_async(
@@ -47,7 +48,7 @@ def scatter(
     tensor: Any, name: str | None, how: Reducing, process_set: ProcessSet, blocking: bool
 ) -> Any:
     if how.op not in (Average, Sum):
-        raise ValueError("reducescatter takes op=Average or op=Sum")
+        raise UnsupportedOpError("reducescatter takes op=Average or op=Sum")
     team = team_of(members_of(process_set))
     counts = even_shares(_rows(tensor, "reducescatter"), len(team.ranks))
     return team.reducescatter(tensor, counts, how, name, blocking)

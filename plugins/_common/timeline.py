@@ -32,18 +32,26 @@ _CLOCK_ROUNDS = 12
 
 
 def start_as_set() -> None:
-    """Only the first call counts."""
+    """Only the first call counts. A host that cannot write its trace still trains."""
     settings = session.settings()
     if is_on:
         return
-    if settings.timeline:
-        # In an elastic job, the rank that it started with.
-        rank = int(os.environ.get(RANK_VARIABLE, session.rank()))
-        path = _beside_earlier_traces(f"{settings.timeline}{rank}.json")
-        _start(path, rank, ends_as_json=False, marks_plans=False)
-    elif settings.timeline_file not in ("", "DYNAMIC") and not session.is_late():
-        path = _beside_earlier_traces(settings.timeline_file)
-        start_timeline(path, settings.timeline_marks_cycles)
+    try:
+        if settings.timeline:
+            # In an elastic job, the rank that it started with.
+            rank = int(os.environ.get(RANK_VARIABLE, session.rank()))
+            path = _beside_earlier_traces(f"{settings.timeline}{rank}.json")
+            _start(path, rank, ends_as_json=False, marks_plans=False)
+        elif settings.timeline_file not in ("", "DYNAMIC") and not session.is_late():
+            path = _beside_earlier_traces(settings.timeline_file)
+            start_timeline(path, settings.timeline_marks_cycles)
+    except OSError as error:
+        logger.error(
+            "shoal: cannot write the timeline %s on %s: %s; the job goes on without it",
+            path,
+            socket.gethostname(),
+            error.strerror,
+        )
 
 
 def _beside_earlier_traces(path: str) -> str:
@@ -69,6 +77,12 @@ def stop_timeline() -> None:
     _switch_off()
 
 
+def catch_up() -> None:
+    """Returns once the file has every operation that has finished."""
+    if is_on:
+        session.queue.write_traces()
+
+
 def span(row: str, activity: str) -> contextlib.AbstractContextManager[None]:
     """For Shoal's own activities."""
     return timeline_context(row, activity) if is_on else contextlib.nullcontext()
@@ -77,10 +91,11 @@ def span(row: str, activity: str) -> contextlib.AbstractContextManager[None]:
 def _start(path: str, rank: int, ends_as_json: bool, marks_plans: bool) -> None:
     global is_on
     _switch_off()
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # If it is a file, opening says so better.
+        os.makedirs(os.path.dirname(path) or ".")
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     started = {"start_time_since_epoch_in_micros": time.time_ns() // 1000, "rank": rank}
-    _core.start_timeline(descriptor, ends_as_json, marks_plans)
+    _core.start_timeline(descriptor, ends_as_json, marks_plans, os.fsencode(path))
     _core.note_in_timeline("start", json.dumps(started | {"host": socket.gethostname()}))
     _note_offset()
     is_on = True

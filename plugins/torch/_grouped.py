@@ -10,6 +10,7 @@ from shoal._common import handles
 from shoal._common.dealing import reducescatter_async
 from shoal._common.ops import Average, Max, Min, Product, resolve_op
 from shoal._common.process_sets import ProcessSet, global_process_set, members_of
+from shoal.runtime.errors import UnsupportedOpError
 from shoal.torch._tensors import collectives
 
 
@@ -69,7 +70,7 @@ def sparse_allreduce_async(
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.sparse_coo:
         raise ValueError("sparse_allreduce_async needs a sparse tensor in COO layout")
     if op in (Min, Max, Product):
-        raise ValueError("sparse tensors can only be summed or averaged")
+        raise UnsupportedOpError("sparse tensors can only be summed or averaged")
     parts = [tensor._indices().T, tensor._values().detach()]
     handle = grouped_allgather_async(parts, name, process_set)
     divisor = len(members_of(process_set)) if op == Average else 1

@@ -220,3 +220,20 @@ def test_horovods_submodules_have_the_same_objects(path):
     shoal = importlib.import_module("shoal")
     home = next(each for each in (shoal, hvd, hvd.elastic) if hasattr(each, name))
     assert getattr(importlib.import_module(module), name) is getattr(home, name)
+
+
+@on_ranks(2)
+def test_an_unsupported_op_is_a_value_error_and_a_runtime_error():
+    ones = torch.ones(2)
+    for attempt in [
+        lambda: hvd.reducescatter(ones, op=hvd.Adasum),
+        lambda: hvd.grouped_reducescatter([ones], op=hvd.Min),
+        lambda: hvd.sparse_allreduce_async(ones.to_sparse(), "sparse", hvd.Max),
+        lambda: hvd.allreduce(ones.cfloat(), op=hvd.Min),
+        lambda: hvd.allreduce(ones.int(), op=hvd.Adasum),
+        lambda: hvd.allreduce(ones, op=17),
+    ]:
+        with pytest.raises(RuntimeError) as caught:
+            attempt()
+        assert isinstance(caught.value, ValueError)
+    assert hvd.allreduce(ones).tolist() == [1, 1]
