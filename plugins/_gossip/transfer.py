@@ -52,6 +52,12 @@ class Transfer:
         if conclude:
             conclude()
 
+    @property
+    def failure(self) -> BaseException | None:
+        """As far as is known without waiting."""
+        copying = self._copying
+        return self._error or (copying.exception() if copying and copying.done() else None)
+
     def wait(self) -> None:
         self.settle()
         if self._error:

@@ -247,6 +247,8 @@ def _leave_standing() -> None:
     """Slower ranks may go on using this one's side."""
     _retired.extend(window.last_site.home for window in by_name.values() if window.last_site)
     by_name.clear()
+    if failure := next((each.failure for each in _transfers.values() if each.failure), None):
+        logger.error("shoal: a window transfer failed, and win_wait was never called: %s", failure)
     _transfers.clear()
 
 
