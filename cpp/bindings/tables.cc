@@ -1,10 +1,13 @@
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "bindings/parts.h"
@@ -17,6 +20,10 @@ namespace shoal {
 namespace {
 
 using RuleRow = std::tuple<uint8_t, double, double, double, double, double, double, bool, bool>;
+
+// A pushed value whose every four bytes are these is a gap, for which there is no gradient. It is a
+// NaN that no arithmetic makes.
+constexpr uint32_t kGap = 0x7FFDA5A5;
 
 struct Busy : std::runtime_error {
   Busy() : std::runtime_error("another process holds the table") {}
@@ -74,6 +81,40 @@ py::bytearray bytes_of(const std::vector<int64_t>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int64_t)};
 }
 
+template <typename Word>
+std::vector<Word> words_of(const Table& table, Table::Ids ids) {
+  std::vector<Word> words(ids.size() * table.form().width);
+  table.read(ids, reinterpret_cast<std::byte*>(words.data()));
+  return words;
+}
+
+// Leaves the weight and the state of each gap as they were.
+template <typename Word>
+void update_around_gaps(Table& table, const Batch& batch, const Rule& rule, Table* state) {
+  constexpr auto gap = static_cast<Word>(uint64_t{kGap} << 32U | kGap);
+  const size_t width = table.form().width;
+  const std::span pushed(reinterpret_cast<const Word*>(batch.rows.data), batch.ids.size() * width);
+  std::vector<std::pair<Table*, std::vector<Word>>> earlier;
+  if (std::ranges::count(pushed, gap) > 0) {
+    for (Table* each : {&table, state}) {
+      if (each != nullptr) {
+        earlier.emplace_back(each, words_of<Word>(*each, batch.ids));
+      }
+    }
+  }
+  table.update(batch.ids, batch.rows.data, rule, state);
+  for (const auto& [each, before] : earlier) {
+    std::vector<Word> after = words_of<Word>(*each, batch.ids);
+    for (size_t start = 0; start < after.size(); start += width) {
+      const auto row = pushed.subspan(start / each->form().width * width, width);
+      for (size_t column = 0; column < width; ++column) {
+        after[start + column] = (row[column] == gap ? before : after)[start + column];
+      }
+    }
+    each->write(batch.ids, reinterpret_cast<const std::byte*>(after.data()));
+  }
+}
+
 void update(Table& table, py::handle ids, py::handle rows, const RuleRow& row, Table* state,
             double seconds) {
   const Batch batch(table, ids, rows, false);
@@ -92,7 +133,11 @@ void update(Table& table, py::handle ids, py::handle rows, const RuleRow& row, T
     if (state != nullptr) {
       also.emplace(*state, seconds);
     }
-    table.update(batch.ids, batch.rows.data, rule, state);
+    if (table.form().is_double) {
+      update_around_gaps<uint64_t>(table, batch, rule, state);
+    } else {
+      update_around_gaps<uint32_t>(table, batch, rule, state);
+    }
   });
 }
 
@@ -101,6 +146,7 @@ void update(Table& table, py::handle ids, py::handle rows, const RuleRow& row, T
 void bind_tables(py::module_& module) {
   py::register_local_exception<Busy>(module, "TableBusy");
   module.attr("TABLE_PLOT_BYTES") = Rows::kPlotBytes;
+  module.attr("TABLE_GAP") = kGap;
   module.def("sort_by_shard", [](py::handle ids, size_t shards, bool is_dense) {
     const Sorted sorted = sort_by_shard(ids_in(view_tensor(ids, false)), shards, is_dense);
     return py::make_tuple(bytes_of(sorted.ids), bytes_of(sorted.places), sorted.counts);

@@ -38,6 +38,9 @@ class ProcessSet:
     def __repr__(self) -> str:
         return f"ProcessSet({self.ranks})"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return _of_ranks, (self._ranks,)
+
 
 class _Everyone(ProcessSet):
     def __init__(self) -> None:
@@ -49,6 +52,8 @@ class _Everyone(ProcessSet):
 
     def __repr__(self) -> str:
         return "global_process_set"
+
+    __reduce__ = __repr__  # The name of the one instance.
 
 
 global_process_set: ProcessSet = _Everyone()
@@ -103,6 +108,11 @@ def read_ranks(given: Any) -> list[int]:
     if not ranks or not are_ranks or len(set(ranks)) < len(ranks):
         raise ValueError(f"a process set needs ranks, each once, not {given!r}")
     return sorted(map(int, ranks))
+
+
+def _of_ranks(ranks: list[int]) -> ProcessSet:
+    """A copy is the set itself, if that is registered."""
+    return next((each for each in _registered.values() if each.ranks == ranks), ProcessSet(ranks))
 
 
 def _unregister_all() -> None:

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from shoal._common import handles, objects, session
 from shoal.runtime.errors import MismatchError
+from shoal.torch._optimizers import placeholders
+from shoal.torch._optimizers.base import Wrapper
+from shoal.torch._optimizers.reduction import sparse_weights_of
 from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch._tensors import collectives
 
@@ -61,7 +64,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """Copies the root's state and group options exactly, even if only the root has stepped.
 
-    `model` is accepted as in Horovod, and not needed.
+    As in Horovod, a fresh optimizer's trainable parameters then have zero gradients, which are
+    sparse for the sparse embeddings of `model`. They do not count as gradients in a step.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("the state of LBFGS cannot be broadcast")
@@ -71,6 +75,9 @@ def broadcast_optimizer_state(
     _require_same_groups([len(group["params"]) for group in groups])
     parameters = [parameter for group in groups for parameter in group["params"]]
     tensors: list[Tensor] = []
+    if not any(optimizer.state.values()) and not isinstance(optimizer, Sharded):
+        known = optimizer._live_models() if isinstance(optimizer, Wrapper) else []
+        placeholders.place(optimizer, sparse_weights_of(known if model is None else [model]))
 
     def describe() -> bytes:
         options = [{key: group[key] for key in group if key != "params"} for group in groups]

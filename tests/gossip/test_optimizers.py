@@ -232,6 +232,90 @@ def test_win_put_trains_while_its_peer_does_nothing():
 
 
 @on_ranks(3)
+def test_a_buffer_that_is_not_written_again_soon_stops_counting():
+    begin(bf.FullyConnectedGraph(3))
+    for factory in (bf.DistributedWinPutOptimizer, bf.DistributedPullGetOptimizer):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(model.weight, 9 * bf.rank())
+        optimizer = factory(torch.optim.SGD(model.parameters(), 1), model)
+        optimizer.dst_weights = optimizer.src_weights = []
+
+        def step(model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            model(-torch.ones(1)).backward()
+            optimizer.step()
+            return model.weight.item()
+
+        if bf.rank() == 0:
+            assert [step() for _ in range(4)] == pytest.approx([1, 4 / 3, 7 / 3, 10 / 3])
+        bf.barrier()
+        if factory is bf.DistributedPullGetOptimizer:
+            optimizer.src_weights = [1]
+        elif bf.rank() == 1:
+            bf.win_put(model.weight, "weight", dst_weights=[0])
+        bf.barrier()
+        if bf.rank() == 0:
+            assert step() == pytest.approx(2 / 3 * 10 / 3 + 9 / 3 + 1)
+        optimizer.unregister_window()
+
+
+@on_ranks(4)
+def test_win_put_converges_when_ranks_run_in_turns_and_put_to_one_peer_at_a_time():
+    begin()
+    truth = torch.randn(16, 3, generator=torch.manual_seed(0))
+    model = nn.Linear(16, 3, bias=False)
+    x = torch.randn(1024, 16, generator=torch.manual_seed(1 + bf.rank()))
+    y = x @ truth + 1e-4 * torch.randn(1024, 3)
+    optimizer = bf.DistributedWinPutOptimizer(torch.optim.Adam(model.parameters(), 0.05), model)
+    for turn in range(40 * 4):  # An epoch is a time slice.
+        for step in range(8 if turn % 4 == bf.rank() else 0):
+            optimizer.dst_weights = {bf.out_neighbor_ranks()[step % 2]: 1.0}
+            optimizer.zero_grad()
+            (model(x[step::8]) - y[step::8]).square().mean().backward()
+            optimizer.step()
+        bf.barrier()
+    optimizer.unregister_window()
+    assert (model.eval()(x) - y).square().mean() < 1.5 * 1e-4**2
+
+
+@on_ranks(3)
+def test_copies_go_on_as_the_original_does():
+    begin()
+    for factory, duplicate in itertools.product(
+        (AWC, ATC), (copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)))
+    ):
+        model = Net(bf.rank())
+        model.optimizer = factory(BASES[1](model.parameters()), model)
+        model.optimizer.schedule = bf.GetDynamicOnePeerSendRecvRanks
+        models = [model]
+        for step in range(5):
+            if step == 2:  # The schedule is at its start again.
+                models.append(duplicate(model))
+            for each in models:
+                each.optimizer.zero_grad()
+                backward(each, bf.rank(), step)
+                each.optimizer.step()
+        torch.testing.assert_close(models[1].state_dict(), model.state_dict(), rtol=0, atol=1e-12)
+    for factory in (
+        AWC,
+        bf.DistributedWinPutOptimizer,
+        bf.DistributedPullGetOptimizer,
+        bf.DistributedPushSumOptimizer,
+    ):
+        model = Net(bf.rank())
+        optimizer = factory(torch.optim.SGD(model.parameters(), 0), model)
+        twin = pickle.loads(pickle.dumps(optimizer))  # Without its model.
+        gain = twin.param_groups[0]["params"][0]
+        for _ in range(20):
+            twin.step()
+            bf.barrier()
+        gains = bf.allgather(gain.detach()[None])
+        assert gains.std(0).max() < 1e-2
+        assert torch.equal(model.gain, Net(bf.rank()).gain)
+        bf.win_free()
+
+
+@on_ranks(3)
 def test_gradient_allreduce_and_accumulation():
     begin()
     for factory in (bf.DistributedGradientAllreduceOptimizer, ATC):
@@ -242,8 +326,9 @@ def test_gradient_allreduce_and_accumulation():
             simulation.backward(step, zero=step % 2 == 0)
             if step % 2 == 0:
                 continue
-            with pytest.raises(AssertionError, match="zero_grad"):
-                optimizer.zero_grad()
+            if factory is ATC:
+                with pytest.raises(AssertionError, match="zero_grad"):
+                    optimizer.zero_grad()
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 backward(model, 0, 99)

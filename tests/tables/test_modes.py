@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import pickle
 import tempfile
 import time
 import zlib
@@ -101,6 +103,39 @@ def test_every_option_of_the_dense_rules_is_torchs():
                 optimizer.step()
             schedule.step()
         assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-10)
+
+
+@on_ranks(1, "2+1")
+def test_a_head_without_a_gradient_is_left_alone_and_a_copy_can_be_distributed_again():
+    makers = [
+        functools.partial(SGD, momentum=0.9, dampening=0.1, weight_decay=0.1),
+        functools.partial(optim.Adagrad, lr_decay=0.5, weight_decay=0.1),
+        functools.partial(optim.AdamW, weight_decay=0.3),
+    ]
+    modes = [("sync", {})] + [("half_async", {"max_merge": 1})] * (hvd.size() == 1)
+    for make, (mode, options) in itertools.product(makers, modes):
+        model, alone = (nn.ModuleList(Twins._head(n) for n in (700, 3, 600)) for _ in range(2))
+        served = ps.DistributedOptimizer(make(model.parameters()), model, mode, **options)
+        plain = make(alone.parameters())
+        for step, heads in enumerate([(0, 0, 0), (1, 0, 0), (2, 2, 2), (0, 1, 2), (1, 1, 1)]):
+            inputs = torch.randn(3, 2, 6, generator=torch.manual_seed(step)).double()
+            for each, optimizer, ranks in [
+                (model, served, [hvd.rank()]),
+                (alone, plain, range(hvd.size())),
+            ]:
+                optimizer.zero_grad()
+                for rank in ranks:
+                    (each[heads[rank]](inputs[rank]).square().mean() / len(ranks)).backward()
+                optimizer.step()
+            saved = served.state_dict()
+            served.load_state_dict(saved | {"missed_steps": {}})
+            served.load_state_dict(saved)
+        assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-10)
+    model, twin = pickle.loads(pickle.dumps((model, served)))
+    assert twin.state_dict() == served.state_dict()
+    with pytest.raises(RuntimeError, match="its state stays on the servers"):
+        twin.step()
+    ps.DistributedOptimizer(twin, model).step()
 
 
 @on_ranks(1, "2+1")

@@ -148,7 +148,7 @@ def test_the_last_layer_is_reduced_before_backward_reaches_the_first(wrap):
 
 
 @on_ranks(3)
-def test_unused_parameters_count_as_zeros():
+def test_gradients_that_only_some_ranks_have_count_as_zeros_on_the_others():
     branches = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(4))
     optimizer = distributed_sgd(branches)
     for step in range(4):
@@ -156,7 +156,11 @@ def test_unused_parameters_count_as_zeros():
         branches[(hvd.rank() + step) % 4](torch.full((1,), 3.0)).sum().backward()
         optimizer.step()
         expected = [0 if (index - step) % 4 == 3 else 1 for index in range(4)]
-        assert [branch.weight.grad.item() for branch in branches] == expected
+        gradients = [branch.weight.grad for branch in branches]
+        # Only a step that has not set them to None can find zeros from an earlier one.
+        is_none = [value == 0 and step % 2 == 0 for value in expected]
+        assert [each is None for each in gradients] == is_none
+        assert [0 if each is None else each.item() for each in gradients] == expected
 
 
 @on_ranks(2)
@@ -176,10 +180,12 @@ def test_passes_accumulate_up_to_their_limit():
     optimizer.set_backward_passes_per_step(1)
     with pytest.raises(AssertionError, match=r"more than backward_passes_per_step \(1\)"):
         backward(2)
-    with pytest.raises(AssertionError, match=r"zero_grad\(\) was called after backward"):
-        optimizer.zero_grad()
     with pytest.raises(AssertionError, match="changed while it was being reduced"):
         optimizer.synchronize()
+    backward(1)
+    optimizer.zero_grad()
+    with pytest.raises(AssertionError, match=r"zero_grad\(\) was called after backward"):
+        optimizer.step()
 
 
 @on_ranks(2)

@@ -71,3 +71,25 @@ def test_optimizers_that_cannot_be_matched():
     uneven = torch.optim.SGD(nn.Linear(1, 1, bias=hvd.rank() == 1).parameters())
     with pytest.raises(hvd.MismatchError, match=r"\[1\] parameters on rank 0 but \[2\] on rank 1"):
         hvd.broadcast_optimizer_state(uneven, 0)
+
+
+@on_ranks(1, 2)
+def test_a_fresh_optimizers_zero_gradients_do_not_count_in_a_step():
+    for wrap in (hvd.DistributedOptimizer, lambda plain: plain):
+        model = nn.ModuleList([nn.Embedding(3, 1, sparse=True), nn.Linear(1, 1), nn.Linear(1, 1)])
+        model[1].bias.requires_grad_(False)
+        optimizers = [
+            wrap(torch.optim.SparseAdam(model[0].parameters())),
+            wrap(torch.optim.AdamW(model[1:].parameters())),
+        ]
+        for optimizer in optimizers:
+            hvd.broadcast_optimizer_state(optimizer, 0, model)
+        assert model[0].weight.grad.is_sparse
+        for each in model.parameters():
+            assert not each.grad.any() if each.requires_grad else each.grad is None
+        before = copy.deepcopy(model.state_dict())
+        model[1](model[0](torch.tensor([1]))).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        moved = [name for name, each in model.state_dict().items() if not each.equal(before[name])]
+        assert moved == ["0.weight", "1.weight"]

@@ -77,6 +77,39 @@ def test_each_rank_writes_a_trace_that_can_be_read_while_it_runs(jobs):
     assert '"tid": 2' in path.read_text()
 
 
+def test_a_barrier_puts_every_ranks_finished_operations_into_its_file(jobs):
+    source = """
+        sh.init()
+        for turn in range(20):
+            unclaimed = sh.allreduce_async(np.ones(1))
+            sh.allreduce(np.ones(1))
+            sh.barrier()
+            texts = [open(f"rank{each}.json").read() for each in range(2)]
+            assert [text.count("PROC_ALLREDUCE") for text in texts] == [2 * turn + 2] * 2
+            sh.barrier()
+    """
+    jobs.launch(2, source, "--timeline-filename", "rank").succeed()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "cause"), [("file/rank", "Not a directory"), ("full", "No space left on device")]
+)
+def test_a_timeline_that_cannot_be_written_takes_one_line_and_the_job_goes_on(jobs, prefix, cause):
+    (jobs.folder / "file").touch()
+    (jobs.folder / "full0.json").symlink_to("/dev/full")
+    source = f"""
+        os.environ["BLUEFOG_TIMELINE"] = {prefix!r}
+        sh.init()
+        for _ in range(3):
+            print(sh.allreduce(np.ones(1)))
+            sh.barrier()
+    """
+    job = jobs.start("python", jobs.script(source)).succeed()
+    (line,) = job.stderr.splitlines()
+    assert line.startswith(f"shoal: cannot write the timeline {prefix}0.json")
+    assert (cause in line, job.stdout) == (True, "[1.]\n" * 3)
+
+
 def test_without_a_timeline_activities_say_so_once(jobs):
     source = "sh.init(); print(sh.timeline_start_activity('x', 'A'), sh.timeline_end_activity('x'))"
     job = jobs.start("python", jobs.script(source)).succeed()
@@ -102,7 +135,9 @@ def test_horovods_timeline_can_be_started_twice_and_is_json_once_stopped():
     assert traces.keys() == (set() if hvd.rank() else {"first", "second"})
     if traces:
         names = collections.Counter(event.get("name") for event in traces["second"])
-        assert names["NEGOTIATE_ALLREDUCE"] == names["ALLREDUCE"] == 3002
+        assert (
+            names["NEGOTIATE_ALLREDUCE"] == names["ALLREDUCE"] == 3003
+        )  # With the roll of gradients.
         assert {"CYCLE_START", "FUSION_OF_2", "FORWARD", "GRADIENT COMPT."} < names.keys()
         assert "start_time_since_epoch_in_micros" in traces["second"][0]["args"]
 

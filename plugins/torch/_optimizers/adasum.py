@@ -26,11 +26,16 @@ class Merging(base.Wrapper):
         checked_passes(passes, "backward_passes_per_step")
 
     @base.runs_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
+        self._wake_if_copied()
+        if self._is_dormant:
+            return self._step_locally(closure, options, *arguments)
         strategy = self._strategy
         parameters = [each for each, _ in parameters_of(self) if each.requires_grad]
         before = [each.detach().clone() for each in parameters]
-        loss = self._step_locally(closure, options)
+        loss = self._step_locally(closure, options, *arguments)
         with torch.no_grad():
             steps = [new - old for new, old in zip(parameters, before, strict=True)]
             how = {"op": Adasum, "process_set": strategy.process_set}

@@ -12,7 +12,7 @@ Models = nn.Module | Iterable[nn.Module]
 
 
 def require_plain(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "_strategy"):
+    if not isinstance(optimizer, Optimizer) or not getattr(optimizer, "_is_as_plain", True):
         raise ValueError("optimizer must be a torch optimizer that is not distributed yet")
 
 

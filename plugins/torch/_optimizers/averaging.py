@@ -3,7 +3,7 @@
 import enum
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shoal._common import session
 from shoal._gossip.mixing import plan_mixing
-from shoal.torch._optimizers import base
+from shoal.torch._optimizers import base, placeholders
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
@@ -81,6 +81,11 @@ class _CombineFirst(_Averaging):
         # Kept until their successors exist, so that malloc does not give the memory back.
         self._previous: dict[str, Tensor] = {}
 
+    def blank(self) -> Self:
+        twin = super().blank()
+        twin._previous = {}
+        return twin
+
     def start(self, parameter: Tensor, name: str) -> Finish:
         if (average := self.plan()) is None:
             return lambda: None
@@ -101,6 +106,12 @@ class _AdaptFirst(_Averaging):
     optimizer: "weakref.ref[AdaptThenCombine]"
     # Set while an optimizer that steps only as a whole starts its exchange.
     has_stepped = False
+    step_function: StepFunction | None = None
+
+    def blank(self) -> Self:
+        twin = super().blank()
+        del twin.optimizer
+        return twin
 
     def start(self, parameter: Tensor, name: str) -> Finish:
         optimizer = self.optimizer()
@@ -123,7 +134,6 @@ class Averaging(Gossiping):
 
 class AdaptThenCombine(Averaging):
     _strategy: _AdaptFirst
-    _step_function: StepFunction | None = None
 
     def register_step_function(self, step_func: StepFunction) -> None:
         """`step_func(optimizer, parameter, gradient, group)` steps one parameter, during backward.
@@ -131,18 +141,21 @@ class AdaptThenCombine(Averaging):
         torch's own optimizers need none. Without one, any other steps as a whole in `step()`, and
         then its exchange cannot overlap backward.
         """
-        self._step_function = step_func
+        self._strategy.step_function = step_func
 
     @base.runs_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
         """Finishes the exchange. Before the last pass of a round, this is a local step."""
         if closure is not None and self._can_step_one():
             with torch.enable_grad():
                 loss = closure()
             self.step(**options)
             return loss
+        self._count_unseen_pass()
         if not self._can_step_one():
-            loss = self._step_whole(closure, options)
+            loss = self._step_whole(closure, options, *arguments)
         elif self._is_in_flight() or self._synchronized:
             loss = Optimizer.profile_hook_step(AdaptThenCombine._finish_step)(self)
         else:
@@ -159,8 +172,9 @@ class AdaptThenCombine(Averaging):
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         if self._is_in_flight() and self._can_step_one():
             raise AssertionError(
-                "zero_grad() was called after backward() but before step(), while the parameters "
-                "are being exchanged"
+                "zero_grad() was called after backward() but before step(), and adapt-then-combine "
+                "has stepped during backward. If that pass was for another model, as in a GAN, "
+                "freeze this one for it, or use DistributedAdaptWithCombineOptimizer"
             )
         super().zero_grad(*arguments, **options)
 
@@ -174,23 +188,29 @@ class AdaptThenCombine(Averaging):
             )
         return bool(vars(self).get("_step_supports_amp_scaling"))
 
+    def _adopt(self, *arguments: Any) -> None:
+        super()._adopt(*arguments)
+        self._strategy.optimizer = weakref.ref(self)
+        self._group_numbers: dict[Tensor, int] = {}
+
     def _can_step_one(self) -> bool:
         """Others may keep counters or norms for a whole group."""
         kind = type(self._wrapped)
         is_by_parameter = (
             kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS
         )
-        return is_by_parameter or self._step_function is not None
+        return is_by_parameter or self._strategy.step_function is not None
 
     def _step_one(self, parameter: Tensor) -> bool:
         if not self._can_step_one():
             return False
         group = self._group_of(parameter)
+        placeholders.withdraw([parameter])
         if parameter.grad is None:
             pass
-        elif self._step_function:
+        elif self._strategy.step_function:
             with torch.no_grad():
-                self._step_function(self, parameter, parameter.grad, group)
+                self._strategy.step_function(self, parameter, parameter.grad, group)
         else:
             groups, self.param_groups = self.param_groups, [group | {"params": [parameter]}]
             try:
@@ -201,7 +221,7 @@ class AdaptThenCombine(Averaging):
         return True
 
     def _group_of(self, parameter: Tensor) -> dict[str, Any]:
-        numbers: dict[Tensor, int] = vars(self).setdefault("_group_numbers", {})
+        numbers = self._group_numbers
         if parameter not in numbers:
             numbers |= {p: n for n, group in enumerate(self.param_groups) for p in group["params"]}
         return self.param_groups[numbers[parameter]]
@@ -220,8 +240,10 @@ class AdaptThenCombine(Averaging):
                 "parameters did; freeze it, or use DistributedAdaptWithCombineOptimizer"
             )
 
-    def _step_whole(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
-        loss = self._step_counting_once(closure, options, lambda: None)
+    def _step_whole(
+        self, closure: Callable[[], Any] | None, options: dict[str, Any], *arguments: Any
+    ) -> Any:
+        loss = self._step_counting_once(closure, options, lambda: None, *arguments)
         if self._is_in_flight():
             self._finish_communication()  # So far the hooks have only counted.
             self._strategy.has_stepped = True
@@ -253,6 +275,4 @@ def DistributedAdaptThenCombineOptimizer(
 ) -> AdaptThenCombine:
     """Steps each parameter during backward, and averages the results."""
     strategy = _AdaptFirst(communication_type, num_steps_per_communication)
-    wrapper = AdaptThenCombine.over(optimizer, model, strategy)
-    strategy.optimizer = weakref.ref(wrapper)
-    return wrapper
+    return AdaptThenCombine.over(optimizer, model, strategy)

@@ -1,14 +1,19 @@
 """What all distributed optimizers share. Each is mixed in before the user's optimizer class."""
 
 import contextlib
+import copy
+import inspect
 import json
 import logging
+import pickle
 import sys
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -29,6 +34,15 @@ SYNCHRONIZE_FIRST = (
 )
 
 
+class _Parts(NamedTuple):
+    """Pickles hold these, so their form must stay."""
+
+    plain: Optimizer
+    names: dict[Tensor, str]
+    strategy: bytes
+    more: dict[str, Any]
+
+
 class Wrapper(Optimizer):
     @classmethod
     def around(
@@ -39,22 +53,104 @@ class Wrapper(Optimizer):
         models: Iterable[nn.Module] = (),
     ) -> W:
         """An optimizer of the same class that shares the given one's parameter groups and state."""
-        base = type(optimizer)
-        wrapper: W = object.__new__(
-            type(base.__name__, (cls, base), {"__module__": base.__module__})
-        )
-        # A scheduler puts its own `step`, bound to the old optimizer, into the instance.
-        vars(wrapper).update(
-            {key: value for key, value in vars(optimizer).items() if key != "step"}
-        )
-        wrapper._adopt(optimizer, names, strategy, models)
-        wrapper._begin_hooks()
-        wrapper._log("as it was made")
-        wrapper._follow_timeline()
-        if _after_step not in wrapper._optimizer_step_post_hooks.values():
-            wrapper.register_step_post_hook(_after_step)
-        _alive.add(wrapper)
+        if isinstance(optimizer, Wrapper):
+            optimizer = optimizer._plain()
+        wrapper: W = _blank(cls, type(optimizer))
+        wrapper._take_over(optimizer, names, strategy, models)
+        wrapper._wake()
         return wrapper
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy is distributed too, or ranks that trained it would drift apart in silence.
+
+        But one rank alone may make or load it, so it lies dormant until its first step.
+        """
+        own = set(self._all_parameters())
+        parts = _Parts(
+            self._plain(),
+            {each: name for each, name in self._parameter_names.items() if each in own},
+            # Settings may be functions, which the plain optimizer never had to pickle.
+            cloudpickle.dumps(self._strategy.blank()),
+            self._to_copy(),
+        )
+        return _blank, type(self).__bases__, parts
+
+    def __setstate__(self, state: "dict[str, Any] | _Parts") -> None:
+        """`load_state_dict` calls this too."""
+        if isinstance(state, _Parts):
+            self._take_over(state.plain, state.names, pickle.loads(state.strategy), ())
+            self._from_copy(state.more)
+            self._is_dormant = True
+        else:
+            super().__setstate__(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
+        """The user's class may have one too, which is for the plain optimizer."""
+        make, bases, parts = self.__reduce_ex__(None)
+        twin: Wrapper = make(*bases)
+        memo[id(self)] = twin
+        twin.__setstate__(copy.deepcopy(parts, memo))
+        return twin
+
+    @property
+    def _is_as_plain(self) -> bool:
+        """A copy that has not stepped yet, as from a checkpoint, may be distributed again."""
+        return self._is_dormant
+
+    def _all_parameters(self) -> list[Tensor]:
+        return [each for group in self.param_groups for each in group["params"]]
+
+    def _plain(self) -> Optimizer:
+        """One of the user's class, with all that it has put into this one."""
+        plain: Optimizer = object.__new__(type(self._wrapped))
+        vars(plain).update(
+            {k: v for k, v in vars(self).items() if k not in self._added and k != "step"}
+        )
+        return plain
+
+    def _to_copy(self) -> dict[str, Any]:
+        """The attributes that a copy needs, beside the strategy."""
+        # A scheduler that was made before the wrapping holds that very object.
+        return {"_wrapped": self._wrapped} if "step" in vars(self._wrapped) else {}
+
+    def _from_copy(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+
+    def _take_over(self, optimizer: Optimizer, *arguments: Any) -> None:
+        self._adopt(optimizer, *arguments)
+        mixins = [each for each in type(self).__mro__[1:] if issubclass(each, Wrapper)]
+        self._added: set[str] = {"_added"}.union(vars(self), *map(inspect.get_annotations, mixins))
+        ours = self._added.union(name for each in mixins for name in vars(each) if name[0] == "_")
+        theirs = set(dir(optimizer)).difference(dir(Optimizer), ["_step_supports_amp_scaling"])
+        if taken := sorted(name for name in ours & theirs if not name.startswith("__")):
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot be distributed, since both it and Shoal keep "
+                f"an attribute named {taken[0]}"
+            )
+        # A scheduler puts its own `step`, bound to the old optimizer, into the instance.
+        vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+        # A class that wraps another optimizer often skips `Optimizer.__init__`.
+        for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            vars(self).setdefault(table, OrderedDict())
+        if _after_step not in self._optimizer_step_post_hooks.values():
+            self.register_step_post_hook(_after_step)
+
+    def _wake(self) -> None:
+        self._is_dormant = False
+        self._begin_hooks()
+        self._log("as it was made")
+        self._follow_timeline()
+        _alive.add(self)
+
+    def _wake_if_copied(self) -> bool:
+        """Outside a job, a copy steps as the plain optimizer does."""
+        if wakes := self._is_dormant and session.is_initialized():
+            self._models = [weakref.ref(each) for each in self._find_models()]
+            self._wake()
+        return wakes
+
+    def _find_models(self) -> list[nn.Module]:
+        return description.find_models(None, self._parameter_names)
 
     def _adopt(
         self,
@@ -69,15 +165,16 @@ class Wrapper(Optimizer):
         self._parameter_names = names
         self._strategy = strategy
         self._hooks: dict[Tensor, ParameterHook] = {}
+        self._is_dormant = False
         self._synchronized = False
         self._skipping = False
         self._warned = False
         self._wants_timeline = True
-        first = next((each for each, _ in parameters_of(self)), None)
+        first = next((each for each, _ in parameters_of(optimizer)), None)
         self._meter = Meter(torch.device("cpu") if first is None else first.device)
         self._failure: tuple[str, int] | None = None
         self._joins_before = uneven.calls
-        self._trained = [each for each, _ in parameters_of(self) if each.requires_grad]
+        self._trained = [each for each, _ in parameters_of(optimizer) if each.requires_grad]
 
     def logging_data(self) -> dict[str, Any]:
         """What it was made with, and how its sampled iterations went. Times are in nanoseconds."""
@@ -126,7 +223,7 @@ class Wrapper(Optimizer):
         self._synchronized = False
         super().load_state_dict(state_dict)
         # Loading replaces both, and a scheduler may still hold the old optimizer.
-        self._wrapped.state, self._wrapped.param_groups = self.state, self.param_groups
+        vars(self._wrapped).update(state=self.state, param_groups=self.param_groups)
 
     def _begin_hooks(self) -> None:
         self._hook_new_parameters()
@@ -149,7 +246,7 @@ class Wrapper(Optimizer):
                 f"shoal: the optimizer {when}: {json.dumps(self.logging_data())}", file=sys.stderr
             )
 
-    def _expect_micro_batches(self, count: int) -> None:
+    def _expect_micro_batches(self, count: int, is_any_rank_idle: bool = False) -> None:
         """A sampler calls this at the start of each step."""
 
     def _note_micro_batches_left(self, count: int) -> None:
@@ -182,11 +279,14 @@ class Wrapper(Optimizer):
             )
         self.synchronize()
 
-    def _step_locally(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+    def _step_locally(
+        self, closure: Callable[[], Any] | None, options: dict[str, Any], *arguments: Any
+    ) -> Any:
         # A scheduler that was made before the wrapping looks for this on the old optimizer.
         vars(self._wrapped)["_opt_called"] = True
         base_step = cast(Callable[..., Any], super().step)
-        loss = base_step(**options) if closure is None else base_step(closure, **options)
+        given = (closure, *arguments) if closure or arguments else ()
+        loss = base_step(*given, **options)
         self._synchronized = False
         return loss
 
@@ -195,7 +295,10 @@ class Wrapper(Optimizer):
 
     def _hook_new_parameters(self) -> None:
         """Parameters may be unfrozen or added at any time."""
-        for parameter, default_name in parameters_of(self) if has_peers() else ():
+        self._wake_if_copied()
+        for parameter, default_name in (
+            parameters_of(self) if not self._is_dormant and has_peers() else ()
+        ):
             if parameter.requires_grad and parameter not in self._hooks:
                 self._hook(parameter, self._parameter_names.setdefault(parameter, default_name))
 
@@ -203,9 +306,15 @@ class Wrapper(Optimizer):
         self._hooks[parameter] = ParameterHook.of(parameter, name, self._strategy)
 
 
+def _blank(mixin: type[W], kind: type[Optimizer]) -> W:
+    return cast(
+        W, object.__new__(type(kind.__name__, (mixin, kind), {"__module__": kind.__module__}))
+    )
+
+
 def _after_step(optimizer: Optimizer, arguments: object, options: object) -> None:
     """The hook's table is shared with the optimizer that was wrapped."""
-    if isinstance(optimizer, Wrapper):
+    if isinstance(optimizer, Wrapper) and not optimizer._is_dormant:
         meter, hooks = optimizer._meter, optimizer._hooks
         meter.next_iteration(
             optimizer._live_models, lambda: (h.name for p, h in hooks.items() if p.requires_grad)

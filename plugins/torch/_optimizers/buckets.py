@@ -1,7 +1,9 @@
 """Parameters that lie side by side in one flat tensor, of which each rank steps a shard."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +21,20 @@ class Bucket:
         self.parameters = parameters
         self.count = sum(each.numel() for each in parameters)
         self.shard = parameters[0].new_empty(0).requires_grad_()
-        self._name = name
+        self.name = name
         self._strides = [torch.empty_like(each, device="meta").stride() for each in parameters]
         self._missing = set(parameters)
         self._handle: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        laid_out = ("_flat", "_gradients", "_places")
+        return {key: value for key, value in vars(self).items() if key not in laid_out}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copies of the parameters no longer lie in one tensor."""
+        vars(self).update(state)
+        self.forget()
+        self.lay_out(self._grid)
 
     def lay_out(self, grid: Grid) -> None:
         """Moves the parameters into a tensor that is padded for the job's size."""
@@ -39,6 +51,12 @@ class Bucket:
         for part, parameter, strides in zip(parts, self.parameters, self._strides, strict=True):
             yield part.as_strided(parameter.shape, strides)
 
+    def spans(self) -> Iterator[slice]:
+        """Where each parameter lies in this rank's shard. It is empty for those outside."""
+        sizes = (each.numel() for each in self.parameters)
+        bounds = itertools.accumulate(sizes, initial=-self.share.start)
+        return (slice(max(0, start), max(0, end)) for start, end in itertools.pairwise(bounds))
+
     def shard_of(self, tensors: Sequence[Tensor]) -> Tensor:
         """Of values that are shaped like the parameters."""
         flat = tensors[0].new_zeros(len(self._flat), device=self._flat.device)
@@ -50,7 +68,7 @@ class Bucket:
         """The reverse, from all ranks' shards, in host memory."""
         flat = shard.new_empty(len(self._flat), device="cpu")
         self._own(flat).copy_(shard)
-        handles.wait(self._grid.allgather_(flat, self._name))
+        handles.wait(self._grid.allgather_(flat, self.name))
         return [each.clone() for each in self.unflatten(flat)]
 
     def add_gradient(self, parameter: Tensor, op: int) -> None:
@@ -64,9 +82,9 @@ class Bucket:
         if self._missing:
             return
         if self._has_engine():
-            self._handle = collectives.allreduce_async_(self._gradients, None, self._name, op)
+            self._handle = collectives.allreduce_async_(self._gradients, None, self.name, op)
         else:
-            self._handle = self._grid.reducescatter_(self._gradients, op, self._name)
+            self._handle = self._grid.reducescatter_(self._gradients, op, self.name)
 
     def finish_reduction(self) -> None:
         if (handle := self._handle) is not None:
@@ -76,8 +94,8 @@ class Bucket:
 
     def start_gathering(self) -> int:
         if not self._has_engine():
-            return self._grid.allgather_(self._flat, self._name)
-        handle = collectives.allgather_async(self.shard.detach(), self._name)
+            return self._grid.allgather_(self._flat, self.name)
+        handle = collectives.allgather_async(self.shard.detach(), self.name)
         return handles.group([handle], functools.partial(self._take_in, self._grid.order()))
 
     def forget(self) -> None:

@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,17 +27,18 @@ def find_models(named_parameters: object, parameters: Collection[Tensor]) -> lis
         if isinstance(owner, nn.Module):
             return [owner]
     wanted = set(map(id, parameters))
-    modules = (
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and "_parameters" in vars(each)
-    )
     scored = (
         (len(wanted.intersection(map(id, each.parameters()))), len(list(each.modules())), each)
-        for each in modules
+        for each in all_modules()
     )
     count, _, best = max(scored, key=lambda each: each[:2], default=(0, 0, None))
     return [best] if count and best is not None else []
+
+
+def all_modules() -> Iterator[nn.Module]:
+    for each in gc.get_objects():
+        if issubclass(type(each), nn.Module) and "_parameters" in vars(each):
+            yield each
 
 
 def fusable_runs(parameters: list[Tensor], limit: int) -> list[list[Tensor]]:

@@ -11,7 +11,8 @@ from shoal._common import collectives
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import Models, checked_passes, read_models
 from shoal.torch._optimizers.base import Wrapper
-from shoal.torch._optimizers.hooks import ExtraPassWarning, ParameterHook, Strategy
+from shoal.torch._optimizers.description import all_modules
+from shoal.torch._optimizers.hooks import ExtraPassWarning, ParameterHook, Strategy, is_followed
 from shoal.torch._optimizers.schedule import Round, Schedule
 
 P = TypeVar("P")
@@ -42,6 +43,11 @@ class Gossip(ExtraPassWarning, Strategy, Generic[P]):
     def forget(self) -> None:
         self._plan = None
 
+    def blank(self) -> Self:
+        twin = super().blank()
+        twin.forget()
+        return twin
+
 
 class Setting:
     """An attribute of an optimizer that its strategy keeps, and reads when a round starts."""
@@ -64,6 +70,12 @@ class Gossiping(Wrapper):
         models, names = read_models(optimizer, model)
         return cls.around(optimizer, names, strategy, models)
 
+    def _adopt(self, *arguments: Any) -> None:
+        super()._adopt(*arguments)
+        self._owners: dict[Tensor, weakref.ref[nn.Module]] = {}
+        # For a copy that came without its model.
+        self._counts_steps = False
+
     @property
     def schedule(self) -> Any:
         """Says whom each round exchanges with. While it is set, the weights are uniform."""
@@ -75,21 +87,30 @@ class Gossiping(Wrapper):
 
     def synchronize(self) -> None:
         """Finishes the exchange, if one has started, and puts its result into the parameters."""
+        if self._is_dormant:
+            self._count_unseen_pass()
         self._finish_communication()
         self._hook_new_parameters()
         self._synchronized = True
 
     @base.runs_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
         """Finishes the exchange, if one has started, and then steps."""
+        self._count_unseen_pass()
         if self._strategy.force_barrier and self._hooks:
             collectives.barrier()
         if closure is None:
             self._synchronize_for_step()
-        return self._step_counting_once(closure, options, self._synchronize_for_step)
+        return self._step_counting_once(closure, options, self._synchronize_for_step, *arguments)
 
     def _step_counting_once(
-        self, closure: Callable[[], Any] | None, options: dict[str, Any], then: Callable[[], None]
+        self,
+        closure: Callable[[], Any] | None,
+        options: dict[str, Any],
+        then: Callable[[], None],
+        *arguments: Any,
     ) -> Any:
         """An optimizer may call its closure any number of times, and on each rank another."""
         strategy, was_counting, is_first = self._strategy, self._strategy.is_counting, True
@@ -104,12 +125,28 @@ class Gossiping(Wrapper):
             return loss
 
         try:
-            return self._step_locally(closure and run, options)
+            return self._step_locally(closure and run, options, *arguments)
         finally:
             strategy.is_counting = was_counting
 
+    def _find_models(self) -> list[nn.Module]:
+        own = self._parameter_names.keys()
+        models = [m for m in all_modules() if is_followed(m) and not own.isdisjoint(m.parameters())]
+        self._counts_steps = not own <= {each for model in models for each in model.parameters()}
+        return models
+
+    def _count_unseen_pass(self) -> None:
+        """A copy had no hooks during the pass before its first step."""
+        is_blind = self._counts_steps and self._strategy.follows_forward
+        if self._wake_if_copied() or (is_blind and not (self._skipping or self._synchronized)):
+            for hook in self._hooks.values():
+                hook.count_pass()
+
     def _hook(self, parameter: Tensor, name: str) -> None:
-        owners: dict[Tensor, weakref.ref[nn.Module]] = vars(self).setdefault("_owners", {})
+        if self._counts_steps:
+            super()._hook(parameter, name)
+            return
+        owners = self._owners
         if parameter not in owners:
             for reference in reversed(self._models):
                 model = reference()

@@ -1,10 +1,9 @@
 """Any torch optimizer, stepping on gradients that are reduced over all ranks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,73 +19,8 @@ from shoal.torch._optimizers.arguments import (
     read_models,
     require_plain,
 )
-from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Wrapper
-from shoal.torch._optimizers.compiling import split_compiled_backward
-from shoal.torch._optimizers.reduction import MeanOfCopies, Reduction, sparse_weights_of
-from shoal.torch._tensors import collectives
-
-
-class Reducing(Wrapper):
-    _strategy: Reduction
-
-    def synchronize(self) -> None:
-        """Finishes reducing every gradient into `.grad`. Missing ones count as zeros."""
-        self._hook_new_parameters()
-        for hook in self._hooks.values():
-            hook.start()
-        self._finish_communication()
-        self._synchronized = True
-
-    def set_backward_passes_per_step(self, passes: int) -> None:
-        self._strategy.passes_per_step = checked_passes(passes, "backward_passes_per_step")
-
-    @base.runs_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """Reduces the gradients, after the closure if there is one, and steps."""
-        if closure is None:
-            self._synchronize_for_step()
-        elif not self._skipping:
-            closure = self._then_synchronize(closure)
-        return self._step_locally(closure, options)
-
-    def zero_grad(self, *arguments: Any, **options: Any) -> None:
-        self._refuse_while_reducing("zero_grad() was called after backward() but before step()")
-        self._finish_communication()
-        self._synchronized = False
-        super().zero_grad(*arguments, **options)
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler.step reads this first. Its unscaling is the one write that leaves no trace."""
-        self._refuse_while_reducing("GradScaler.step() was called")
-        return bool(vars(self).get("_step_supports_amp_scaling"))
-
-    def _hook(self, parameter: Tensor, name: str) -> None:
-        super()._hook(parameter, name)
-        split_compiled_backward()
-
-    def _expect_micro_batches(self, count: int) -> None:
-        self._strategy.passes_per_step = max(1, count)
-
-    def _refuse_while_reducing(self, mistake: str) -> None:
-        if self._is_in_flight():
-            raise AssertionError(
-                f"{mistake}, while gradients are being reduced. {SYNCHRONIZE_FIRST}"
-            )
-
-    def _then_synchronize(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            loss = closure()
-            self.synchronize()
-            among = self._strategy.process_set
-            if isinstance(self, torch.optim.LBFGS) and among.included():
-                # Its line search must take the same decisions on every rank.
-                return collectives.allreduce(
-                    torch.as_tensor(loss).detach(), op=self._strategy.op, process_set=among
-                )
-            return loss
-
-        return run
+from shoal.torch._optimizers.reducing import Reducing
+from shoal.torch._optimizers.reduction import MeanOfCopies, Reduction
 
 
 def DistributedOptimizer(
@@ -120,7 +54,6 @@ def DistributedOptimizer(
     strategy = Reduction(
         passes, compression, op, gradient_predivide_factor, sparse_as_dense, process_set
     )
-    strategy.sparse_weights = sparse_weights_of(models)
     if op == Adasum and base.has_peers():
         return cast(Reducing, Merging.around(optimizer, names, strategy, models))
     return Reducing.around(optimizer, names, strategy, models)
@@ -141,9 +74,7 @@ def DistributedGradientAllreduceOptimizer(
     )
     passes = checked_passes(given, "num_steps_per_communication")
     models, names = read_models(optimizer, model)
-    return Reducing.around(
-        optimizer, names, MeanOfCopies(passes, sparse_weights=sparse_weights_of(models)), models
-    )
+    return Reducing.around(optimizer, names, MeanOfCopies(passes), models)
 
 
 def _check_groups(groups: Any) -> None:

@@ -1,10 +1,11 @@
 """Starts each parameter's communication as soon as a forward or backward pass allows it."""
 
+import copy
 import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ class Strategy(ABC):
 
     # If not, a parameter's gradient counts as its pass.
     follows_forward = False
+    # If not, the count goes on through local steps and their `zero_grad`.
+    forgets_cleared_passes = False
     # A sampler turns this off for all but a step's last micro-batch.
     is_counting = True
     # Set during an iteration that is sampled.
@@ -37,6 +40,18 @@ class Strategy(ABC):
     @abstractmethod
     def on_extra_pass(self, name: str) -> None:
         """A pass has come while the parameter's communication is under way."""
+
+    def before_pass(self, hook: "ParameterHook") -> None:  # noqa: B027
+        """That hook's pass is about to count."""
+
+    def before_start(self, hook: "ParameterHook") -> None:  # noqa: B027
+        """And it has been the last that the hook waited for."""
+
+    def blank(self) -> Self:
+        """A copy with the settings alone, for a copy of the optimizer."""
+        twin = copy.copy(self)
+        twin.is_counting, twin.meter = True, None
+        return twin
 
     def forget(self) -> None:  # noqa: B027
         """What was under way has ended, or been lost with its generation."""
@@ -69,9 +84,12 @@ class ParameterHook:
     def __init__(self, parameter: Tensor, strategy: Strategy) -> None:
         self.strategy = strategy
         self.model: weakref.ref[nn.Module] | None = None
-        self._parameter = parameter
+        self.parameter = parameter
         self.name = ""
+        self.is_shared = False
         self._passes = 0
+        # The tensor that those passes have added to.
+        self._gradient: Tensor | None = None
         self._finish: Finish | None = None
         own = weakref.ref(self)
 
@@ -79,32 +97,33 @@ class ParameterHook:
             if (hook := own()) and (meter := hook.strategy.meter):
                 meter.note_gradient(hook.name)
             if hook and not hook.strategy.follows_forward:
-                hook.count_pass()
+                hook._count_gradient()
 
         registration = parameter.register_post_accumulate_grad_hook(on_gradient)
         weakref.finalize(self, registration.remove)
 
     @staticmethod
     def of(parameter: Tensor, name: str, strategy: Strategy) -> "ParameterHook":
-        # A parameter keeps its first name, so that ranks agree whenever each collects its garbage.
-        if parameter not in _names:
-            # Two models in one script, such as a GAN's, often have parameters of the same name.
-            uses = naming.count_use(name)
-            _names[parameter] = f"{name} ({uses})" if uses > 1 else name
         existing = _known[parameter]() if parameter in _known else None
         hook: ParameterHook = existing or ParameterHook(parameter, strategy)
         _known[parameter] = weakref.ref(hook)
-        hook.name, hook.strategy = _names[parameter], strategy
+        hook.name, hook.strategy = unique_name(parameter, name), strategy
+        hook.is_shared = existing is not None
         return hook
 
     @property
     def is_in_flight(self) -> bool:
         return self._finish is not None
 
+    @property
+    def has_new_gradient(self) -> bool:
+        """Whether that of the earlier passes has been cleared, as a model's `zero_grad` does."""
+        return self._gradient is not None and self.parameter.grad is not self._gradient
+
     def follow(self, model: nn.Module) -> None:
         """Makes that model's calls count as this parameter's forward passes."""
         self.model = weakref.ref(model)
-        if _on_forward not in model._forward_hooks.values():
+        if not is_followed(model):
             model.register_forward_hook(_on_forward)
         _followers.setdefault(model, weakref.WeakKeyDictionary())[self] = None
 
@@ -116,18 +135,19 @@ class ParameterHook:
         else:
             self._passes += 1
             if self._passes >= self.strategy.passes_per_step and session.has_joined():
+                self.strategy.before_start(self)
                 self.start()
 
     def start(self) -> None:
         """Does nothing if the communication has begun, or the parameter is frozen."""
-        if not self._finish and self._parameter.requires_grad:
+        if not self._finish and self.parameter.requires_grad:
             if meter := self.strategy.meter:
                 meter.note("communication")
-            self._finish = self.strategy.start(self._parameter, self.name)
+            self._finish = self.strategy.start(self.parameter, self.name)
 
     def finish(self) -> None:
         """Waits for the communication, if there is any, and starts counting passes anew."""
-        self._passes = 0
+        self._passes, self._gradient = 0, None
         try:
             if self._finish:
                 self._finish()
@@ -137,7 +157,28 @@ class ParameterHook:
         self._finish = None  # After an interrupt it is still under way.
 
     def forget(self) -> None:
-        self._passes, self._finish = 0, None
+        self._passes, self._gradient, self._finish = 0, None, None
+
+    def _count_gradient(self) -> None:
+        self.strategy.before_pass(self)
+        if self.strategy.forgets_cleared_passes and self.has_new_gradient:
+            self._passes = 0
+        self._gradient = self.parameter.grad
+        self.count_pass()
+
+
+def unique_name(parameter: Tensor, name: str) -> str:
+    """A parameter keeps its first name, so that ranks agree whenever each collects its garbage."""
+    if parameter not in _names:
+        # Two models in one script, such as a GAN's, often have parameters of the same name.
+        uses = naming.count_use(name)
+        _names[parameter] = f"{name} ({uses})" if uses > 1 else name
+    return str(_names[parameter])
+
+
+def is_followed(model: nn.Module) -> bool:
+    """Also of a copy of a model whose forward passes have counted."""
+    return _on_forward in model._forward_hooks.values()
 
 
 def finish_all(hooks: Iterable[ParameterHook]) -> None:

@@ -1,7 +1,8 @@
 """The strategies that reduce each gradient over the ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,16 @@ from shoal._common.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._grouped import sparse_allreduce_async
 from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST
-from shoal.torch._optimizers.hooks import ExtraPassWarning, Finish, Strategy
+from shoal.torch._optimizers.hooks import ExtraPassWarning, Finish, ParameterHook, Strategy
+from shoal.torch._optimizers.placeholders import sparse_zeros
 from shoal.torch._tensors import collectives
+
+if TYPE_CHECKING:
+    from shoal.torch._optimizers.reducing import Reducing
+
+
+class GradientChanged(AssertionError):
+    pass
 
 
 @dataclass(eq=False)
@@ -31,6 +40,21 @@ class Reduction(Strategy):
     # malloc would return the memory to the kernel, and faulting it in again takes longer than
     # reducing it.
     _previous: dict[str, Tensor] = field(default_factory=dict)
+    optimizer: "Callable[[], Reducing | None]" = lambda: None
+    forgets_cleared_passes = True
+    # Whether a dense gradient is reduced as a copy, which nothing can change meanwhile.
+    sends_copies: ClassVar[bool] = False
+
+    def blank(self) -> Self:
+        return replace(self, sparse_weights=frozenset(), _previous={}, optimizer=lambda: None)
+
+    def before_pass(self, hook: ParameterHook) -> None:
+        if optimizer := self.optimizer():
+            optimizer._before_pass(hook)
+
+    def before_start(self, hook: ParameterHook) -> None:
+        if optimizer := self.optimizer():
+            optimizer._before_start(hook)
 
     def start(self, parameter: Tensor, name: str) -> Finish:
         if self.process_set is not global_process_set and self.process_set.included() is False:
@@ -40,48 +64,49 @@ class Reduction(Strategy):
         gradient = parameter.grad
         if gradient.is_cpu or gradient.is_sparse:
             self._previous[name] = gradient
+        version = gradient._version
         if not gradient.is_sparse:
-            finish = self._start_dense(gradient, name)
+            target = gradient.detach().clone() if self.sends_copies else gradient
+            reduced = self._start_dense(target, name)
         elif self.sparse_as_dense:
             dense = self._start_dense(gradient.to_dense(), name)
-            finish = lambda: dense().to_sparse(gradient.sparse_dim())  # noqa: E731
+            reduced = lambda: dense().to(gradient.dtype).to_sparse(gradient.sparse_dim())  # noqa: E731
         else:
-            finish = sparse_allreduce_async(gradient, name, self.op, self.process_set)
-        return lambda: setattr(parameter, "grad", finish())
+            reduced = sparse_allreduce_async(gradient, name, self.op, self.process_set)
+
+        def finish() -> None:
+            result = reduced()
+            is_changed = parameter.grad is not gradient or gradient._version != version
+            if is_changed and not self.sends_copies:
+                raise GradientChanged(
+                    f"the gradient of {name} was changed while it was being reduced. "
+                    + SYNCHRONIZE_FIRST
+                )
+            if not gradient.is_sparse and result is not target:
+                target.detach().copy_(result)
+            parameter.grad = result if gradient.is_sparse else target
+
+        return finish
 
     def on_extra_pass(self, name: str) -> None:
         raise AssertionError(
             f"the gradient of {name} was computed more than backward_passes_per_step "
             f"({self.passes_per_step}) times before step(). Raise that number to accumulate "
-            "gradients. If checkpointed segments share this parameter, checkpoint with "
-            "use_reentrant=False"
+            "gradients, or drop the earlier ones with optimizer.zero_grad(). If checkpointed "
+            "segments share this parameter, checkpoint with use_reentrant=False"
         )
 
     def _zeros(self, parameter: Tensor, name: str) -> Tensor:
         """Sparse if the other ranks' gradients are, since those take another collective."""
         if name not in self._previous and parameter in self.sparse_weights:
-            rows = parameter.new_empty((1, 0), dtype=torch.int64), parameter.detach()[:0].clone()
-            return torch.sparse_coo_tensor(*rows, parameter.shape, check_invariants=True)
+            return sparse_zeros(parameter)
         return torch.zeros_like(self._previous.get(name, parameter), dtype=parameter.dtype)
 
     def _start_dense(self, gradient: Tensor, name: str) -> Callable[[], Tensor]:
         data, context = self.compression.compress(gradient)
         how = (self.op, 1 / self.predivide, self.predivide, self.process_set)
-        handle, version = collectives.allreduce_async_(data, None, name, *how), gradient._version
-
-        def finish() -> Tensor:
-            reduced = session.queue.wait(handle)
-            if gradient._version != version:
-                raise AssertionError(
-                    f"the gradient of {name} was changed while it was being reduced. "
-                    + SYNCHRONIZE_FIRST
-                )
-            result = self.compression.decompress(reduced, context)
-            if result is not gradient:
-                gradient.detach().copy_(result)
-            return gradient
-
-        return finish
+        handle = collectives.allreduce_async_(data, None, name, *how)
+        return lambda: self.compression.decompress(session.queue.wait(handle), context)
 
 
 def sparse_weights_of(models: list[nn.Module]) -> frozenset[Tensor]:
@@ -95,5 +120,4 @@ def sparse_weights_of(models: list[nn.Module]) -> frozenset[Tensor]:
 class MeanOfCopies(ExtraPassWarning, Reduction):
     """BlueFog lets a pass too many go by, so autograd must not find the data that is in flight."""
 
-    def _start_dense(self, gradient: Tensor, name: str) -> Callable[[], Tensor]:
-        return super()._start_dense(gradient.detach().clone(), name)
+    sends_copies = True

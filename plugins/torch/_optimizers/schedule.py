@@ -1,7 +1,7 @@
 """An optimizer's `schedule`: whom it sends to and receives from in each round."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from shoal._common import session
@@ -43,12 +43,18 @@ class Schedule:
         else:
             raise TypeError(f"a schedule is a function or an iterator, not {type(given).__name__}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A generator cannot be copied, so a copy starts again, as after a resize."""
+        if isinstance(self._rounds, Generator):
+            return vars(self) | {"given": self._function, "_rounds": None}
+        return vars(self)
+
     def next_round(self) -> Round:
         if self._rounds is None or self._generation != session.generation():
             if self._function is None:
                 raise StateError(
-                    "the optimizer's schedule cannot follow a resize; assign the function that "
-                    "makes it, or assign it anew inside the training function"
+                    "the optimizer's schedule cannot follow a resize or a copy; assign the "
+                    "function that makes it, or assign it anew inside the training function"
                 )
             self._generation = session.generation()
             arguments = {name: _ARGUMENTS[name]() for name in self._arguments}

@@ -14,8 +14,10 @@ from shoal._common.ops import Average, Max, Sum
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, names_of
 from shoal.torch._optimizers.buckets import Bucket, fill_buckets
-from shoal.torch._optimizers.gradients import Reducing
 from shoal.torch._optimizers.hooks import Finish
+from shoal.torch._optimizers.pieces import is_shard as is_shard
+from shoal.torch._optimizers.pieces import scalars_of, state_apart, stepping_apart
+from shoal.torch._optimizers.reducing import Reducing
 from shoal.torch._optimizers.reduction import Reduction
 from shoal.torch._tensors import collectives
 
@@ -45,6 +47,9 @@ class Sharded(Reducing):
     _members: list[list[Tensor]]
     _buckets: list[list[Bucket]]
     _grid: Grid
+    # Those that no rank has a gradient for.
+    _absent: set[Tensor]
+    _strategy: _Scattering
 
     def synchronize(self) -> None:
         """Finishes reducing the gradients into the shards'. The model's stay this rank's own.
@@ -68,19 +73,22 @@ class Sharded(Reducing):
         return norm
 
     @base.runs_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
         """Reduces the gradients, steps this rank's shards, and gathers everyone's."""
         with torch.enable_grad():
             loss = closure() if closure else None
         if not (self._skipping or self._is_reduced()):
             self._reduce()
-        self._step_locally(None, options)
+        with stepping_apart(self, self._buckets, self._absent):
+            self._step_locally(None, options, *arguments)
         handles.wait_for_all(bucket.start_gathering() for bucket in self._all_buckets())
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        for parameter in itertools.chain(*self._members):
+        for parameter in self._all_parameters():
             if set_to_none or parameter.grad is None:
                 parameter.grad = None
             else:
@@ -97,15 +105,14 @@ class Sharded(Reducing):
         ]
         numbers, state = self._numbers(), {}
         for bucket in self._all_buckets():
-            own, count = self.state.get(bucket.shard, {}), len(bucket.parameters)
-            columns = {
-                key: bucket.whole_of(value)
-                if is_shard(value)
-                else [_copy(value) for _ in range(count)]
-                for key, value in sorted(own.items())
-            }
-            for index, parameter in enumerate(bucket.parameters if own else ()):
-                state[numbers[parameter]] = {key: each[index] for key, each in columns.items()}
+            own = self.state.get(bucket.shard, {})
+            columns = {key: bucket.whole_of(own[key]) for key in sorted(own) if is_shard(own[key])}
+            for index, scalars in enumerate(scalars_of(own, bucket)):
+                if scalars is not None and (scalars or columns):
+                    state[numbers[bucket.parameters[index]]] = {
+                        **{key: _copy(each) for key, each in scalars.items()},
+                        **{key: each[index] for key, each in columns.items()},
+                    }
         return {"state": dict(sorted(state.items())), "param_groups": groups}
 
     def state_dict(self) -> dict[str, Any]:
@@ -114,17 +121,48 @@ class Sharded(Reducing):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes one from `state_dict`, `consolidate_state_dict` or the plain optimizer."""
-        own = (self._grid.index, self._grid.size)
-        if tuple(saved := state_dict.get("shard", own)) != own:
-            raise ValueError(
-                "this state is shard {} of {}, but this rank has shard {} of {}; ".format(
-                    *saved, *own
-                )
-                + "save consolidate_state_dict() instead"
-            )
+        if "shard" in state_dict:
+            _require_shard(tuple(state_dict["shard"]), self._grid)
         super().load_state_dict(state_dict if "shard" in state_dict else self._divide(state_dict))
 
+    @property
+    def _is_as_plain(self) -> bool:
+        return False
+
+    def _to_copy(self) -> dict[str, Any]:
+        own = {"_members": self._members, "_buckets": self._buckets, "_grid": self._grid}
+        return super()._to_copy() | own
+
+    def _from_copy(self, attributes: dict[str, Any]) -> None:
+        super()._from_copy(attributes)
+        self._note_buckets()
+
+    def _all_parameters(self) -> list[Tensor]:
+        return list(itertools.chain(*self._members))
+
+    def _leave_out(self, absent: list[Tensor]) -> None:
+        self._absent = set(absent)
+
+    def _wake(self) -> None:
+        if self._is_dormant:
+            _require_shard((self._grid.index, self._grid.size), Grid())
+            number = naming.count_use("(sharded optimizer)")
+            for bucket in self._all_buckets():
+                bucket.name += f" (copy {number})"
+        else:
+            self._shard()
+        super()._wake()
+
     def _begin_hooks(self) -> None:
+        for parameter in self._strategy.buckets:
+            self._hook(parameter, self._parameter_names[parameter])
+        super()._begin_hooks()
+
+    def _note_buckets(self) -> None:
+        self._strategy.buckets = {p: each for each in self._all_buckets() for p in each.parameters}
+        self._absent = set()
+
+    def _shard(self) -> None:
         plain, number = self._wrapped.state_dict(), naming.count_use("(sharded optimizer)")
         names = {
             each: f"{name} (sharded optimizer {number})"
@@ -137,13 +175,10 @@ class Sharded(Reducing):
         for group, buckets in zip(self.param_groups, self._buckets, strict=True):
             group["params"] = [bucket.shard for bucket in buckets]
             group.pop("param_names", None)
-        assert isinstance(self._strategy, _Scattering)
-        self._strategy.buckets = {p: each for each in self._all_buckets() for p in each.parameters}
+        self._note_buckets()
         self.state.clear()
         self._lay_out()
         self.load_state_dict(plain)
-        for parameter in self._strategy.buckets:
-            self._hook(parameter, self._parameter_names[parameter])
 
     def _lay_out(self) -> None:
         """For the job's present shape. The state must be loaded afterwards."""
@@ -162,7 +197,8 @@ class Sharded(Reducing):
         return self._synchronized and not self._is_in_flight()
 
     def _reduce(self) -> None:
-        wanted = {each for each in itertools.chain(*self._members) if each.requires_grad}
+        self._wake_if_copied()
+        wanted = {each for each in self._all_parameters() if each.requires_grad}
         if wanted != self._hooks.keys() or not all(map(Bucket.is_in_place, self._all_buckets())):
             raise ValueError(
                 "parameters were frozen, unfrozen, moved or cast after their optimizer was sharded"
@@ -173,12 +209,12 @@ class Sharded(Reducing):
         saved = [group["params"] for group in plain["param_groups"]]
         if list(map(len, saved)) != list(map(len, self._members)):
             raise ValueError("the state's parameter groups differ in size from this optimizer's")
-        keys = dict(zip(itertools.chain(*self._members), itertools.chain(*saved), strict=True))
+        keys = dict(zip(self._all_parameters(), itertools.chain(*saved), strict=True))
         state = {}
         for number, bucket in enumerate(self._all_buckets()):
             states = [plain["state"].get(keys[each], {}) for each in bucket.parameters]
-            if fullest := max(states, key=len):
-                state[number] = {key: _merge(bucket, states, key) for key in fullest}
+            if any(states):
+                state[number] = _merge_all(bucket, states)
         groups = [
             {k: v for k, v in theirs.items() if k != "param_names"} | {"params": own["params"]}
             for theirs, own in zip(
@@ -192,7 +228,7 @@ class Sharded(Reducing):
         return [[numbers[each] for each in members] for members in self._members]
 
     def _numbers(self) -> dict[Tensor, int]:
-        return {each: number for number, each in enumerate(itertools.chain(*self._members))}
+        return {each: number for number, each in enumerate(self._all_parameters())}
 
     def _all_buckets(self) -> list[Bucket]:
         return list(itertools.chain(*self._buckets))
@@ -201,13 +237,26 @@ class Sharded(Reducing):
         return [g for bucket in self._all_buckets() if (g := bucket.shard.grad) is not None]
 
 
-def is_shard(value: object) -> bool:
-    """Of the values in an optimizer's state. The others, such as the step, are common."""
-    return isinstance(value, Tensor) and value.dim() > 0
+def _require_shard(saved: tuple[int, ...], grid: Grid) -> None:
+    if saved != (grid.index, grid.size):
+        raise ValueError(
+            f"this state is shard {saved[0]} of {saved[1]}, but this rank has shard {grid.index} "
+            f"of {grid.size}; save consolidate_state_dict() instead"
+        )
 
 
 def _copy(value: object) -> object:
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _merge_all(bucket: Bucket, states: list[dict[str, Any]]) -> dict[str, Any]:
+    merged = {key: _merge(bucket, states, key) for key in max(states, key=len)}
+    shards = {key: value for key, value in merged.items() if is_shard(value)}
+    scalars = [
+        {key: _copy(value) for key, value in each.items() if key not in shards} if each else None
+        for each in states
+    ]
+    return merged if all(each == scalars[0] for each in scalars) else state_apart(shards, scalars)
 
 
 def _merge(bucket: Bucket, states: list[dict[str, Any]], key: str) -> object:

@@ -41,6 +41,10 @@ class _Layer:
         self._rows = rows
         self._is_open = False
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of the model is not traced."""
+        return _Layer, ([],)
+
     def before_forward(self, *_: object) -> None:
         _core.switch_activity(self._rows, self._is_open, "FORWARD")
         self._is_open = True

@@ -2,19 +2,27 @@
 
 import gc
 import weakref
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shoal._common import naming
 from shoal._gossip import topology, windows
+from shoal._gossip.site import Site
 from shoal._gossip.transfer import Transfer
 from shoal._gossip.window import Window
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
 from shoal.torch._optimizers.schedule import Round
+
+# The rounds in which a buffer counts. One that counted until it was written again would hold this
+# rank at a neighbour's old parameters, for as long as that one waits for a core or puts elsewhere.
+_MOST_USES = 2
+# For each buffer, the rounds since it was written.
+_uses: "weakref.WeakKeyDictionary[Site, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class _InPlace:
@@ -48,6 +56,11 @@ class _Windows(Gossip[Any]):
         self.prefix = f"{prefix}." if prefix else ""
         self.windows: dict[Tensor, Window] = {}
 
+    def blank(self) -> Self:
+        twin = super().blank()
+        twin.windows = {}
+        return twin
+
     def create(self, parameter: Tensor, name: str) -> Window:
         windows.win_create(parameter, name)
         windows.by_name[name].keeper = _InPlace()
@@ -68,7 +81,16 @@ class _Windows(Gossip[Any]):
         raise NotImplementedError
 
     def take_in(self, window: Window) -> None:
-        window.update(None, None, reset=False, clone=False, is_guarded=True, with_p=False)
+        """A neighbour that has sent nothing of late leaves its weight to this rank."""
+        site, graph = window.site, topology.of_ranks()
+        uses = _uses.setdefault(site, dict.fromkeys(site.sources, 0))
+        for peer in uses:
+            uses[peer] = 1 if site.own.ledger.version(peer) else uses[peer] + 1
+        own, weights = None, None
+        if stale := [peer for peer in uses if uses[peer] > _MOST_USES]:
+            own = graph.self_weight + sum(graph.sources[peer] for peer in stale)
+            weights = {peer: each for peer, each in graph.sources.items() if peer not in stale}
+        window.update(own, weights, reset=False, clone=False, is_guarded=True, with_p=False)
 
 
 class _Put(_Windows):
@@ -156,6 +178,11 @@ class Windowed(Gossiping):
         self._finish_communication()
         windows.free(list(self._strategy.windows.values()))
         self._strategy.windows.clear()
+
+    def _wake(self) -> None:
+        if self._is_dormant:  # The original may still have its windows.
+            self._strategy.prefix += f"copy{naming.count_use('(copied windows)')}."
+        super()._wake()
 
     def _begin_hooks(self) -> None:
         self._require_free_names()

@@ -47,6 +47,12 @@ class Blocks:
             return flat
         return flat[self.batch.ids]
 
+    def spread(self, numbers: Array, batch: Batch) -> Array:
+        """Gives each value in those rows its tensor's number, and the padding zero."""
+        padding = self._rows * self.spec.width - sum(self._sizes)
+        flat = np.repeat(np.append(numbers, 0).astype(np.int32), [*self._sizes, padding])
+        return flat.reshape(self._rows, -1)[batch.ids]
+
     def unpack(self, rows: Array) -> None:
         """Into the tensors."""
         flat = rows if len(self.batch.counts) == 1 else rows[self.batch.places]

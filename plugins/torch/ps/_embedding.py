@@ -18,7 +18,7 @@ from shoal._common.team import Team
 from shoal._tables import keeping, servers
 from shoal._tables.servers import Array, Batch
 from shoal.runtime.tables.messages import Spec
-from shoal.torch.ps._rows import Rows, merge, push_mean, summed
+from shoal.torch.ps._rows import Push, Rows, merge, push_mean, summed
 from shoal.torch.ps._rules import rule_for
 
 MAX_NAME_BYTES = 200
@@ -172,7 +172,7 @@ def _after_step(optimizer: Optimizer, arguments: object, options: object) -> Non
         for sharing in embeddings_in(parameters):
             sharing[0].updates += 1
             rule = rule_for(optimizer, group, float(sharing[0].updates), is_sparse=True)
-            pushes.append((sharing[0]._spec, take_gradients(sharing), rule))
+            pushes.append(Push(sharing[0]._spec, take_gradients(sharing), rule))
     if pushes:
         push_mean(Team(range(session.size()), "tables"), pushes)
 

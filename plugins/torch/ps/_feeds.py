@@ -1,6 +1,7 @@
 """What a worker sends to each kind of table, and what it takes back."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 
 from shoal._common import handles
+from shoal._common.ops import Max, Reducing
+from shoal._common.team import Team
 from shoal._tables import servers
 from shoal._tables.servers import Array
-from shoal.runtime.tables.messages import Rule, Spec
+from shoal.runtime import _core
+from shoal.runtime.tables.messages import Method, Rule, Spec
 from shoal.torch.ps._dense import Blocks
 from shoal.torch.ps._embedding import Embedding, take_gradients
-from shoal.torch.ps._rows import Rows
+from shoal.torch.ps._rows import Push, Rows, merge
 
 
 class Feed(ABC):
@@ -23,6 +27,14 @@ class Feed(ABC):
     @abstractmethod
     def take(self, workers: int) -> Rows:
         """What this worker has to push since the last call, for a job of so many."""
+
+    def take_together(self, team: Team) -> Push:
+        """For one update by all of the team."""
+        return Push(self.spec, self.take(len(team.ranks)), self.rule())
+
+    def merge(self, parts: Sequence[Rows]) -> Rows:
+        """The oldest that have been taken, for the next push."""
+        return merge(self.spec, parts)
 
     def blank(self) -> Array | None:
         """Room for the table's values, if the worker keeps a copy of them."""
@@ -75,12 +87,81 @@ class _Copied(Feed):
 
 
 class DenseGradients(_Copied):
+    """An update leaves out the parameters that have no gradient, and does not count for them."""
+
+    def __init__(
+        self, blocks: Blocks, rule: Callable[[], Rule], clock: Tensor, missed: list[int]
+    ) -> None:
+        """`missed` has, for each parameter, how many of the clock's steps have left it out."""
+        super().__init__(blocks, rule)
+        self._clock, self._missed = clock, missed
+        # Which parameters had a gradient, in each step that is not pushed yet and in the push.
+        self._unpushed: deque[list[bool]] = deque()
+        self._used: list[bool] = []
+
     def take(self, workers: int) -> Rows:
         if self.blocks.was_overwritten():
             self.publish()
-        return Rows(
-            self.blocks.batch, self.blocks.pack([each.grad for each in self.blocks.tensors])
-        )
+        gradients = [each.grad for each in self.blocks.tensors]
+        self._unpushed.append([each is not None for each in gradients])
+        return Rows(self.blocks.batch, self.blocks.pack(gradients))
+
+    def take_together(self, team: Team) -> Push:
+        push = super().take_together(team)
+        own = torch.tensor(self._unpushed.popleft(), device="cpu")
+        handle = team.allreduce(own, Reducing(Max), f"who has {self.spec.name}", True, False)
+
+        def split(rows: Rows, rule: Rule) -> list[tuple[Rows, Rule]]:
+            self._note_used(handles.wait(handle).tolist(), 1)
+            return self._split(rows, rule)
+
+        return push._replace(split=split)
+
+    def merge(self, parts: Sequence[Rows]) -> Rows:
+        steps = [self._unpushed.popleft() for _ in parts]
+        self._note_used(list(map(any, zip(*steps, strict=True))), len(parts))
+        return super().merge(parts)
+
+    def start(self, rows: Rows | None) -> tuple[int, Array | None]:
+        if rows is None or self._is_regular():
+            return super().start(rows)
+        tables, parts = servers.current(), self._split(rows, self.rule())
+        updates = [tables.start("update", self.spec, *part, rule) for part, rule in parts]
+        pull, into = super().start(None)
+        return handles.group([*updates, pull]), into
+
+    def forget(self) -> None:
+        self._unpushed.clear()
+
+    def _note_used(self, used: list[bool], steps: int) -> None:
+        self._used = used
+        for index, is_used in enumerate(used):
+            self._missed[index] += 0 if is_used else steps
+
+    def _is_regular(self) -> bool:
+        return not any(self._missed)
+
+    def _split(self, rows: Rows, rule: Rule) -> list[tuple[Rows, Rule]]:
+        """Into an update for each number of steps that a parameter has had."""
+        if self._is_regular():
+            return [(rows, rule)]
+        shares = 1 - np.array(self._missed) / float(self._clock)
+        # SGD only tells its first step, which has no dampening, from the others.
+        most = 2 if rule.method == Method.SGD else None
+        counts = np.clip(np.rint(rule.step * shares), 1, most) * self._used
+        by_value, parts = self.blocks.spread(counts, rows.batch), []
+        for count in np.unique(counts[counts > 0]).tolist():
+            is_chosen = by_value == count
+            is_wanted = is_chosen.any(axis=1)
+            batch = servers.current().sort(self.spec, rows.batch.ids[is_wanted])
+            gaps = np.full(self.spec.row_bytes // 4, _core.TABLE_GAP, np.uint32).view(
+                self.spec.dtype
+            )
+            values = np.empty((len(batch.ids), self.spec.width), self.spec.dtype)
+            values[batch.places] = np.where(is_chosen[is_wanted], rows.values[is_wanted], gaps)
+            second = 0.0 if most and count == 1 else rule.second
+            parts.append((Rows(batch, values), rule._replace(step=count, second=second)))
+        return parts
 
     def receive(self, rows: Array, unsent: Sequence[Rows]) -> None:
         self.blocks.unpack(rows)

@@ -10,7 +10,7 @@ from shoal._common.team import Team
 from shoal._tables.servers import Array
 from shoal.torch.ps._feeds import Feed
 from shoal.torch.ps._replica import Replica
-from shoal.torch.ps._rows import Rows, merge, push_mean
+from shoal.torch.ps._rows import Rows, push_mean
 
 # Quick steps are gathered for up to this many seconds, since a push has a cost of its own.
 _GATHER = 0.05
@@ -59,7 +59,7 @@ class Mode(ABC):
     def _push(self, steps: int) -> None:
         merged = [self._queue.popleft() for _ in range(min(steps, len(self._queue)))]
         columns = zip(self.feeds, zip(*merged, strict=True), strict=True)
-        self._start([merge(feed.spec, parts) for feed, parts in columns])
+        self._start([feed.merge(parts) for feed, parts in columns])
 
     def _start(self, pushes: Sequence[Rows | None]) -> None:
         started = [feed.start(rows) for feed, rows in zip(self.feeds, pushes, strict=True)]
@@ -83,8 +83,7 @@ class Mode(ABC):
 class Sync(Mode):
     def step(self) -> None:
         team = self._team()
-        pushes = [(feed.spec, feed.take(len(team.ranks)), feed.rule()) for feed in self.feeds]
-        push_mean(team, pushes)
+        push_mean(team, [feed.take_together(team) for feed in self.feeds])
         self.pull()
 
 

@@ -54,7 +54,10 @@ class Serving(base.Wrapper):
     _lr_schedule: Callable[[int], float] | None
     # All workers' steps, each divided by the number of workers. It is one of the servers' values.
     _clock: Tensor
-    _local_steps = 0
+    _local_steps: int = 0
+    _embeddings: list[Embedding]
+    # By group, the steps in which each dense parameter had no gradient.
+    _missed: dict[int, list[int]]
 
     @property
     def global_step(self) -> int:
@@ -63,6 +66,7 @@ class Serving(base.Wrapper):
 
     @base.runs_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._wake_if_copied()
         with torch.enable_grad():
             loss = closure() if closure else None
         Optimizer.profile_hook_step(Serving._step)(self)
@@ -70,6 +74,7 @@ class Serving(base.Wrapper):
 
     def synchronize(self) -> None:
         """Finishes this worker's pushes, waits for the others', and pulls. All workers call it."""
+        self._wake_if_copied()
         self._flush()
         self._team().barrier()
         self._refresh()
@@ -84,14 +89,18 @@ class Serving(base.Wrapper):
         raise ValueError("add groups to the optimizer before it is distributed")
 
     def state_dict(self) -> dict[str, Any]:
-        """The groups' options and the global step. The rest is on the servers."""
+        """The groups' options and the counts of steps. The rest is on the servers."""
         groups = super().state_dict()["param_groups"]
-        return {"state": {}, "param_groups": groups, "global_step": self._clock.item()}
+        missed = {number: list(each) for number, each in self._missed.items() if any(each)}
+        saved = {"state": {}, "param_groups": groups, "global_step": self._clock.item()}
+        return saved | {"missed_steps": missed} if missed else saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
         self._clock.fill_(state_dict.get("global_step", 0))
+        for number, missed in self._missed.items():
+            missed[:] = state_dict.get("missed_steps", {}).get(number, [0] * len(missed))
 
     @property
     def _step_supports_amp_scaling(self) -> NoReturn:
@@ -101,6 +110,18 @@ class Serving(base.Wrapper):
     @property
     def _may_lag(self) -> bool:
         return self._mode.may_lag
+
+    def _to_copy(self) -> dict[str, Any]:
+        own = {"_clock": self._clock, "_missed": self._missed, "_embeddings": []}
+        return super()._to_copy() | own
+
+    def _wake_if_copied(self) -> bool:
+        if self._is_dormant:
+            raise RuntimeError(
+                "a copy of this optimizer cannot step, since its state stays on the servers; give "
+                "it to ps.DistributedOptimizer to start with a new state"
+            )
+        return False
 
     def _step(self) -> None:
         vars(self._wrapped)["_opt_called"] = True
@@ -127,7 +148,7 @@ class Serving(base.Wrapper):
 
     def _make_feeds(self, model: nn.Module, is_geo: bool, summed: set[str]) -> list[Feed]:
         feeds: list[Feed] = []
-        self._embeddings: list[Embedding] = []
+        self._embeddings, self._missed = [], {}
         for number, group in enumerate(self.param_groups):
             rule = functools.partial(type(self)._rule, weakref.proxy(self), number)
             for sharing in embeddings_in(group["params"]):
@@ -144,7 +165,10 @@ class Serving(base.Wrapper):
                 feeds.append(changes_of(name, dense, [False] * len(dense)))
             else:
                 blocks = Blocks(name, dense, any(each.dtype == torch.float64 for each in dense))
-                feeds.append(DenseGradients(blocks, functools.partial(rule, False)))
+                missed = self._missed[number] = [0] * len(dense)
+                feeds.append(
+                    DenseGradients(blocks, functools.partial(rule, False), self._clock, missed)
+                )
         buffers = _buffers_beside(model, {p for p, _ in parameters_of(self)})
         if unknown := summed - buffers.keys():
             raise ValueError(

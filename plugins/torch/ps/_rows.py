@@ -1,6 +1,6 @@
 """Rows on their way to a table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,14 @@ class Rows(NamedTuple):
 
     batch: Batch
     values: Array
+
+
+class Push(NamedTuple):
+    spec: Spec
+    rows: Rows
+    rule: Rule
+    # Turns an update into several, each for some of the values.
+    split: Callable[[Rows, Rule], list[tuple[Rows, Rule]]] = lambda rows, rule: [(rows, rule)]
 
 
 def merge(spec: Spec, parts: Sequence[Rows]) -> Rows:
@@ -40,7 +48,7 @@ def summed(batch: Batch, values: Array) -> Rows:
     return Rows(batch, total.index_add_(0, torch.from_numpy(batch.places), rows).numpy())
 
 
-def push_mean(team: Team, pushes: Sequence[tuple[Spec, Rows, Rule]]) -> None:
+def push_mean(team: Team, pushes: Sequence[Push]) -> None:
     """Updates each table once, by the members' mean gradient or the sum of their changes.
 
     A shard's rows meet at a member on its node, if there is one, so they cross the network once.
@@ -49,7 +57,7 @@ def push_mean(team: Team, pushes: Sequence[tuple[Spec, Rows, Rule]]) -> None:
     first_on = {node_of(rank): index for index, rank in reversed(list(enumerate(team.ranks)))}
     collectors = [first_on.get(node, node % len(team.ranks)) for node in tables.nodes]
     started = []
-    for spec, rows, _ in pushes:
+    for spec, rows, *_ in pushes:
         records = np.empty(len(rows.values), _record(spec))
         records["id"], records["row"] = rows.batch.ids, rows.values
         destinations = np.repeat(collectors, rows.batch.counts)
@@ -57,11 +65,14 @@ def push_mean(team: Team, pushes: Sequence[tuple[Spec, Rows, Rule]]) -> None:
         counts = (np.bincount(destinations, minlength=len(team.ranks)) * records.itemsize).tolist()
         started.append(team.alltoall(torch.from_numpy(ordered), counts, spec.name, blocking=False))
     updates = []
-    for (spec, _, rule), (data, _) in zip(pushes, handles.wait_for_all(started), strict=True):
+    for (spec, _, rule, split), (data, _) in zip(
+        pushes, handles.wait_for_all(started), strict=True
+    ):
         records = data.numpy().view(_record(spec))
         total = summed(tables.sort(spec, records["id"].copy()), records["row"].copy())
         divisor = 1 if rule.method == Method.ADD else len(team.ranks)
-        updates.append(tables.start("update", spec, total.batch, total.values / divisor, rule))
+        for part, own_rule in split(Rows(total.batch, total.values / divisor), rule):
+            updates.append(tables.start("update", spec, *part, own_rule))
     handles.wait_for_all(updates)
     team.barrier()
 

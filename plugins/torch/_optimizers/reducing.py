@@ -1,0 +1,282 @@
+"""The optimizer that reduces gradients. A *round* reduces all of them once, on every rank."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shoal._common import session, uneven
+from shoal.torch._optimizers import base, placeholders
+from shoal.torch._optimizers.arguments import checked_passes, parameters_of
+from shoal.torch._optimizers.attendance import ABSENT, PRESENT, UNDECIDED, Roll
+from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Wrapper
+from shoal.torch._optimizers.compiling import split_compiled_backward
+from shoal.torch._optimizers.hooks import ParameterHook, finish_all, unique_name
+from shoal.torch._optimizers.reduction import GradientChanged, Reduction, sparse_weights_of
+from shoal.torch._tensors import collectives
+
+# Those whose round began during backward, and may still be open.
+_reducing: "weakref.WeakSet[Reducing]" = weakref.WeakSet()
+
+
+class Reducing(Wrapper):
+    _strategy: Reduction
+    # Of a round that has been dropped since the last step: whether it was for no other optimizer,
+    # and its era.
+    _was_wasted: bool = False
+    _discarded_in: object = None
+
+    def synchronize(self) -> None:
+        """Finishes reducing every gradient into `.grad`.
+
+        One that only some ranks have counts as zeros on the others. One that none has stays None.
+        """
+        self._hook_new_parameters()
+        if self._is_cleared():
+            self._discard_round()
+        absent, is_in_step, is_empty = self._finish_round()
+        self._leave_out(absent)
+        self._synchronized = True
+        was_wasted, self._was_wasted, self._discarded_in = self._was_wasted, False, None
+        if not is_in_step:
+            raise AssertionError(
+                "some ranks have cleared gradients after backward() and others have not, so they "
+                "have reduced different passes. Skip a batch on all ranks or on none"
+            )
+        if was_wasted and is_empty:
+            raise AssertionError(
+                "zero_grad() was called after backward() but before step(), which left no gradient "
+                "to step on. Call it before backward(), and to skip a batch leave out step()"
+            )
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self._strategy.passes_per_step = checked_passes(passes, "backward_passes_per_step")
+
+    @base.runs_step_hooks
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
+        """Reduces the gradients, after the closure if there is one, and steps."""
+        if closure is None:
+            self._synchronize_for_step()
+        elif not self._skipping:
+            if self._is_in_flight():  # Some optimizers, such as SAM, read them before the closure.
+                self.synchronize()
+            closure = self._then_synchronize(closure)
+        return self._step_locally(closure, options, *arguments)
+
+    def zero_grad(self, *arguments: Any, **options: Any) -> None:
+        """Also drops the gradients that are being reduced, as a GAN's critic has them."""
+        if self._is_in_flight():
+            self._was_wasted = not self._has_served_another
+            self._discard_round()
+        self._finish_communication()
+        self._synchronized = False
+        super().zero_grad(*arguments, **options)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._is_in_flight():
+            self._leave_out(self._finish_round()[0])
+        self._was_wasted, self._discarded_in = False, None
+        super().load_state_dict(state_dict)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler.step reads this first. Its unscaling is the one write that leaves no trace."""
+        if self._is_in_flight():
+            raise AssertionError(
+                "GradScaler.step() was called, while gradients are being reduced. "
+                + SYNCHRONIZE_FIRST
+            )
+        return bool(vars(self).get("_step_supports_amp_scaling"))
+
+    def _adopt(self, *arguments: Any) -> None:
+        super()._adopt(*arguments)
+        self._strategy.optimizer = weakref.ref(self)
+        self._roll: Roll | None = None
+        # The parameters in the roll's order, and their ids in the groups' order.
+        self._roster: tuple[list[Tensor], list[int]] = [], []
+        # The round's first hook, and how many are still to start.
+        self._opener: ParameterHook | None = None
+        self._unstarted = 0
+        # Whether another optimizer has stepped during the round, which was then for that one.
+        self._has_served_another = False
+
+    def _begin_hooks(self) -> None:
+        self._strategy.sparse_weights = sparse_weights_of(self._live_models())
+        super()._begin_hooks()
+        # Now, since ranks may come to their first rolls in different orders.
+        if self._hooks:
+            self._roll_name()
+
+    def _hook(self, parameter: Tensor, name: str) -> None:
+        super()._hook(parameter, name)
+        split_compiled_backward()
+
+    def _expect_micro_batches(self, count: int, is_any_rank_idle: bool = False) -> None:
+        self._strategy.passes_per_step = max(1, count)
+        # A rank with no backward pass could not tell which rounds the others drop.
+        self._strategy.is_counting = not is_any_rank_idle
+
+    def _leave_out(self, absent: list[Tensor]) -> None:
+        """Keeps the step from those that have no gradient on any rank."""
+        for parameter in absent:
+            parameter.grad = None
+
+    def _before_pass(self, hook: ParameterHook) -> None:
+        if self._is_cleared(but_for=hook):
+            self._discard_round()
+
+    def _before_start(self, hook: ParameterHook) -> None:
+        """Only for a start during backward."""
+        if not (self._opener and self._opener.is_in_flight):
+            self._opener, self._has_served_another = hook, False
+            self._unstarted = sum(each.requires_grad for each in self._all_parameters())
+            _reducing.add(self)
+        self._unstarted -= 1
+        if self._unstarted or not self._takes_part() or self._is_roll_open():
+            return
+        roster = self._listed()
+        hooks = [self._hooks.get(each) for each in roster if each.requires_grad]
+        # Another optimizer may finish a shared hook, and would leave this roll behind.
+        if all(
+            each and (each is hook or each.is_in_flight) and not each.is_shared for each in hooks
+        ):
+            self._call_roll([PRESENT if each.requires_grad else UNDECIDED for each in roster])
+
+    def _is_cleared(self, but_for: ParameterHook | None = None) -> bool:
+        """Whether the model's own `zero_grad` has taken away all that is being reduced."""
+        opener = self._opener
+        if not (opener and opener.has_new_gradient and opener.is_in_flight):
+            return False
+        return all(
+            each.has_new_gradient if each is but_for else each.parameter.grad is None
+            for each in self._hooks.values()
+            if each.is_in_flight
+        )
+
+    def _discard_round(self) -> None:
+        """It is still finished, since other ranks may have started more of it."""
+        kept = {each: each.grad for each in self._hooks}
+        for parameter in kept:
+            parameter.grad = None
+        try:
+            self._start_the_rest()
+            with contextlib.suppress(GradientChanged):
+                finish_all(self._hooks.values())
+            self._answer_roll()
+        finally:
+            self._strategy.forget()
+            for parameter, gradient in kept.items():
+                parameter.grad = gradient
+        self._discarded_in = _era()
+
+    def _finish_round(self) -> tuple[list[Tensor], bool, bool]:
+        """Returns the parameters that no rank has a gradient for, whether the ranks have dropped
+        the same rounds, and whether there is no gradient at all.
+        """
+        placeholders.withdraw(self._hooks)
+        missing = {p for p, hook in self._hooks.items() if not hook.is_in_flight and p.grad is None}
+        self._start_the_rest()
+        try:
+            self._finish_communication()
+        finally:
+            # After an interrupt the round is still under way.
+            answer = b"" if self._is_in_flight() else self._answer_roll()
+        if not answer:
+            return [], True, False
+        roster, (*marks, some_discarded, some_did_not) = self._listed(), answer
+        if len(marks) != len(roster) or (
+            UNDECIDED in marks
+            and any(p.requires_grad and m == UNDECIDED for p, m in zip(roster, marks, strict=True))
+        ):
+            # A parameter has thawed, or been added, since some rank's backward pass.
+            self._call_roll([each.requires_grad and each not in missing for each in roster])
+            marks = list(self._answer_roll())[:-2]
+        absent = [p for p, m in zip(roster, marks, strict=True) if m == ABSENT and p in missing]
+        return absent, not (some_discarded and some_did_not), PRESENT not in marks
+
+    def _start_the_rest(self) -> None:
+        is_needed = any(each.requires_grad for each in self._hooks) and self._takes_part()
+        if is_needed and not self._is_roll_open():
+            self._call_roll(
+                [
+                    each in self._hooks
+                    and (self._hooks[each].is_in_flight or each.grad is not None)
+                    for each in self._listed()
+                ]
+            )
+        for hook in self._hooks.values():
+            hook.start()
+
+    def _takes_part(self) -> bool:
+        return self._strategy.process_set.included() is not False
+
+    def _call_roll(self, marks: list[int]) -> None:
+        has_discarded = self._discarded_in == _era()
+        marks = [*marks, has_discarded, not has_discarded]
+        self._roll = Roll(self._roll_name(), self._strategy.process_set, marks)
+
+    def _is_roll_open(self) -> bool:
+        return self._roll is not None and self._roll.is_open
+
+    def _answer_roll(self) -> bytes:
+        """Empty if none has been called."""
+        return bytes(self._roll.answer()) if self._roll and self._roll.is_open else b""
+
+    def _roll_name(self) -> str:
+        first = self._listed()[0]
+        hook = self._hooks.get(first)
+        name = hook.name if hook else unique_name(first, self._parameter_names[first])
+        return f"who has {name} and the rest"
+
+    def _listed(self) -> list[Tensor]:
+        """By name, since that is all that ranks must agree on. Frozen ones are among them."""
+        parameters = self._all_parameters()
+        if (ids := list(map(id, parameters))) != self._roster[1]:
+            self._parameter_names = dict(parameters_of(self)) | self._parameter_names
+            self._roster = sorted(parameters, key=self._parameter_names.__getitem__), ids
+        return self._roster[0]
+
+    def _then_synchronize(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            loss = closure()
+            self.synchronize()
+            among = self._strategy.process_set
+            if isinstance(self, torch.optim.LBFGS) and self._hooks and among.included():
+                # Its line search must take the same decisions on every rank.
+                return collectives.allreduce(
+                    torch.as_tensor(loss).detach(), op=self._strategy.op, process_set=among
+                )
+            return loss
+
+        return run
+
+
+def _era() -> object:
+    """Ranks need not have done the same before a resize or a `join()`."""
+    return session.generation(), uneven.calls
+
+
+def _before_any_step(optimizer: Optimizer, arguments: object, options: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for each in list(_reducing):
+        if each is optimizer or not (each._opener and each._opener.is_in_flight):
+            continue
+        each._has_served_another = True
+        if not isinstance(optimizer, Wrapper) and any(
+            p in each._hooks and each._hooks[p].is_in_flight for p, _ in parameters_of(optimizer)
+        ):
+            raise AssertionError(
+                f"a plain {type(optimizer).__name__} is stepping on gradients that are being "
+                "reduced. Step the distributed optimizer, or call its synchronize() first"
+            )
+
+
+register_optimizer_step_pre_hook(_before_any_step)
