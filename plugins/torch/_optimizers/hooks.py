@@ -28,6 +28,8 @@ class Strategy(ABC):
     forgets_cleared_passes = False
     # A sampler turns this off for all but a step's last micro-batch.
     is_counting = True
+    # torch's number for the latest backward pass.
+    backward_id = -1
     # Set during an iteration that is sampled.
     meter: Meter | None = None
 
@@ -41,11 +43,11 @@ class Strategy(ABC):
     def on_extra_pass(self, name: str) -> None:
         """A pass has come while the parameter's communication is under way."""
 
-    def before_pass(self, hook: "ParameterHook") -> None:  # noqa: B027
-        """That hook's pass is about to count."""
+    def before_backward(self, hook: "ParameterHook") -> None:  # noqa: B027
+        """That hook has the first gradient of a backward pass, which is about to count."""
 
     def before_start(self, hook: "ParameterHook") -> None:  # noqa: B027
-        """And it has been the last that the hook waited for."""
+        """That hook has had the last pass that it waited for."""
 
     def blank(self) -> Self:
         """A copy with the settings alone, for a copy of the optimizer."""
@@ -160,8 +162,11 @@ class ParameterHook:
         self._passes, self._gradient, self._finish = 0, None, None
 
     def _count_gradient(self) -> None:
-        self.strategy.before_pass(self)
-        if self.strategy.forgets_cleared_passes and self.has_new_gradient:
+        strategy, backward_id = self.strategy, torch._C._current_graph_task_id()
+        if backward_id != strategy.backward_id:
+            strategy.backward_id = backward_id
+            strategy.before_backward(self)
+        if self._passes and strategy.forgets_cleared_passes and self.has_new_gradient:
             self._passes = 0
         self._gradient = self.parameter.grad
         self.count_pass()

@@ -37,8 +37,7 @@ class Reducing(Wrapper):
         One that only some ranks have counts as zeros on the others. One that none has stays None.
         """
         self._hook_new_parameters()
-        if self._is_cleared():
-            self._discard_round()
+        self._discard_if_cleared()
         absent, is_in_step, is_empty = self._finish_round()
         self._leave_out(absent)
         self._synchronized = True
@@ -101,9 +100,8 @@ class Reducing(Wrapper):
         self._roll: Roll | None = None
         # The parameters in the roll's order, and their ids in the groups' order.
         self._roster: tuple[list[Tensor], list[int]] = [], []
-        # The round's first hook, and how many are still to start.
+        # The hook that started first in this round.
         self._opener: ParameterHook | None = None
-        self._unstarted = 0
         # Whether another optimizer has stepped during the round, which was then for that one.
         self._has_served_another = False
 
@@ -128,37 +126,33 @@ class Reducing(Wrapper):
         for parameter in absent:
             parameter.grad = None
 
-    def _before_pass(self, hook: ParameterHook) -> None:
-        if self._is_cleared(but_for=hook):
-            self._discard_round()
+    def _open_round(self, first: ParameterHook) -> int:
+        """During backward. Returns how many parameters the round has."""
+        self._opener, self._has_served_another = first, False
+        _reducing.add(self)
+        return sum([each.requires_grad for each in self._all_parameters()])
 
-    def _before_start(self, hook: ParameterHook) -> None:
-        """Only for a start during backward."""
-        if not (self._opener and self._opener.is_in_flight):
-            self._opener, self._has_served_another = hook, False
-            self._unstarted = sum(each.requires_grad for each in self._all_parameters())
-            _reducing.add(self)
-        self._unstarted -= 1
-        if self._unstarted or not self._takes_part() or self._is_roll_open():
+    def _call_roll_early(self, last: ParameterHook) -> None:
+        if self._is_roll_open() or not self._takes_part():
             return
-        roster = self._listed()
-        hooks = [self._hooks.get(each) for each in roster if each.requires_grad]
+        marks = [PRESENT if each.requires_grad else UNDECIDED for each in self._listed()]
         # Another optimizer may finish a shared hook, and would leave this roll behind.
-        if all(
-            each and (each is hook or each.is_in_flight) and not each.is_shared for each in hooks
-        ):
-            self._call_roll([PRESENT if each.requires_grad else UNDECIDED for each in roster])
+        ready = [
+            parameter.requires_grad and not hook.is_shared and (hook.is_in_flight or hook is last)
+            for parameter, hook in self._hooks.items()
+        ]
+        if sum(ready) == marks.count(PRESENT):
+            self._call_roll(marks)
 
-    def _is_cleared(self, but_for: ParameterHook | None = None) -> bool:
-        """Whether the model's own `zero_grad` has taken away all that is being reduced."""
+    def _discard_if_cleared(self, but_for: ParameterHook | None = None) -> None:
+        """The model's own `zero_grad` may have taken away all that is being reduced."""
         opener = self._opener
-        if not (opener and opener.has_new_gradient and opener.is_in_flight):
-            return False
-        return all(
+        if (opener and opener.is_in_flight and opener.has_new_gradient) and all(
             each.has_new_gradient if each is but_for else each.parameter.grad is None
             for each in self._hooks.values()
             if each.is_in_flight
-        )
+        ):
+            self._discard_round()
 
     def _discard_round(self) -> None:
         """It is still finished, since other ranks may have started more of it."""
@@ -181,8 +175,7 @@ class Reducing(Wrapper):
         the same rounds, and whether there is no gradient at all.
         """
         placeholders.withdraw(self._hooks)
-        missing = {p for p, hook in self._hooks.items() if not hook.is_in_flight and p.grad is None}
-        self._start_the_rest()
+        missing = self._start_the_rest()
         try:
             self._finish_communication()
         finally:
@@ -201,18 +194,16 @@ class Reducing(Wrapper):
         absent = [p for p, m in zip(roster, marks, strict=True) if m == ABSENT and p in missing]
         return absent, not (some_discarded and some_did_not), PRESENT not in marks
 
-    def _start_the_rest(self) -> None:
+    def _start_the_rest(self) -> set[Tensor]:
+        """Returns those that this rank has no gradient for."""
+        rest = [hook for hook in self._hooks.values() if not hook.is_in_flight]
+        missing = {hook.parameter for hook in rest if hook.parameter.grad is None}
         is_needed = any(each.requires_grad for each in self._hooks) and self._takes_part()
         if is_needed and not self._is_roll_open():
-            self._call_roll(
-                [
-                    each in self._hooks
-                    and (self._hooks[each].is_in_flight or each.grad is not None)
-                    for each in self._listed()
-                ]
-            )
-        for hook in self._hooks.values():
+            self._call_roll([p in self._hooks and p not in missing for p in self._listed()])
+        for hook in rest:
             hook.start()
+        return missing
 
     def _takes_part(self) -> bool:
         return self._strategy.process_set.included() is not False

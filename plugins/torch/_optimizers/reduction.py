@@ -42,19 +42,27 @@ class Reduction(Strategy):
     _previous: dict[str, Tensor] = field(default_factory=dict)
     optimizer: "Callable[[], Reducing | None]" = lambda: None
     forgets_cleared_passes = True
+    # The parameters that are still to start in this round.
+    _unstarted = 0
     # Whether a dense gradient is reduced as a copy, which nothing can change meanwhile.
     sends_copies: ClassVar[bool] = False
 
     def blank(self) -> Self:
         return replace(self, sparse_weights=frozenset(), _previous={}, optimizer=lambda: None)
 
-    def before_pass(self, hook: ParameterHook) -> None:
+    def before_backward(self, hook: ParameterHook) -> None:
         if optimizer := self.optimizer():
-            optimizer._before_pass(hook)
+            optimizer._discard_if_cleared(but_for=hook)
 
     def before_start(self, hook: ParameterHook) -> None:
-        if optimizer := self.optimizer():
-            optimizer._before_start(hook)
+        if not self._unstarted and (optimizer := self.optimizer()):
+            self._unstarted = optimizer._open_round(hook)
+        self._unstarted -= 1
+        if not self._unstarted and (optimizer := self.optimizer()):
+            optimizer._call_roll_early(hook)
+
+    def forget(self) -> None:
+        self._unstarted = 0
 
     def start(self, parameter: Tensor, name: str) -> Finish:
         if self.process_set is not global_process_set and self.process_set.included() is False:
@@ -62,10 +70,10 @@ class Reduction(Strategy):
         if parameter.grad is None:
             parameter.grad = self._zeros(parameter, name)
         gradient = parameter.grad
-        if gradient.is_cpu or gradient.is_sparse:
+        is_sparse, version = gradient.is_sparse, gradient._version
+        if gradient.is_cpu or is_sparse:
             self._previous[name] = gradient
-        version = gradient._version
-        if not gradient.is_sparse:
+        if not is_sparse:
             target = gradient.detach().clone() if self.sends_copies else gradient
             reduced = self._start_dense(target, name)
         elif self.sparse_as_dense:
@@ -82,9 +90,10 @@ class Reduction(Strategy):
                     f"the gradient of {name} was changed while it was being reduced. "
                     + SYNCHRONIZE_FIRST
                 )
-            if not gradient.is_sparse and result is not target:
+            if not is_sparse and result is not target:
                 target.detach().copy_(result)
-            parameter.grad = result if gradient.is_sparse else target
+            if is_sparse or self.sends_copies:
+                parameter.grad = result if is_sparse else target
 
         return finish
 

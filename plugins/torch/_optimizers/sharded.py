@@ -36,6 +36,7 @@ class _Scattering(Reduction):
         return bucket.finish_reduction
 
     def forget(self) -> None:
+        super().forget()
         for bucket in dict.fromkeys(self.buckets.values()):
             bucket.forget()
 
