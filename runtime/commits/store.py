@@ -14,7 +14,6 @@ from shoal.runtime.commits.messages import (
     Saved,
     Written,
 )
-from shoal.runtime.commits.saver import Saver
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.tables.messages import SettleTables
@@ -32,7 +31,11 @@ class CommitStore:
         self.vault = Vault(settings.commit_memory, bool(settings.state_dir))
         self.is_leaving = False
         self._warn = warn
-        self._saver = Saver(settings, warn, self.vault, shelf) if settings.state_dir else None
+        self._saver = None
+        if settings.state_dir:
+            from shoal.runtime.commits.saver import Saver  # Here, so that other jobs start sooner.
+
+            self._saver = Saver(settings, warn, self.vault, shelf)
         self._news = ""
 
     @property

@@ -175,16 +175,18 @@ def test_other_object_stores_go_through_fsspec_alone(server, node, monkeypatch):
 def test_what_is_refused_before_training(server, jobs):
     (jobs.folder / "hidden").mkdir()
     (jobs.folder / "hidden/sitecustomize.py").write_text("import sys; sys.modules['s3fs'] = None")
-    started = {
-        message: jobs.start("launch", "-np=1", f"--state-dir={where}", "true", env=env)
-        for message, where, change in [
-            ("the bucket tpyo does not exist", "s3://tpyo/run", {}),
-            ("Access Key Id you provided", f"s3://{BUCKET}/run", {"AWS_ACCESS_KEY_ID": "nobody"}),
-            ("pip install s3fs", f"s3://{BUCKET}/run", {"PYTHONPATH": "hidden"}),
+    launch, run = "launch -np=1 --state-dir={} true", f"s3://{BUCKET}/run"
+    coordinator = "shoal coordinator --key-file=key -np=1 --loopback --state-dir={}"
+    started = [
+        (message, jobs.start(*command.split(), env=server.environment() | change))
+        for message, command, change in [
+            ("the bucket tpyo does not exist", launch.format("s3://tpyo/run"), {}),
+            ("the bucket tpyo does not exist", coordinator.format("s3://tpyo/run"), {}),
+            ("Access Key Id you provided", launch.format(run), {"AWS_ACCESS_KEY_ID": "nobody"}),
+            ("pip install s3fs", launch.format(run), {"PYTHONPATH": "hidden"}),
         ]
-        if (env := server.environment() | change)
-    }
-    for message, job in started.items():
+    ]
+    for message, job in started:
         assert (job.wait(), message in job.stderr) == (2, True), job.stderr
     assert server.listing("") == [BUCKET]
 
@@ -235,5 +237,6 @@ def test_daemons_on_other_hosts_save_and_resume_with_the_launchers_credentials(
         training.finish(rerun, size=2)
     assert training.entries(rerun)[0][-1] == last
     assert rerun.stderr.count(f"resuming from the snapshot s3://{BUCKET}/remote/commit-") == 1
+    assert f", at step {last}\n" in rerun.stderr
     assert "sign of life" not in rerun.stderr
     lab.wait_until_clean()
