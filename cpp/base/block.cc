@@ -18,6 +18,7 @@ constexpr size_t kWorthKeeping = 128 * kKiB;
 // Rounding a smaller block up to huge pages would waste too much of it.
 constexpr size_t kWorthHugePages = 8 * kMiB;
 constexpr size_t kWorthLending = 32 * kMiB;
+constexpr int kMadviseFree = 8;  // Older headers lack MADV_FREE.
 
 // The last two blocks worth keeping that were freed, since a loop asks for the same sizes again.
 // Each starts with its size. The kernel may take back the rest of one that is worth lending.
@@ -54,7 +55,7 @@ void Block::Free::operator()(std::byte* data) const {
   if (spare_bytes > 0) {
     std::memcpy(data, &spare_bytes, sizeof spare_bytes);
     if (spare_bytes >= kWorthLending) {
-      madvise(data + kHugePage, spare_bytes - kHugePage, MADV_FREE);
+      madvise(data + kHugePage, spare_bytes - kHugePage, kMadviseFree);
     }
     data = spares[1].exchange(spares[0].exchange(data));
   }

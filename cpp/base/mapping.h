@@ -1,6 +1,8 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
@@ -8,6 +10,12 @@
 #include <system_error>
 
 namespace shoal {
+
+// memfd_create, which the glibc that conda's compilers may build against lacks.
+inline int create_memory_file(const char* name) {
+  constexpr unsigned kCloseOnExec = 1;
+  return static_cast<int>(syscall(SYS_memfd_create, name, kCloseOnExec));
+}
 
 // A part of a file in shared memory. It holds no descriptor, so a process can have thousands.
 class Mapping {

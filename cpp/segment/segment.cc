@@ -12,6 +12,8 @@
 #include <system_error>
 #include <utility>
 
+#include "base/mapping.h"
+
 namespace shoal {
 namespace {
 
@@ -98,7 +100,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
 
 int Segment::create(const Geometry& geometry, const std::vector<int>& global_ranks) {
   validate(geometry, global_ranks.size());
-  const int descriptor = memfd_create("shoal-generation", MFD_CLOEXEC);
+  const int descriptor = create_memory_file("shoal-generation");
   if (descriptor < 0) {
     throw_errno("cannot create the node's shared memory");
   }

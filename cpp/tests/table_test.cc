@@ -1,12 +1,13 @@
 #include "tables/table.h"
 
 #include <doctest/doctest.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <map>
 #include <thread>
 #include <vector>
+
+#include "base/mapping.h"
 
 namespace shoal {
 namespace {
@@ -16,7 +17,7 @@ constexpr Table::Form kForm{.is_double = true, .width = 1, .seed = 0, .spread = 
 struct Memory {
   Memory() { REQUIRE(ftruncate(descriptor, 2 * Rows::kPlotBytes) == 0); }
   [[nodiscard]] Table table() const { return {descriptor, 0, Rows::kPlotBytes, kForm}; }
-  int descriptor = memfd_create("table-test", MFD_CLOEXEC);
+  int descriptor = create_memory_file("table-test");
 };
 
 void add_one(Table& table, int64_t id) {
