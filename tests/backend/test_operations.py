@@ -1,6 +1,8 @@
 """Each torch.distributed call gives what it gives on Gloo."""
 
+import contextlib
 import gc
+import io
 import warnings
 from datetime import timedelta
 
@@ -162,6 +164,9 @@ def test_mistakes_are_named_and_leave_the_group_usable():
     wait_until(failed.is_completed, "the mismatch")
     assert not failed.is_success()
     assert isinstance(failed.exception(), hvd.MismatchError)
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        dist.all_reduce(odd, async_op=True)
+        wait_until(lambda: "shape is" in errors.getvalue(), "word of the dropped call")
     with pytest.raises(ValueError, match="2 shares of 1 elements"):
         dist.all_gather_into_tensor(torch.ones(3), torch.ones(1))
     with pytest.raises(ValueError, match="cannot be split"):

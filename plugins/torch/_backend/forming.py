@@ -43,9 +43,9 @@ def create_group(options: Any) -> Group:
 
 
 def _complete_cpu_streams() -> None:
-    """FSDP2 calls these on any device. Older releases lack them, and newer ones do nothing."""
+    """FSDP2 calls these on any device. Older releases lack them, or trip over their result."""
     stream_class: Any = torch.cpu.Stream
-    if not hasattr(stream_class, "record_event"):
+    if torch.__version__ < "2.10":
         stream_class.record_event = lambda stream: torch.cpu.Event()
         stream_class.wait_event = lambda stream, event: None
 

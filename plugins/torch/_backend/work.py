@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._common import handles, session
+from shoal.runtime.errors import HorovodInternalError, MismatchError
 from shoal.torch._backend import lifetimes
 
 _PAUSE = 0.0002
@@ -46,7 +47,17 @@ class Finisher:
         while outcome := waiting.get():
             outcome.settle()
             outcome.tell_future()
+            if outcome.future is None and _is_news(outcome.error):
+                print(
+                    f"shoal: a call that nobody waits for failed: {outcome.error}", file=sys.stderr
+                )
             del outcome
+
+
+def _is_news(error: Exception | None) -> bool:
+    """A lost peer fails the next call too, and a ValueError means that the generation is over."""
+    is_known = error is None or isinstance(error, HorovodInternalError | ValueError)
+    return isinstance(error, MismatchError) or not is_known
 
 
 class Outcome:
