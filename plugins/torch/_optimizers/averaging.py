@@ -229,7 +229,7 @@ class AdaptThenCombine(Averaging):
     def _finish_step(self) -> None:
         vars(self._wrapped)["_opt_called"] = True
         self._synchronized = False
-        late = [p for p, hook in self._hooks.items() if p.requires_grad and not hook.is_in_flight]
+        late = [p for p, hook in self._hooks.items() if p.requires_grad and not hook.in_flight]
         is_partial = bool(late) and self._is_in_flight()
         for parameter in late if is_partial else ():
             self._hooks[parameter].start()  # The other ranks may have started it.

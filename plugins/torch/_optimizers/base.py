@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
@@ -254,7 +255,7 @@ class Wrapper(Optimizer):
 
     def _finish_communication(self) -> None:
         try:
-            finish_all([hook for hook in self._hooks.values() if self._is_due(hook)])
+            finish_all(self._due_hooks())
         except Exception as error:
             self._failure = f"{type(error).__name__}: {error}", self._meter.iteration
             self._log("after a failure")
@@ -264,8 +265,8 @@ class Wrapper(Optimizer):
         if self._meter.is_sampling:
             self._meter.note("communication end")
 
-    def _is_due(self, hook: ParameterHook) -> bool:
-        return True
+    def _due_hooks(self) -> list[ParameterHook]:
+        return [hook for hook in self._hooks.values() if hook.in_flight or hook.passes]
 
     def _synchronize_for_step(self) -> None:
         if self._skipping:
@@ -291,16 +292,17 @@ class Wrapper(Optimizer):
         return loss
 
     def _is_in_flight(self) -> bool:
-        return any(hook.is_in_flight for hook in self._hooks.values())
+        return any(map(attrgetter("in_flight"), self._hooks.values()))
 
     def _hook_new_parameters(self) -> None:
         """Parameters may be unfrozen or added at any time."""
         self._wake_if_copied()
-        for parameter, default_name in (
-            parameters_of(self) if not self._is_dormant and has_peers() else ()
-        ):
-            if parameter.requires_grad and parameter not in self._hooks:
-                self._hook(parameter, self._parameter_names.setdefault(parameter, default_name))
+        if self._is_dormant or not has_peers():
+            return
+        new = [p for p in self._all_parameters() if p.requires_grad and p not in self._hooks]
+        default_names = dict(parameters_of(self)) if new else {}
+        for each in dict.fromkeys(new):
+            self._hook(each, self._parameter_names.setdefault(each, default_names[each]))
 
     def _hook(self, parameter: Tensor, name: str) -> None:
         self._hooks[parameter] = ParameterHook.of(parameter, name, self._strategy)

@@ -158,9 +158,9 @@ class Gossiping(Wrapper):
         super()._hook(parameter, name)
         self._hooks[parameter].follow(model)
 
-    def _is_due(self, hook: ParameterHook) -> bool:
+    def _due_hooks(self) -> list[ParameterHook]:
         """The count of passes goes on through local steps."""
-        return hook.is_in_flight
+        return [hook for hook in self._hooks.values() if hook.in_flight]
 
     def _note_micro_batches_left(self, count: int) -> None:
         self._strategy.is_counting = count <= 1

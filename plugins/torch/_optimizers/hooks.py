@@ -89,10 +89,11 @@ class ParameterHook:
         self.parameter = parameter
         self.name = ""
         self.is_shared = False
-        self._passes = 0
+        self.passes = 0
         # The tensor that those passes have added to.
         self._gradient: Tensor | None = None
-        self._finish: Finish | None = None
+        # Waits for the communication, while that is under way.
+        self.in_flight: Finish | None = None
         own = weakref.ref(self)
 
         def on_gradient(_: Tensor) -> None:
@@ -114,10 +115,6 @@ class ParameterHook:
         return hook
 
     @property
-    def is_in_flight(self) -> bool:
-        return self._finish is not None
-
-    @property
     def has_new_gradient(self) -> bool:
         """Whether that of the earlier passes has been cleared, as a model's `zero_grad` does."""
         return self._gradient is not None and self.parameter.grad is not self._gradient
@@ -132,42 +129,42 @@ class ParameterHook:
     def count_pass(self) -> None:
         if not self.strategy.is_counting:
             return
-        if self._finish:
+        if self.in_flight:
             self.strategy.on_extra_pass(self.name)
         else:
-            self._passes += 1
-            if self._passes >= self.strategy.passes_per_step and session.has_joined():
+            self.passes += 1
+            if self.passes >= self.strategy.passes_per_step and session.has_joined():
                 self.strategy.before_start(self)
                 self.start()
 
     def start(self) -> None:
         """Does nothing if the communication has begun, or the parameter is frozen."""
-        if not self._finish and self.parameter.requires_grad:
+        if not self.in_flight and self.parameter.requires_grad:
             if meter := self.strategy.meter:
                 meter.note("communication")
-            self._finish = self.strategy.start(self.parameter, self.name)
+            self.in_flight = self.strategy.start(self.parameter, self.name)
 
     def finish(self) -> None:
         """Waits for the communication, if there is any, and starts counting passes anew."""
-        self._passes, self._gradient = 0, None
+        self.passes, self._gradient = 0, None
         try:
-            if self._finish:
-                self._finish()
+            if self.in_flight:
+                self.in_flight()
         except Exception:
-            self._finish = None
+            self.in_flight = None
             raise
-        self._finish = None  # After an interrupt it is still under way.
+        self.in_flight = None  # After an interrupt it is still under way.
 
     def forget(self) -> None:
-        self._passes, self._gradient, self._finish = 0, None, None
+        self.passes, self._gradient, self.in_flight = 0, None, None
 
     def _count_gradient(self) -> None:
         strategy, backward_id = self.strategy, torch._C._current_graph_task_id()
         if backward_id != strategy.backward_id:
             strategy.backward_id = backward_id
             strategy.before_backward(self)
-        if self._passes and strategy.forgets_cleared_passes and self.has_new_gradient:
-            self._passes = 0
+        if self.passes and strategy.forgets_cleared_passes and self.has_new_gradient:
+            self.passes = 0
         self._gradient = self.parameter.grad
         self.count_pass()
 

@@ -138,19 +138,20 @@ class Reducing(Wrapper):
         marks = [PRESENT if each.requires_grad else UNDECIDED for each in self._listed()]
         # Another optimizer may finish a shared hook, and would leave this roll behind.
         ready = [
-            parameter.requires_grad and not hook.is_shared and (hook.is_in_flight or hook is last)
+            hook
             for parameter, hook in self._hooks.items()
+            if parameter.requires_grad and not hook.is_shared and (hook.in_flight or hook is last)
         ]
-        if sum(ready) == marks.count(PRESENT):
+        if len(ready) == marks.count(PRESENT):
             self._call_roll(marks)
 
     def _discard_if_cleared(self, but_for: ParameterHook | None = None) -> None:
         """The model's own `zero_grad` may have taken away all that is being reduced."""
         opener = self._opener
-        if (opener and opener.is_in_flight and opener.has_new_gradient) and all(
+        if (opener and opener.in_flight and opener.has_new_gradient) and all(
             each.has_new_gradient if each is but_for else each.parameter.grad is None
             for each in self._hooks.values()
-            if each.is_in_flight
+            if each.in_flight
         ):
             self._discard_round()
 
@@ -196,7 +197,7 @@ class Reducing(Wrapper):
 
     def _start_the_rest(self) -> set[Tensor]:
         """Returns those that this rank has no gradient for."""
-        rest = [hook for hook in self._hooks.values() if not hook.is_in_flight]
+        rest = [hook for hook in self._hooks.values() if not hook.in_flight]
         missing = {hook.parameter for hook in rest if hook.parameter.grad is None}
         is_needed = any(each.requires_grad for each in self._hooks) and self._takes_part()
         if is_needed and not self._is_roll_open():
@@ -258,11 +259,11 @@ def _before_any_step(optimizer: Optimizer, arguments: object, options: object) -
     if torch.compiler.is_compiling():
         return
     for each in list(_reducing):
-        if each is optimizer or not (each._opener and each._opener.is_in_flight):
+        if each is optimizer or not (each._opener and each._opener.in_flight):
             continue
         each._has_served_another = True
         if not isinstance(optimizer, Wrapper) and any(
-            p in each._hooks and each._hooks[p].is_in_flight for p, _ in parameters_of(optimizer)
+            p in each._hooks and each._hooks[p].in_flight for p, _ in parameters_of(optimizer)
         ):
             raise AssertionError(
                 f"a plain {type(optimizer).__name__} is stepping on gradients that are being "
