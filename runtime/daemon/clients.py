@@ -52,10 +52,13 @@ class Client:
 
     def send(self, message: Reply, descriptors: Sequence[int] = ()) -> None:
         data = encode(message)
-        # If the worker is gone, `_read` finds out.
-        with contextlib.suppress(OSError):
+        try:
             sent = socket.send_fds(self._connection, [data], descriptors)
             self._connection.sendall(data[sent:])
+        except OSError:
+            # A worker that lives must not wait for what is lost. `_read` sees to the rest.
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
 
     def _read(self) -> None:
         try:

@@ -121,7 +121,7 @@ def test_an_elastic_jobs_log_and_timeline_tell_of_each_fault(training, jobs):
         rank["steps_per_second"] > 0 for rank in json.loads(status(jobs, job, "--json"))["ranks"]
     )
     training.kill(job, 1)
-    job.wait_for("after a resize")
+    job.wait_for("after a replacement")
     train_on(3)
     daemons = [training.member(job, rank)[1] for rank in range(3)]
     os.kill(next(each for each in daemons if daemons.count(each) == 1), signal.SIGKILL)
@@ -132,7 +132,7 @@ def test_an_elastic_jobs_log_and_timeline_tell_of_each_fault(training, jobs):
     assert [each["size"] for each in events if each["event"] == "generation"] == [3, 2, 3, 2]
     assert [each["cause"] for each in events if each["event"] == "recovery"] == [
         "fault",
-        "resize",
+        "replacement",
         "fault",
     ]
     jobs.start("shoal", "report", log).succeed()
