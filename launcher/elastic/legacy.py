@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shoal.launcher.watch.survey import describe_progress
 from shoal.runtime.commits.messages import Saved
 from shoal.runtime.commits.store import UNSAVED
 from shoal.runtime.control.messages import Outcome
@@ -26,9 +25,7 @@ def with_legacy(outcome: Outcome, legacies: Sequence[Legacy], saved: Saved | Non
     loss = _loss(last, saved)
     if not (loss or outcome.status):
         return outcome
-    kept = "nothing is saved"
-    if saved:
-        kept = f"{describe_progress(saved.sequence, saved.step)} is saved in {saved.location}"
+    kept = str(saved or "nothing is saved")
     reason = "; ".join(filter(None, [outcome.reason or "training has finished", loss, kept]))
     status = UNSAVED if loss and outcome.status in (0, UNFINISHED) else outcome.status
     return msgspec.structs.replace(outcome, status=status, reason=reason)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shoal.launcher.watch import event_log
 from shoal.launcher.watch.history import History, Pause
-from shoal.launcher.watch.survey import describe_progress
+from shoal.runtime.commits.messages import describe_progress
 from shoal.runtime.control.inspection import describe_cause
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 190, 50, 24

@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.launcher import remote
-from shoal.launcher.watch.survey import Survey, describe_progress
+from shoal.launcher.watch.survey import Survey
+from shoal.runtime.commits.messages import describe_progress
 from shoal.runtime.control.ranks import describe_ranks
 from shoal.runtime.elastic.succession import describe_generation
 

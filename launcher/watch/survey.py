@@ -57,11 +57,6 @@ class Survey(Message, frozen=True):
     snapshot: SnapshotStatus | None = None
 
 
-def describe_progress(sequence: int, step: int | None) -> str:
-    """A script that never calls `step_done()` has only commits to count."""
-    return f"step {step}" if step else f"commit {sequence}"
-
-
 def compare(earlier: dict[int, Vitals], later: dict[int, Vitals], hosts: dict[int, str]) -> Survey:
     """By node. `hosts` has all that were asked."""
     ranks = []

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import os
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
 
 import msgspec
 import zmq
@@ -11,12 +14,15 @@ import zmq.asyncio
 from shoal.runtime.commits.messages import Commit, Name, Size, Source
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import sockets
+from shoal.runtime.control.failures import in_background
 from shoal.runtime.control.wire import Decoder, Message, ProtocolError, encode
 from shoal.runtime.errors import PeerLost
 
 _PIECE_BYTES = 512 << 10
 # Enough to keep a link busy, and few enough to bound what the sender queues.
 _PIECES_AHEAD = 16
+# Seconds before connecting again.
+_PAUSE = 0.05
 
 
 class _PieceWanted(Message, frozen=True):
@@ -39,23 +45,21 @@ class Courier:
         self._vault = vault
         self._server = self._context.socket(zmq.ROUTER)
         self.port = sockets.listen(self._server, keys[1], loopback)
-        self._serving = asyncio.create_task(self._serve())
+        self._serving = in_background(self._serve())
 
     async def fetch(self, commit: Commit, source: Source, patience: float) -> None:
         """Raises PeerLost if the source sends nothing for `patience` seconds."""
         buffer = self._vault.blank(commit.size)
-        offsets = range(0, commit.size, _PIECE_BYTES)
-        with self._context.socket(zmq.DEALER) as socket:
-            sockets.connect(socket, self._keys, source.public_key, source.address, source.port)
-            asked = 0
-            for number, offset in enumerate(offsets):
-                while asked < min(len(offsets), number + _PIECES_AHEAD):
-                    await socket.send(encode(_PieceWanted(commit.name, offsets[asked])))
-                    asked += 1
-                piece = await socket.recv() if await socket.poll(1000 * patience) else b""
-                if len(piece) != min(_PIECE_BYTES, commit.size - offset):
-                    raise PeerLost(f"{source.address} stopped sending the state")
-                os.pwrite(self._vault.descriptors[buffer], piece, offset)
+        loop, wanted = asyncio.get_running_loop(), deque(range(0, commit.size, _PIECE_BYTES))
+        try:
+            async with asyncio.timeout(patience) as limit:
+                while wanted:
+                    async with contextlib.aclosing(self._pieces(commit, source, wanted)) as pieces:
+                        async for piece in pieces:
+                            os.pwrite(self._vault.descriptors[buffer], piece, wanted.popleft())
+                            limit.reschedule(loop.time() + patience)
+        except TimeoutError:
+            raise PeerLost(f"{source.address} stopped sending the state") from None
         self._vault.install(
             msgspec.structs.replace(commit, parts=(), shards=(), snapshot_id=""), buffer
         )
@@ -64,9 +68,37 @@ class Courier:
         self._serving.cancel()
         self._server.close()
 
+    async def _pieces(
+        self, commit: Commit, source: Source, offsets: Iterable[int]
+    ) -> AsyncGenerator[bytes, None]:
+        """Until the connection breaks, which loses the requests that were under way."""
+        offsets, asked = list(offsets), 0
+        with contextlib.ExitStack() as opened:
+            socket = opened.enter_context(self._context.socket(zmq.DEALER))
+            # The default name has the socket's descriptor in it, which the next one may get too.
+            name = f"inproc://breaks-{secrets.token_hex(8)}"
+            breaks = opened.enter_context(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, name))
+            opened.callback(socket.disable_monitor)
+            sockets.connect(socket, self._keys, source.public_key, source.address, source.port)
+            poller = zmq.asyncio.Poller()
+            for each in (socket, breaks):
+                poller.register(each, zmq.POLLIN)
+            for number, offset in enumerate(offsets):
+                while asked < min(len(offsets), number + _PIECES_AHEAD):
+                    await socket.send(encode(_PieceWanted(commit.name, offsets[asked])))
+                    asked += 1
+                await asyncio.sleep(0)  # ZeroMQ does not yield while it has data.
+                if breaks in dict(await poller.poll()):
+                    await asyncio.sleep(_PAUSE)
+                    return
+                if len(piece := await socket.recv()) != min(_PIECE_BYTES, commit.size - offset):
+                    raise PeerLost(f"{source.address} no longer has that state")
+                yield piece
+
     async def _serve(self) -> None:
         decoder = Decoder[_PieceWanted](_PieceWanted)
         while True:
+            await asyncio.sleep(0)
             frames = await self._server.recv_multipart()
             with contextlib.suppress(ProtocolError, ValueError):
                 sender, frame = frames

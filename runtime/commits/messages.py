@@ -61,6 +61,14 @@ class Saved(msgspec.Struct, frozen=True):
     time: float
     location: str
 
+    def __str__(self) -> str:
+        return f"{describe_progress(self.sequence, self.step)} is saved in {self.location}"
+
+
+def describe_progress(sequence: int, step: int | None) -> str:
+    """A script that never calls `step_done()` has only commits to count."""
+    return f"step {step}" if step else f"commit {sequence}"
+
 
 class Export(msgspec.Struct, frozen=True):
     """What `shoal export` asks of the process that does the work."""
@@ -98,6 +106,10 @@ class Written(Message, frozen=True):
 
 class Newest(Message, frozen=True):
     pass
+
+
+class Hurry(Message, frozen=True):
+    """From a worker that has SIGTERM and no `launch`: save each commit at once, and say so."""
 
 
 class Load(Message, frozen=True):
@@ -142,7 +154,7 @@ class Denied(Message, frozen=True):
     reason: str
 
 
-VaultQuestion = Reserve | Written | Newest | Obtain | Load | Revert
+VaultQuestion = Reserve | Written | Newest | Obtain | Load | Revert | Hurry
 
 
 def aligned(offset: int) -> int:

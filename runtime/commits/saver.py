@@ -50,7 +50,7 @@ class Saver:
         self._settings, self._warn, self._vault, self._shelf = settings, warn, vault, shelf
         self._changed = threading.Condition()
         self._state, self._tables = _Chore("the state"), _Chore("the tables")
-        self._is_in_charge = self.is_hurried = False
+        self._is_in_charge = self.is_hurried = self._is_aloud = False
         self._urgings = 0
         self._last_start = -_SNAPSHOT_GAP
         self._pruning_problem = ""
@@ -100,6 +100,13 @@ class Saver:
         self.is_hurried = True
         self._urgings += 1
         self._note_change_of_role()
+
+    def hurry_aloud(self) -> None:
+        """With no launcher to have the last word, each snapshot is named as it is saved."""
+        was_aloud, self._is_aloud = self._is_aloud, True
+        if self.saved and self._is_in_charge and not was_aloud:
+            self._warn(str(self.saved))
+        self.hurry()
 
     def flush(self, timeout: float) -> bool:
         deadline, chores = time.monotonic() + timeout, (self._state, self._tables)
@@ -265,6 +272,8 @@ class Saver:
             self._warn(f"snapshots are being written to {where} again")
         chore.problem, chore.told, chore.pause, chore.hopeless_tries = "", "", _FIRST_PAUSE, 0
         self.saved = saved or self.saved
+        if saved and self._is_aloud:
+            self._warn(str(saved))
         return True
 
     def _pause(self, chore: _Chore) -> None:

@@ -6,6 +6,7 @@ from shoal.runtime.commits.messages import (
     NO_COMMIT,
     Denied,
     Held,
+    Hurry,
     Load,
     Name,
     Newest,
@@ -54,7 +55,7 @@ class CommitStore:
         return self._saver.problem if self._saver else ""
 
     def answer(
-        self, question: Reserve | Written | Newest | Load | Revert | SettleTables
+        self, question: Reserve | Written | Newest | Load | Revert | Hurry | SettleTables
     ) -> Held | Denied:
         """Blocks only to load a snapshot, or to settle tables."""
         saver = self._saver
@@ -71,6 +72,8 @@ class CommitStore:
                     return Held()
                 case Revert(name):
                     self.vault.revert(name)
+                case Hurry() if saver:
+                    saver.hurry_aloud()
                 case Load() if saver:
                     self.vault.revert(None)
                     news = saver.load(question)

@@ -11,7 +11,7 @@ import sys
 
 from shoal.runtime._core import AbortCause
 from shoal.runtime.commits.store import UNSAVED
-from shoal.runtime.control import messages, stdio
+from shoal.runtime.control import failures, messages, stdio
 from shoal.runtime.control.messages import Bootstrap
 from shoal.runtime.control.wire import Message, encode
 from shoal.runtime.daemon.node import Event, Node
@@ -44,7 +44,7 @@ class AttachedDaemon:
         except TimeoutError:
             raise OSError("not all of this node's ranks reached their daemon") from None
         term = self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
-        watching = asyncio.create_task(self._node.watch_for_stalls())
+        watching = failures.in_background(self._node.watch_for_stalls())
         await term.wait_for_abort()
         store.hurry()  # Whoever started the workers may kill what is left, or start them again.
         with contextlib.suppress(TimeoutError):
@@ -74,7 +74,12 @@ def serve_attached() -> int:
 
     async def main(bootstrap: Bootstrap) -> None:
         nonlocal is_saved
-        is_saved = await AttachedDaemon(bootstrap).run()
+        failure = asyncio.create_task(failures.raise_the_first())
+        work = asyncio.create_task(AttachedDaemon(bootstrap).run())
+        await asyncio.wait([failure, work], return_when=asyncio.FIRST_COMPLETED)
+        if failure.done():  # The workers see its end, and fail too.
+            raise OSError(f"shoal: {bootstrap.host}: its daemon failed: {failure.exception()}")
+        is_saved = work.result()
 
     return run_daemon(main) or (0 if is_saved else UNSAVED)
 

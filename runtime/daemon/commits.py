@@ -8,6 +8,7 @@ import msgspec
 from shoal.runtime.commits.courier import Courier
 from shoal.runtime.commits.messages import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
 from shoal.runtime.commits.store import CommitStore
+from shoal.runtime.control.failures import in_background
 from shoal.runtime.control.settings import Settings
 from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon.clients import Client
@@ -34,7 +35,6 @@ class CommitService:
         self._on_cut_off = on_cut_off
         # Only one of loading and fetching may fill a buffer at a time.
         self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
         self._fetch: asyncio.Task[None] | None = None
 
     def ask(
@@ -45,9 +45,7 @@ class CommitService:
         at: str,
     ) -> None:
         if isinstance(question, Newest | Obtain | Load | SettleTables):
-            task = asyncio.create_task(self._answer_slowly(client, question, courier, at))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            in_background(self._answer_slowly(client, question, courier, at))
         else:
             self._reply(client, self.store.answer(question))
 

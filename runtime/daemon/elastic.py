@@ -10,13 +10,13 @@ from typing import Any
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control import beacon, messages, questions
 from shoal.runtime.control.channel import DaemonChannel
+from shoal.runtime.control.failures import in_background
 from shoal.runtime.control.inspection import Fault, Inspect, Recovered
 from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
 from shoal.runtime.control.stdio import Legacy, Notice
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
-from shoal.runtime.daemon.failures import in_background
 from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.node import Event
 from shoal.runtime.daemon.peer_watch import PeerWatch

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from shoal.runtime.control import stdio
+from shoal.runtime.control import failures, stdio
 from shoal.runtime.control.inspection import Inspect, Vitals
 from shoal.runtime.control.messages import Bootstrap
-from shoal.runtime.daemon import failures, standard_input
+from shoal.runtime.daemon import standard_input
 from shoal.runtime.daemon.environment import localize
 from shoal.runtime.daemon.node import Event, Node
 from shoal.runtime.daemon.relay import Relay

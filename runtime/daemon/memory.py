@@ -24,12 +24,13 @@ class Memory:
         self.commits = CommitService(settings, warn, on_cut_off, self.shelf)
 
     def sweep(self) -> None:
-        """Call this between generations."""
+        """Call this between generations. It does not hold up the heartbeats."""
         self.commons.sweep()
         vault = self.commits.store.vault
         commits = [held[0] for held in (vault.newest, vault.previous) if held]
         if not self.shelf.settling.locked():
-            self.shelf.keep_only({shard for commit in commits for shard in commit.shards})
+            shards = {shard for commit in commits for shard in commit.shards}
+            self.shelf.keep_only(shards, in_background=True)
 
     def answer(self, client: Client, question: Allocate | OpenTable | ListTables) -> None:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from shoal.runtime.daemon.failures import in_background
+from shoal.runtime.control.failures import in_background
 from shoal.runtime.elastic.messages import Seat
 
 _RETRY_SECONDS = 0.2

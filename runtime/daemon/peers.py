@@ -14,8 +14,8 @@ import zmq
 from shoal.runtime.commits.courier import Courier
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import beacon, sockets
+from shoal.runtime.control.failures import DaemonFailure
 from shoal.runtime.control.messages import Bootstrap, Contact
-from shoal.runtime.daemon.failures import DaemonFailure
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
 from shoal.runtime.network.star import Star

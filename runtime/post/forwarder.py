@@ -86,6 +86,10 @@ class Forwarder:
         self.doorbell.ring()
         self._thread.join()
         self.doorbell.close()
+        # Unmapping the tables and windows takes time that grows with them.
+        services = [self._windows, self._tables]
+        del self._windows, self._tables
+        threading.Thread(target=services.clear, daemon=True).start()
 
     def _serve(self) -> None:
         try:

@@ -85,12 +85,16 @@ class Shelf:
                     )
             shard.kept_at = commit.name
 
-    def keep_only(self, names: Collection[ShardName]) -> None:
+    def keep_only(self, names: Collection[ShardName], in_background: bool = False) -> None:
         with self._lock:
             dropped = [self._shards.pop(name) for name in list(self._shards) if name not in names]
-        for stored in (each for shard in dropped for each in shard.tables.values()):
-            self._commons.free(stored.plots.kept)
-            self._commons.free(stored.plots.fresh)
+        plots = [each.plots for shard in dropped for each in shard.tables.values()]
+        offsets = [offset for each in plots for offset in (each.kept, each.fresh)]
+        if in_background:
+            self._commons.free_later(offsets, dropped)
+        else:
+            for offset in offsets:
+                self._commons.free(offset)
 
     def _plot(self) -> int:
         return self._commons.allocate(_core.TABLE_PLOT_BYTES, os.getpid())

@@ -3,6 +3,7 @@
 import mmap
 import os
 import threading
+from collections.abc import Iterable
 
 import psutil
 
@@ -32,6 +33,17 @@ class Commons:
     def free(self, offset: int) -> None:
         _core.punch_hole(self.descriptor, offset, self._plots.pop(offset)[0])
 
+    def free_later(self, offsets: Iterable[int], mappings: object = None) -> None:
+        """It takes time that grows with the memory, as does dropping the last `mappings` of it."""
+        plots = [(offset, self._plots.pop(offset)[0]) for offset in offsets]
+
+        def free(_: object) -> None:
+            for plot in plots:
+                _core.punch_hole(self.descriptor, *plot)
+
+        if plots:
+            threading.Thread(target=free, args=[mappings], daemon=True).start()
+
     def map(self, offset: int, size: int) -> _core.Mapping:
         if offset + size > self.size:
             raise ValueError("a window lies outside the node's memory")
@@ -42,9 +54,7 @@ class Commons:
         plots = list(self._plots.items())
         living = {owner for _, (_, owner) in plots if owner}
         living = set(filter(psutil.pid_exists, living))
-        for offset, (_, owner) in plots:
-            if owner not in living:
-                self.free(offset)
+        self.free_later(offset for offset, (_, owner) in plots if owner not in living)
 
 
 def map_plot(descriptor: int, offset: int, size: int) -> _core.Mapping:

@@ -29,6 +29,7 @@ def test_sigterm_saves_and_exits_75_and_the_same_command_resumes_at_any_size(tra
     training.wait_for_steps(job, 1)
     job.process.terminate()
     assert job.wait() == 75
+    assert job.report.startswith(f"step {training.steps()[-1][0]} is saved in ")
     assert training.repeated_steps() == 0
 
     job = training.launch(f"-np 1 {flags} --commit-interval 0")

@@ -27,7 +27,7 @@ FAULTS = {
 PATCH = """
 import asyncio, sys, threading
 if "shoal.runtime.daemon" in sys.orig_argv:
-    from shoal.runtime.daemon.failures import in_background
+    from shoal.runtime.control.failures import in_background
     from shoal.runtime.daemon.node import Node
 
     def form(node, *arguments, original=Node.form):

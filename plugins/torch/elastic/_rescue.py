@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from shoal._common import session
 from shoal.runtime._core import AbortCause
 from shoal.runtime.control.stdio import Notice
+from shoal.torch.elastic import _termination
 from shoal.torch.elastic._bookmarks import Bookmark, Bookmarker, Unmarkable
 
 if TYPE_CHECKING:
@@ -116,6 +117,7 @@ class Rescue:
         with self._lock, self._as_best_effort():
             if not self._is_closed:
                 session.report("stopping", self._state._finished_steps)
+                _termination.hurry_snapshots()
                 self._commit_bookmark(is_script_paused=False)
 
     def _commit_bookmark(self, is_script_paused: bool) -> None:

@@ -72,6 +72,8 @@ class _Call:
         must_join = session.is_late()
         while not self._attempt(must_join):
             if _termination.is_requested or not session.is_elastic():
+                with contextlib.suppress(PeerLost):
+                    _termination.hurry_snapshots()
                 raise SystemExit(UNFINISHED)
             must_join = True
         _finished_calls += 1

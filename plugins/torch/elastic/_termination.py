@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from shoal._common import session
+from shoal.runtime.commits.messages import Hurry
 
 is_requested = False
 _is_deferring = False
@@ -37,6 +38,12 @@ def deferred() -> Iterator[None]:
         _is_deferring = False
         if signal.getsignal(signal.SIGTERM) is note:
             signal.signal(signal.SIGTERM, earlier)
+
+
+def hurry_snapshots() -> None:
+    """Under `launch`, the daemon sees to that."""
+    if is_requested and not session.is_elastic():
+        session.commits().ask(Hurry())
 
 
 def _shield_child() -> None:
