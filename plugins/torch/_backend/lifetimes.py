@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer
 
 # From 2.7, torch itself keeps what a group's methods return to C++.
 _DROPS_RESULTS = torch.__version__.startswith("2.6.")
 _adopted: set[Any] = set()
-_by_reducer: weakref.WeakKeyDictionary[dist.Reducer, dist.Work] = weakref.WeakKeyDictionary()
+_by_reducer: weakref.WeakKeyDictionary[Reducer, dist.Work] = weakref.WeakKeyDictionary()
 
 
 def adopt(work: dist.Work) -> bool:
@@ -44,10 +45,10 @@ def _is_held_in_cpp(work: dist.Work) -> bool:
 @functools.cache
 def keep_what_reducers_are_given() -> None:
     """In `DistributedDataParallel.join`, every release drops the work that counts the ranks."""
-    reducer_class: Any = dist.Reducer
+    reducer_class: Any = Reducer
     give = reducer_class._set_forward_pass_work_handle
 
-    def keep_and_give(reducer: dist.Reducer, work: dist.Work, *arguments: object) -> None:
+    def keep_and_give(reducer: Reducer, work: dist.Work, *arguments: object) -> None:
         if type(work) is not dist.Work:
             _by_reducer[reducer] = work
         give(reducer, work, *arguments)
