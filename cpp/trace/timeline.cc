@@ -23,7 +23,7 @@ constexpr uint64_t kExecutor = 0;
 // Each unnamed request has a row, so old ones must be forgotten.
 constexpr size_t kMostRows = 1U << 17U;
 
-std::string quoted(std::string_view text) {
+std::string json_string(std::string_view text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string json = "\"";
   for (const char letter : text) {
@@ -160,7 +160,7 @@ void Timeline::flush() {
 
 void Timeline::format(const Event& event) {
   if (event.type == Type::kNote) {
-    text_ += R"({"name": )" + quoted(event.row) + R"(, "ph": "M", "pid": 0, "args": )" +
+    text_ += R"({"name": )" + json_string(event.row) + R"(, "ph": "M", "pid": 0, "args": )" +
              event.activity + "},\n";
     return;
   }
@@ -169,7 +169,7 @@ void Timeline::format(const Event& event) {
     format_run(event, row);
     return;
   }
-  text_ += event.type == Type::kBegin ? R"({"ph": "B", "name": )" + quoted(event.activity)
+  text_ += event.type == Type::kBegin ? R"({"ph": "B", "name": )" + json_string(event.activity)
                                       : R"({"ph": "E")";
   finish_line(row, event.thread, event.at);
 }
@@ -211,7 +211,7 @@ size_t Timeline::number_row(const std::string& row) {
   if (is_new) {
     const std::string pid = std::to_string(++rows_made_);
     const std::string about = R"(", "ph": "M", "pid": )" + pid + R"(, "args": {")";
-    text_ += R"({"name": "process_name)" + about + R"(name": )" + quoted(row) + "}},\n";
+    text_ += R"({"name": "process_name)" + about + R"(name": )" + json_string(row) + "}},\n";
     text_ += R"({"name": "process_sort_index)" + about + R"(sort_index": )" + pid + "}},\n";
   }
   return entry->second;
