@@ -76,7 +76,8 @@ def pause_since(job: Training, began: float) -> float:
 
 def reset_a_fixed_job(folder: Path, resets: int, seed: int) -> dict[str, Any]:
     """It must go on, or end and name both nodes. One that ends is started again."""
-    choices, pauses, endings, problems = random.Random(seed), list[float](), list[float](), []
+    choices, problems = random.Random(seed), list[str]()
+    pauses, endings = list[float](), list[float]()
     launcher = [*LAUNCH, "--hosts", ",".join(f"{host}:1" for host in _HOSTS)]
     names = [f"{a} lost its connection to {b}" for a, b in itertools.permutations(_HOSTS)]
     while len(pauses) + len(endings) < resets and not problems:

@@ -125,7 +125,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
 
         for start, end, pieces in self._plan():
             for each in wrappers:
-                each._expect_micro_batches(len(pieces))
+                each._expect_micro_batches(len(pieces), end - start < session.size())
             yield micro_batches(pieces, start, end)
             if self._position != end:
                 raise RuntimeError("every micro-batch of a step must be used before the next step")
