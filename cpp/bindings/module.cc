@@ -216,6 +216,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_segment(module);
   shoal::bind_queue(module);
   shoal::bind_gateway(module);
+  shoal::bind_gloo_threads(module);
   shoal::bind_depot(module);
   shoal::bind_tables(module);
   shoal::bind_timeline(module);

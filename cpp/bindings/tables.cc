@@ -152,7 +152,8 @@ void bind_tables(py::module_& module) {
     return py::make_tuple(bytes_of(sorted.ids), bytes_of(sorted.places), sorted.counts);
   });
 
-  py::class_<Table>(module, "Table")
+  // Unmapping takes time that grows with the table.
+  py::class_<Table>(module, "Table", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](int descriptor, uint64_t kept, uint64_t fresh, bool is_double, size_t width,
                        uint64_t seed, double spread) {
         return std::make_unique<Table>(descriptor, kept, fresh,

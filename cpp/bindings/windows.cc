@@ -78,7 +78,8 @@ void bind_windows(py::module_& module) {
       },
       py::call_guard<py::gil_scoped_release>());
 
-  py::class_<Mapping>(module, "Mapping", py::buffer_protocol())
+  py::class_<Mapping>(module, "Mapping", py::buffer_protocol(),
+                      py::release_gil_before_calling_cpp_dtor())
       .def(py::init<int, uint64_t, size_t>())
       .def("discard", [](const Mapping& mapping) { mapping.discard(); })
       .def_buffer([](const Mapping& mapping) {

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
+from shoal.runtime import _core
 from shoal.runtime.commits.courier import Courier
 from shoal.runtime.commits.vault import Vault
 from shoal.runtime.control import beacon, sockets
@@ -120,3 +121,4 @@ def _import_gloo() -> None:
         raise DaemonFailure(
             f"{sys.executable} cannot import torch, which moves tensors between nodes: {error!r}"
         ) from None
+    _core.contain_gloo_exceptions()

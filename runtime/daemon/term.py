@@ -17,7 +17,7 @@ from shoal.runtime.daemon.board import Board
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers
-from shoal.runtime.engines.gloo_sockets import ConnectionLost, GlooSockets
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.network.bridge import Bridge, BridgeHooks
 from shoal.runtime.network.exchange import EXCHANGE_BYTES
 from shoal.runtime.network.messages import Departed, Holdup
@@ -205,10 +205,9 @@ class Term:
             self._on_silence(self._hosts[node], seconds)
 
     def _explain(self, connections: GlooSockets, error: Exception) -> None:
-        try:
-            connections.check()
-        except ConnectionLost as loss:
-            self._on_network_failure(", ".join(self._hosts[n] for n in loss.members), str(loss))
+        if lost := connections.lost_members():
+            hosts = ", ".join(self._hosts[node] for node in lost)
+            self._on_network_failure(hosts, "it was reset, or timed out")
         else:
             self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")
 

@@ -9,18 +9,11 @@ import socket
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
+from shoal.runtime import _core
 from shoal.runtime.control.sockets import KEEPALIVE_SECONDS
 
 # Held while a group opens its listener, so that each can tell which is its own.
 _opening = threading.Lock()
-
-
-class ConnectionLost(ConnectionError):
-    """`members` are those whose connections with this one have broken."""
-
-    def __init__(self, members: list[int]) -> None:
-        super().__init__("it was reset, or timed out")
-        self.members = members
 
 
 class GlooSockets:
@@ -36,6 +29,7 @@ class GlooSockets:
         # The member at the far end of each connection.
         self._members: dict[bytes, int] = {}
         self._is_cut = False
+        self._exceptions_before = _core.contained_gloo_exceptions()
 
     @contextlib.contextmanager
     def noting_listener(self) -> Iterator[None]:
@@ -65,11 +59,17 @@ class GlooSockets:
         # Behind a NAT gateway, a peer has another name than it thinks.
         self._members = {far: owners[far] for _, _, far in self._connections() if far in owners}
 
-    def check(self) -> None:
-        """Raises ConnectionLost."""
+    def lost_members(self) -> list[int]:
+        """Those whose connections with this one have broken."""
         lost = self._members.keys() - {far for _, _, far in self._connections()}
-        if lost and not self._is_cut:
-            raise ConnectionLost(sorted(self._members[each] for each in lost))
+        return [] if self._is_cut else sorted(self._members[each] for each in lost)
+
+    def check(self) -> None:
+        """Raises ConnectionError if a call may never return."""
+        if self.lost_members():
+            raise ConnectionError("a connection has broken")
+        if _core.contained_gloo_exceptions() > self._exceptions_before:
+            raise ConnectionError("a thread of Gloo's has failed")
 
     def cut(self) -> None:
         self._is_cut = True

@@ -1,6 +1,7 @@
 """Connections are reset and the network goes away, while every process lives."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -144,3 +145,30 @@ def test_nodes_join_a_coordinator_whose_name_has_only_an_ipv6_address(on, jobs):
     node = on("a", "launch", "--join=head6", "--key-file=key", "-np=1", "python", script)
     assert "size 1" in node.succeed().stdout
     coordinator.succeed()
+
+
+def test_an_exception_on_a_thread_of_gloos_does_not_abort_the_process(jobs):
+    code = """
+        #include <stdexcept>
+        #include <thread>
+        namespace gloo { struct IoException {}; }
+        extern "C" void in_gloo() { std::thread([] { throw gloo::IoException(); }).detach(); }
+        extern "C" void elsewhere() { std::thread([] { throw std::logic_error("a bug"); }).join(); }
+    """
+    command = ["g++", "-shared", "-fPIC", "-o", jobs.folder / "throws.so", "-xc++", "-"]
+    subprocess.run(command, input=code.encode(), check=True)
+    source = """
+        import ctypes, resource
+        from shoal.runtime import _core
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        _core.contain_gloo_exceptions()
+        library = ctypes.CDLL("./throws.so")
+        library.in_gloo()
+        while not _core.contained_gloo_exceptions():
+            time.sleep(0.01)
+        print("alive", flush=True)
+        library.elsewhere()
+    """
+    job = jobs.start("python", jobs.script(source))
+    assert (job.wait(), job.stdout) == (-6, "alive\n")
+    assert "a bug" in job.stderr
