@@ -14,12 +14,13 @@ from shoal.runtime.control.failures import in_background
 from shoal.runtime.control.inspection import Fault, Inspect, Recovered
 from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
-from shoal.runtime.control.stdio import Legacy, Notice
+from shoal.runtime.control.stdio import Notice
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.node import Event
 from shoal.runtime.daemon.peer_watch import PeerWatch
+from shoal.runtime.daemon.step_ledger import StepLedger
 from shoal.runtime.elastic.messages import (
     BEATS,
     UNFINISHED,
@@ -64,10 +65,7 @@ class ElasticDaemon(LaunchedDaemon):
         self._news_numbers = itertools.count()
         self._retry: asyncio.TimerHandle | None = None
         self._is_preempted = False
-        self._saves = False
-        # What the workers say once the node is about to go, and whether they have yet to.
-        self._finished_steps = 0
-        self._awaits_steps = False
+        self._ledger = StepLedger(self._node.commits.store)
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
@@ -101,7 +99,7 @@ class ElasticDaemon(LaunchedDaemon):
                     self._form(order)
                 case Release(outcome):
                     if outcome.is_eviction:
-                        self._take_charge(saves=False)
+                        self._ledger.take_charge(saves=False)
                     self._quit(outcome)
 
     async def _beat(self) -> None:
@@ -144,14 +142,10 @@ class ElasticDaemon(LaunchedDaemon):
             self._node.abort(AbortCause.MEMBER_LOST)
             self._staff.is_broken |= bool(self._staff.in_phase("member"))
             if silence >= lease + self._directive.heartbeat_timeout:
-                self._take_charge(saves=False)
-
-    def _take_charge(self, saves: bool) -> None:
-        self._saves = saves
-        self._node.commits.store.take_charge(saves)
+                self._ledger.take_charge(saves=False)
 
     def _urge_workers(self) -> None:
-        self._awaits_steps = any(slot.is_training for slot in self._staff.in_phase("member"))
+        self._ledger.awaits_word = any(slot.is_training for slot in self._staff.in_phase("member"))
         self._node.ask_to_regroup(is_urgent=True)
 
     def _tell(self, sighting: Fault | Recovered) -> None:
@@ -167,7 +161,7 @@ class ElasticDaemon(LaunchedDaemon):
         is_leaving = self._is_preempted or directive.leave or not directive.slots
         self._node.commits.store.is_leaving = is_leaving
         if directive.saves:
-            self._take_charge(saves=True)
+            self._ledger.take_charge(saves=True)
         if directive.has_peers:
             self._peers.load_engine(lambda: self._loop.call_soon_threadsafe(self._refresh))
         self._probes = {
@@ -188,7 +182,8 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _form(self, formation: Formation) -> None:
         own = self._bootstrap.node
-        self._formation, self._ranks, self._finished_steps = formation, {}, 0
+        self._formation, self._ranks = formation, {}
+        self._ledger.begin_generation()
         index = next((i for i, seat in enumerate(formation.seats) if seat.node == own), None)
         self._node.end_generation()
         if own in formation.members and index is None:
@@ -197,7 +192,7 @@ class ElasticDaemon(LaunchedDaemon):
         seated, stale = self._staff.seat([] if index is None else formation.seats[index].slots)
         for slot in stale:
             self._dismiss(slot)
-        self._take_charge(saves=index == 0)
+        self._ledger.take_charge(saves=index == 0)
         if index is None or not seated:
             return
         assert formation.hub
@@ -304,10 +299,8 @@ class ElasticDaemon(LaunchedDaemon):
                     return  # Nothing can be decided before the last has left.
             case questions.Stage():
                 self._staff.note(event, self._formation.number)
-                if event.name == "stopping":
-                    self._finished_steps = event.mark
+                self._ledger.note(event)
                 if event.name in ("committed", "stopping"):
-                    self._awaits_steps = False
                     return  # The next heartbeat is soon enough.
             case Recovered():
                 self._tell(event)
@@ -392,16 +385,8 @@ class ElasticDaemon(LaunchedDaemon):
             self._stopped_at = self._stopped_at or self._loop.time()
 
     def _say_last_words(self, is_saved: bool) -> None:
-        store = self._node.commits.store
-        if self._settings.state_dir and (newest := store.vault.newest):
-            legacy = Legacy(
-                self._formation.number,
-                store.saved,
-                finished=max(self._finished_steps, newest[0].step or 0),
-                is_finished_known=not self._awaits_steps,
-                is_in_charge=self._saves and not newest[0].part_count,
-                problem="" if is_saved else store.problem or "there was no time to write it",
-            )
+        legacy = self._ledger.legacy(self._formation.number, is_saved)
+        if legacy and self._settings.state_dir:
             self._relay.send(legacy)
         if self._outcome.done():
             self._relay.send(self._outcome.result())

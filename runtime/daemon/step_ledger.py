@@ -1,0 +1,40 @@
+"""Compares what a node's workers have finished with what the node has saved."""
+
+from shoal.runtime.commits.store import CommitStore
+from shoal.runtime.control.questions import Stage
+from shoal.runtime.control.stdio import Legacy
+
+
+class StepLedger:
+    def __init__(self, store: CommitStore) -> None:
+        self._store = store
+        self._saves = False
+        # What the workers say once the node is about to go, and whether they have yet to.
+        self._finished = 0
+        self.awaits_word = False
+
+    def take_charge(self, saves: bool) -> None:
+        self._saves = saves
+        self._store.take_charge(saves)
+
+    def begin_generation(self) -> None:
+        self._finished = 0
+
+    def note(self, stage: Stage) -> None:
+        if stage.name == "stopping":
+            self._finished = stage.mark
+        if stage.name in ("committed", "stopping"):
+            self.awaits_word = False
+
+    def legacy(self, generation: int, is_saved: bool) -> Legacy | None:
+        """None if the node has never had a commit."""
+        if not (newest := self._store.vault.newest):
+            return None
+        return Legacy(
+            generation,
+            self._store.saved,
+            finished=max(self._finished, newest[0].step or 0),
+            is_finished_known=not self.awaits_word,
+            is_in_charge=self._saves and not newest[0].part_count,
+            problem="" if is_saved else self._store.problem or "there was no time to write it",
+        )
