@@ -84,14 +84,14 @@ class Journal:
         self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
         return True
 
-    def read(self) -> Packed:
+    def read(self, must_be_shared: bool) -> Packed:
         """Its tensors lie in the node's buffer, and are good until the commit after the next.
 
         With shards, this and loading it are collective, and it rolls the tables back.
         """
         held, memory = session.commits().ask(Newest())
         assert held.commit
-        if held.commit.name != self._shared:
+        if must_be_shared and held.commit.name != self._shared:
             raise HostsUpdatedInterrupt  # A rank made it alone, so the others must fetch it first.
         header_end = held.commit.data_bytes + held.commit.header_bytes
         layout = Layout.parse(memory[held.commit.data_bytes : header_end])

@@ -182,7 +182,8 @@ class ObjectState(State):
             self._committed_at = time.monotonic()
 
     def _read_commit(self) -> Packed:
-        packed, self._finished_steps = self._journal.read(), self._journal.step
+        packed = self._journal.read(must_be_shared=bool(self._pacer) and not self._own())
+        self._finished_steps = self._journal.step
         if packed.fill:
             packed.meshes = self._pack().meshes
         return packed
