@@ -35,7 +35,9 @@ Containment& containment() {
       pause();
     }
   }
-  containment().earlier();
+  if (const std::terminate_handler earlier = containment().earlier) {
+    earlier();
+  }
   std::abort();
 }
 
