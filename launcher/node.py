@@ -17,6 +17,7 @@ from shoal.runtime.control.wire import GREETING, Decoder, Message, encode
 
 _READ_BYTES = 1 << 18
 _ERROR_BYTES = 4096
+_SSH_FAILED = 255
 
 
 class Node:
@@ -52,6 +53,11 @@ class Node:
     @property
     def is_running(self) -> bool:
         return self._process.returncode is None
+
+    @property
+    def has_lost_connection(self) -> bool:
+        """If so, the daemon may still be running."""
+        return self._name == "ssh" and self._process.returncode == _SSH_FAILED
 
     async def relay_display(self, show: Callable[[list[Display]], Awaitable[None]]) -> None:
         """Returns once the daemon has ended and all that it sent has been shown."""

@@ -113,6 +113,12 @@ class ElasticJob(Job):
     def _on_node_ended(self, id: int, reason: str) -> None:
         coordinator = self._steering.coordinator
         self._pool.note_end(id, self._loop.time())
+        if self._may_outlive_its_ssh(id):
+            host = coordinator.nodes[id].host
+            text = f"{host}: {reason}\nIts output is cut off, so {host} drains and starts again"
+            self._screen.announce(Notice(text))
+            self._steering.post(events.Drain(id))
+            return
         self._steering.post(events.Lost(id, reason, has_exited=id not in self._remote))
         if coordinator.has_started or self._limits.is_open or id not in coordinator.nodes:
             return
@@ -120,6 +126,12 @@ class ElasticJob(Job):
         self._start_failures[host] = f"{host}: {reason}"
         if self._pool.unfailing_slots < self._limits.minimum:
             self._steering.post(events.Abandon("\n".join(self._start_failures.values())))
+
+    def _may_outlive_its_ssh(self, id: int) -> bool:
+        coordinator = self._steering.coordinator
+        record = coordinator.nodes.get(id)
+        is_known = record and record.status and coordinator.has_started
+        return bool(is_known and id in self._nodes and self._nodes[id][0].has_lost_connection)
 
     def _cut_off(self, id: int) -> None:
         if id in self._nodes:
@@ -135,8 +147,8 @@ class ElasticJob(Job):
     def _conclude(self, outcome: Outcome) -> Outcome:
         self._steering.channel.close()
         observatory = self._steering.observatory
-        saved = legacy.newest_snapshot(self._legacies, observatory.snapshot)
-        observatory.note_snapshot(saved)
-        outcome = legacy.with_legacy(outcome, self._legacies, saved)
+        for each in self._legacies:
+            observatory.note_snapshot(each.saved)
+        outcome = legacy.with_legacy(outcome, self._legacies, observatory.snapshot)
         observatory.record("end", status=outcome.status, reason=outcome.reason)
         return outcome

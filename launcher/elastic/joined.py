@@ -79,7 +79,7 @@ class JoinedJob(Job):
     def _conclude(self, outcome: Outcome) -> Outcome:
         """Only the node that writes the snapshots knows how far they have come."""
         own = [each for each in self._legacies[-1:] if each.is_in_charge or each.problem]
-        return legacy.with_legacy(outcome, own, legacy.newest_snapshot(own, None))
+        return legacy.with_legacy(outcome, own, own[0].saved if own else None)
 
     def _on_node_ended(self, id: int, reason: str) -> None:
         self._ended.put_nowait(reason)

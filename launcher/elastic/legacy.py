@@ -11,11 +11,6 @@ from shoal.runtime.control.stdio import Legacy
 from shoal.runtime.elastic.messages import UNFINISHED
 
 
-def newest_snapshot(legacies: Sequence[Legacy], known: Saved | None) -> Saved | None:
-    snapshots = filter(None, [known, *(each.saved for each in legacies)])
-    return max(snapshots, key=lambda saved: saved.sequence, default=None)
-
-
 def with_legacy(outcome: Outcome, legacies: Sequence[Legacy], saved: Saved | None) -> Outcome:
     """`saved` is the newest snapshot. What nodes said that left earlier is out of date."""
     generation = max((each.generation for each in legacies), default=0)

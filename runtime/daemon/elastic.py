@@ -14,7 +14,7 @@ from shoal.runtime.control.failures import in_background
 from shoal.runtime.control.inspection import Fault, Inspect, Recovered
 from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
 from shoal.runtime.control.ranks import Position, RankTable
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.control.stdio import Notice, Request
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
@@ -64,7 +64,7 @@ class ElasticDaemon(LaunchedDaemon):
         self._news: list[News] = []
         self._news_numbers = itertools.count()
         self._retry: asyncio.TimerHandle | None = None
-        self._is_preempted = False
+        self._is_preempted = self._is_input_closed = False
         self._ledger = StepLedger(self._node.commits.store)
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
 
@@ -111,7 +111,9 @@ class ElasticDaemon(LaunchedDaemon):
             silence = now - (self._heard_at or born)
             problem = f"no word from the coordinator for {silence:.0f} s"
             problem += "" if self._heard_at else "; check its address and the key file"
-            if self._must_quit(silence):
+            if self._is_input_closed and silence >= timeout:
+                self._abandoned.set()
+            elif self._must_quit(silence):
                 self._quit(Outcome(UNFINISHED if self._heard_at else 1, problem))
             elif silence >= timeout and now - warned_at >= 12 * timeout:
                 warned_at = now
@@ -304,6 +306,8 @@ class ElasticDaemon(LaunchedDaemon):
                     return  # The next heartbeat is soon enough.
             case Recovered():
                 self._tell(event)
+            case _ if isinstance(event, Request) and self._is_input_closed:
+                self._abandoned.set()  # No answer could come.
             case messages.Stalled(description):
                 self._staff.fatal = Outcome(1, description)
         super()._on_event(event)
@@ -349,6 +353,12 @@ class ElasticDaemon(LaunchedDaemon):
         self._relay.send(Notice(reason))
         self._tell(Fault(self._bootstrap.host, reason))
         self._staff.note_network_failure(reason)
+
+    def _on_input_closed(self) -> None:
+        """If only ssh's connection has broken, the coordinator still answers, and drains this."""
+        self._is_input_closed = True
+        if self._outcome.done() or not (self._bootstrap.is_remote and self._heard_at):
+            self._abandoned.set()
 
     def _on_sigterm(self) -> None:
         now, grace_period = self._loop.time(), self._settings.grace_period

@@ -83,12 +83,15 @@ class LaunchedDaemon(ABC):
             data = b""
         if not data:
             self._loop.remove_reader(_LIFELINE)
-            self._abandoned.set()
+            self._on_input_closed()
         for message in standard_input.decoder.feed(data):
             if isinstance(message, stdio.Signal):
                 self._workers.signal(message.number)
             elif isinstance(message, stdio.Answer):
                 self._node.reply(message.rank, message)
+
+    def _on_input_closed(self) -> None:
+        self._abandoned.set()
 
     def _on_sigterm(self) -> None:
         self._abandoned.set()

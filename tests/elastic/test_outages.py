@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import psutil
 import pytest
 
 from support.jobs import wait_until
@@ -112,6 +113,24 @@ def test_hosts_whose_lease_runs_out_wait_for_the_launcher(training, lab, on):
     training.wait_for_steps(job, 2)
     training.finish(job, size=2)
     assert len({entry[0] for entry in training.entries(job)}) == 2
+
+
+@pytest.mark.slow
+def test_the_only_state_outlives_a_reset_of_ssh_but_no_daemon_outlives_the_launcher(
+    training, lab, on
+):
+    flags = "--min-np 2 -H a:2 --heartbeat-timeout 3 --blacklist-cooldown-range 0.1 0.5"
+    job = on("head", "launch", "--preload=torch", *flags.split(), *training.command())
+    training.wait_for_steps(job, 2)
+    _, daemon = training.member(job, 0)
+    assert run(*lab.on("head", "ss", "-KH", "state", "established", "dport = :22")).stdout
+    job.wait_for("a drains and starts again")
+    wait_until(lambda: not psutil.pid_exists(daemon), "the first daemon's end")
+    training.wait_for_steps(job, 2)
+    assert training.repeated_steps() == 0
+    worker, daemon = training.member(job, 0)
+    job.process.kill()
+    wait_until(lambda: not any(map(psutil.pid_exists, (worker, daemon))), "the second's end")
 
 
 @pytest.mark.slow
