@@ -43,8 +43,11 @@ class ProcessSet:
 
 
 class _Everyone(ProcessSet):
-    def __init__(self) -> None:
-        self.process_set_id, self.mpi_comm = 0, None
+    process_set_id, mpi_comm = 0, None
+
+    def __new__(cls) -> ProcessSet:  # type: ignore[misc]
+        """Only for older pickles, which describe the set and do not name it."""
+        return global_process_set
 
     @property
     def ranks(self) -> list[int]:
@@ -56,7 +59,7 @@ class _Everyone(ProcessSet):
     __reduce__ = __repr__  # The name of the one instance.
 
 
-global_process_set: ProcessSet = _Everyone()
+global_process_set: ProcessSet = object.__new__(_Everyone)
 _registered: dict[int, ProcessSet] = {}
 
 
