@@ -154,3 +154,10 @@ def test_format_version_2_still_opens(jobs):
     shutil.copytree(here / "snapshot_v2", jobs.folder / "state")
     job = jobs.start("launch", "-np", "1", "--state-dir", "state", here / "stored_script.py")
     assert job.succeed().lines(0) == ["[0.0, 2.0, 8.0, 18.0, 32.0] {-1.707} [0.0, 1.0, 2.0]"]
+
+
+def test_pickles_that_name_shoals_modules_still_open(jobs):
+    here = Path(__file__).parent
+    shutil.copytree(here / "snapshot_objects", jobs.folder / "state")
+    job = jobs.start("launch", "-np", "1", "--state-dir", "state", here / "stored_objects.py")
+    assert job.succeed().lines(0) == ["whole", "whole"]
