@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from shoal.runtime import _core
 from shoal.runtime.control.sockets import KEEPALIVE_SECONDS
