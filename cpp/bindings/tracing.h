@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "queue/request.h"
+#include "request/request.h"
 #include "trace/timeline.h"
 
 namespace shoal {

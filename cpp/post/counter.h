@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/size_class_allocator.h"
 #include "post/parcel.h"
-#include "queue/stash.h"
 #include "segment/segment.h"
 
 namespace shoal {

@@ -10,7 +10,7 @@
 #include "post/leg.h"
 #include "post/reading.h"
 #include "post/sorter.h"
-#include "queue/request.h"
+#include "request/request.h"
 
 namespace shoal {
 

@@ -5,7 +5,7 @@
 
 #include "post/counter.h"
 #include "post/leg.h"
-#include "queue/request.h"
+#include "request/request.h"
 
 namespace shoal {
 

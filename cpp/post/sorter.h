@@ -9,7 +9,7 @@
 #include <unordered_map>
 
 #include "post/counter.h"
-#include "queue/request.h"
+#include "request/request.h"
 
 namespace shoal {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "queue/request.h"
+#include "request/request.h"
 #include "segment/segment.h"
 
 namespace shoal {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "queue/request.h"
+#include "request/request.h"
 
 namespace shoal {
 

@@ -9,9 +9,9 @@
 #include "queue/express.h"
 #include "queue/matching.h"
 #include "queue/outbox.h"
-#include "queue/request.h"
 #include "queue/request_table.h"
 #include "queue/vacancies.h"
+#include "request/request.h"
 #include "segment/segment.h"
 
 namespace shoal {

@@ -8,8 +8,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "queue/request.h"
-#include "queue/stash.h"
+#include "base/size_class_allocator.h"
+#include "request/request.h"
 #include "segment/segment.h"
 
 namespace shoal {

@@ -8,7 +8,7 @@
 
 #include "base/bell.h"
 #include "base/bytes.h"
-#include "queue/request.h"
+#include "request/request.h"
 #include "segment/life_sign.h"
 #include "segment/wait_notice.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
-#include "queue/request.h"
+#include "request/request.h"
 #include "segment/segment.h"
 #include "transfers/scaling.h"
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "kernels/kernels.h"
-#include "queue/request.h"
+#include "request/request.h"
 #include "segment/layout.h"
 
 // Divides an allreduce's scaling between the stage within a node and the one after the network.

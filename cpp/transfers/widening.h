@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "queue/request.h"
+#include "request/request.h"
 
 namespace shoal {
 

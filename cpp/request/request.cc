@@ -1,4 +1,4 @@
-#include "queue/request.h"
+#include "request/request.h"
 
 #include <bit>
 #include <charconv>
