@@ -20,7 +20,7 @@ inline void cpu_relax() {
 }
 
 // How a thread passes the time before it sleeps.
-enum class Patience : uint8_t {
+enum class WaitPolicy : uint8_t {
   kNone,
   kSpin,   // Every rank has a core, so a peer is probably a microsecond away.
   kYield,  // Ranks outnumber cores, so the peer probably needs this one.
@@ -41,8 +41,8 @@ class Bell {
 
   // Returns false if the deadline passed or a signal arrived before `ready()` held.
   template <typename Ready>
-  bool wait(const Ready& ready, Patience patience, Clock::time_point deadline) {
-    if (linger(ready, patience)) {
+  bool wait(const Ready& ready, WaitPolicy policy, Clock::time_point deadline) {
+    if (linger(ready, policy)) {
       return true;
     }
     while (true) {
@@ -70,8 +70,8 @@ class Bell {
   static constexpr int kYields = 4;
 
   template <typename Ready>
-  static bool linger(const Ready& ready, Patience patience) {
-    if (patience == Patience::kSpin) {
+  static bool linger(const Ready& ready, WaitPolicy policy) {
+    if (policy == WaitPolicy::kSpin) {
       const auto until = Clock::now() + kSpinTime;
       while (!poll_briefly(ready)) {
         if (Clock::now() >= until) {
@@ -80,7 +80,7 @@ class Bell {
       }
       return true;
     }
-    for (int turn = 0; patience == Patience::kYield && turn < kYields && !ready(); ++turn) {
+    for (int turn = 0; policy == WaitPolicy::kYield && turn < kYields && !ready(); ++turn) {
       sched_yield();
     }
     return ready();

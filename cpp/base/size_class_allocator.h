@@ -11,11 +11,11 @@
 
 namespace shoal {
 
-// Hands out places in a rank's stash, in powers of two. The place freed last is given out first,
-// since it is still in a cache.
-class StashAllocator {
+// Hands out places in a rank's eager buffer, in powers of two. The place freed last is given out
+// first, since it is still in a cache.
+class SizeClassAllocator {
  public:
-  explicit StashAllocator(size_t capacity) : capacity_(capacity) {}
+  explicit SizeClassAllocator(size_t capacity) : capacity_(capacity) {}
 
   std::optional<uint32_t> allocate(size_t bytes) {
     auto& spare = spare_.at(size_class(bytes));

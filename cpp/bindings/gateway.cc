@@ -10,7 +10,7 @@
 #include "bindings/tensor_view.h"
 #include "gateway/gateway.h"
 #include "kernels/kernels.h"
-#include "queue/vacancies.h"
+#include "queue/join.h"
 
 namespace py = pybind11;
 
@@ -62,14 +62,16 @@ py::tuple announcement(const Matched& matched) {
                         matched.rows, py::bytes(matched.payload), py::bytes(matched.submission));
 }
 
-void show_vacancy(const Gateway& gateway, std::string_view key, std::string_view submission) {
-  Vacancy vacancy;
-  if (key.size() != sizeof vacancy.key || submission.size() != sizeof vacancy.submission) {
+void announce_from_bytes(const Gateway& gateway, std::string_view key,
+                         std::string_view submission) {
+  MissingContribution missing_contribution;
+  if (key.size() != sizeof missing_contribution.key ||
+      submission.size() != sizeof missing_contribution.submission) {
     throw std::invalid_argument("another node runs a different version of Shoal");
   }
-  key.copy(reinterpret_cast<char*>(&vacancy.key), key.size());
-  submission.copy(reinterpret_cast<char*>(&vacancy.submission), submission.size());
-  open_vacancy(gateway.segment(), vacancy);
+  key.copy(reinterpret_cast<char*>(&missing_contribution.key), key.size());
+  submission.copy(reinterpret_cast<char*>(&missing_contribution.submission), submission.size());
+  announce_missing_contribution(gateway.segment(), missing_contribution);
 }
 
 }  // namespace
@@ -92,7 +94,7 @@ void bind_gateway(py::module_& module) {
   py::class_<Gateway>(module, "Gateway", py::buffer_protocol())
       .def(py::init([](int descriptor) { return Gateway(std::make_shared<Segment>(descriptor)); }))
       .def("take_matched", &Gateway::take_matched, Released())
-      .def("open_vacancy", show_vacancy, Released())
+      .def("open_vacancy", announce_from_bytes, Released())
       .def("append", append, Released())
       .def("wait_until_run", &Gateway::wait_until_run, Released())
       .def_buffer([](const Gateway& gateway) {

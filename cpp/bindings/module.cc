@@ -40,11 +40,11 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
-py::list listed(const std::vector<Holdup>& holdups) {
+py::list listed(const std::vector<Stall>& stalls) {
   py::list rows;
-  for (const Holdup& holdup : holdups) {
+  for (const Stall& stall : stalls) {
     rows.append(
-        py::make_tuple(holdup.identity, key_bytes(holdup.key), holdup.what, holdup.missing_ranks));
+        py::make_tuple(stall.identity, key_bytes(stall.key), stall.what, stall.missing_ranks));
   }
   return rows;
 }
@@ -83,13 +83,13 @@ void bind_segment(py::module_& module) {
       .def(
           "wait_for_abort",
           [](const Segment& segment) {
-            while (!segment.header().ended.wait([&] { return segment.aborted(); }, Patience::kNone,
-                                                kNever)) {
+            while (!segment.header().ended.wait([&] { return segment.aborted(); },
+                                                WaitPolicy::kNone, kNever)) {
             }
           },
           py::call_guard<py::gil_scoped_release>())
       .def("wait_for_death", &Segment::wait_for_death, py::call_guard<py::gil_scoped_release>())
-      .def("holdups", [](const Segment& segment) { return listed(find_holdups(segment)); })
+      .def("holdups", [](const Segment& segment) { return listed(find_stalls(segment)); })
       .def("noticed_waits",
            [](const Segment& segment) { return listed(find_noticed_waits(segment)); })
       .def("notice_mutex_wait",
@@ -111,7 +111,7 @@ void bind_segment(py::module_& module) {
       .def("break_off", &Segment::break_off)
       .def("is_broken", &Segment::is_broken)
       .def("is_post_used",
-           [](const Segment& segment) { return segment.header().is_post_used.load(); });
+           [](const Segment& segment) { return segment.header().is_p2p_used.load(); });
 }
 
 void bind_queue(const py::module_& module) {
@@ -148,15 +148,16 @@ void bind_queue(const py::module_& module) {
                                static_cast<py::ssize_t>(gathered.block.size()));
       });
 
-  py::class_<Vacancy>(module, "Vacancy").def("for_engine", [](const Vacancy& vacancy) {
-    const Submission& theirs = vacancy.submission;
-    const Signature& signature = theirs.signature;
-    const std::tuple work(signature.alias.view(), theirs.tensor_bytes,
-                          static_cast<int>(signature.op));
-    const bool is_wanted =
-        theirs.summary.route == Route::kDelegated && signature.kind == Kind::kAllreduce;
-    return is_wanted ? std::optional(work) : std::nullopt;
-  });
+  py::class_<MissingContribution>(module, "Vacancy")
+      .def("for_engine", [](const MissingContribution& missing_contribution) {
+        const Submission& theirs = missing_contribution.submission;
+        const Signature& signature = theirs.signature;
+        const std::tuple work(signature.alias.view(), theirs.tensor_bytes,
+                              static_cast<int>(signature.op));
+        const bool is_wanted =
+            theirs.summary.route == Route::kDelegated && signature.kind == Kind::kAllreduce;
+        return is_wanted ? std::optional(work) : std::nullopt;
+      });
 
   py::class_<PythonQueue>(module, "Queue")
       .def(py::init<int, int, int, int>())
@@ -183,18 +184,18 @@ void bind_queue(const py::module_& module) {
                  {name, alias, finish, blocking});
            })
       .def("post",
-           [](PythonQueue& queue, Kind kind, handle like, handle legs, std::string_view channel,
+           [](PythonQueue& queue, Kind kind, handle like, handle rounds, std::string_view channel,
               handle edges, int op, double prescale, double postscale, int root, handle name,
               handle alias, handle finish, bool blocking) {
-             return queue.post({kind, like, legs, channel, edges, op, prescale, postscale, root},
-                               {name, alias, finish, blocking});
+             return queue.p2p({kind, like, rounds, channel, edges, op, prescale, postscale, root},
+                              {name, alias, finish, blocking});
            })
       .def(
           "next_delegated", [](PythonQueue& queue) { return queue.queue().outbox().take(); },
           py::call_guard<py::gil_scoped_release>())
       .def("count_join", [](PythonQueue& queue) { return queue.queue().count_join(); })
-      .def("vacancies",
-           [](PythonQueue& queue, uint64_t joins) { return queue.queue().vacancies(joins); })
+      .def("vacancies", [](PythonQueue& queue,
+                           uint64_t joins) { return queue.queue().missing_contributions(joins); })
       .def("count_step", &PythonQueue::count_step)
       .def("senders", &PythonQueue::senders)
       .def("fill", &PythonQueue::fill)
@@ -217,7 +218,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_queue(module);
   shoal::bind_gateway(module);
   shoal::bind_gloo_threads(module);
-  shoal::bind_depot(module);
+  shoal::bind_daemon_endpoint(module);
   shoal::bind_tables(module);
   shoal::bind_timeline(module);
   shoal::bind_windows(module);

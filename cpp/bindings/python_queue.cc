@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "bindings/legs.h"
+#include "bindings/rounds.h"
 #include "bindings/tensor_view.h"
 
 namespace py = pybind11;
@@ -18,17 +18,17 @@ namespace {
 constexpr std::chrono::milliseconds kSignalCheckInterval{100};
 
 // One spell of waiting without the GIL, which counts towards the rank's total.
-class Spell {
+class TimedWait {
  public:
-  explicit Spell(RankState& state) : state_(state) {}
-  ~Spell() {
+  explicit TimedWait(RankState& state) : state_(state) {}
+  ~TimedWait() {
     state_.waited_ns.fetch_add(std::chrono::nanoseconds(Clock::now() - start_).count(),
                                std::memory_order_relaxed);
   }
-  Spell(const Spell&) = delete;
-  Spell& operator=(const Spell&) = delete;
-  Spell(Spell&&) = delete;
-  Spell& operator=(Spell&&) = delete;
+  TimedWait(const TimedWait&) = delete;
+  TimedWait& operator=(const TimedWait&) = delete;
+  TimedWait(TimedWait&&) = delete;
+  TimedWait& operator=(TimedWait&&) = delete;
 
   [[nodiscard]] Clock::time_point next_signal_check() const {
     return start_ + kSignalCheckInterval;
@@ -127,47 +127,47 @@ py::object PythonQueue::delegate(const Delegation& delegation, const Call& call)
   return start(std::move(operation), call.blocking);
 }
 
-py::object PythonQueue::fill(const Vacancy& vacancy, std::optional<uint64_t> ticket,
-                             py::handle finish) {
+py::object PythonQueue::fill(const MissingContribution& missing_contribution,
+                             std::optional<uint64_t> ticket, py::handle finish) {
   auto operation = begin(Kind::kJoin, {py::none(), py::none(), finish, false});
   Request& request = operation->request;
-  stand_in(request, vacancy);
+  stand_in(request, missing_contribution);
   request.ticket = ticket;
   operation->zeros.resize(ticket ? 0 : request.bytes);
   request.input = request.output = operation->zeros.data();
   return start(std::move(operation), false);
 }
 
-py::object PythonQueue::post(const Posting& posting, const Call& call) {
-  auto operation = begin(posting.kind, call);
+py::object PythonQueue::p2p(const P2pCall& p2p_call, const Call& call) {
+  auto operation = begin(p2p_call.kind, call);
   Signature& signature = operation->request.signature;
-  const TensorView like = view_tensor(posting.like, false);
+  const TensorView like = view_tensor(p2p_call.like, false);
   set_shape(signature, like.shape);
   signature.dtype = like.dtype;
-  signature.op = op_of(posting.op);
-  signature.prescale = posting.prescale;
-  signature.postscale = posting.postscale;
-  signature.root = posting.root;
-  auto& order = operation->order.emplace(Messenger::Order{
-      .legs = read_legs(posting.legs, operation->owners), .channel = posting.channel});
-  const auto mixes = [](const Leg& leg) { return leg.mode == Leg::Mode::kMix; };
-  if (!can_mix(like.dtype) && std::ranges::any_of(order.legs, mixes)) {
+  signature.op = op_of(p2p_call.op);
+  signature.prescale = p2p_call.prescale;
+  signature.postscale = p2p_call.postscale;
+  signature.root = p2p_call.root;
+  auto& spec = operation->spec.emplace(Messenger::Spec{
+      .rounds = read_rounds(p2p_call.rounds, operation->owners), .channel = p2p_call.channel});
+  const auto mixes = [](const Round& round) { return round.mode == Round::Mode::kMix; };
+  if (!can_mix(like.dtype) && std::ranges::any_of(spec.rounds, mixes)) {
     throw std::invalid_argument("a weighted sum needs floating-point numbers");
   }
-  operation->gathers = order.legs.back().output == nullptr;
-  operation->result = posting.legs[py::int_(-1)][py::int_(3)];
-  if (!posting.edges.is_none()) {
+  operation->gathers = spec.rounds.back().output == nullptr;
+  operation->result = p2p_call.rounds[py::int_(-1)][py::int_(3)];
+  if (!p2p_call.edges.is_none()) {
     const py::object name =
         call.name.is_none() ? py::object(py::none()) : py::str("the peers in {}").format(call.name);
-    operation->edges = describe(Kind::kAllgather, posting.edges, py::none(),
+    operation->edges = describe(Kind::kAllgather, p2p_call.edges, py::none(),
                                 {name, py::none(), py::none(), false});
-    order.edges = &operation->edges->request;
+    spec.edges = &operation->edges->request;
   }
   return start(std::move(operation), call.blocking);
 }
 
 bool PythonQueue::has_finished(const Operation& operation) {
-  return operation.order ? messenger().poll(operation.request) : queue_.poll(operation.request);
+  return operation.spec ? messenger().poll(operation.request) : queue_.poll(operation.request);
 }
 
 bool PythonQueue::poll(int64_t handle) {
@@ -292,7 +292,7 @@ py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blockin
 }
 
 void PythonQueue::submit(Operation& operation) {
-  if (!operation.order) {
+  if (!operation.spec) {
     queue_.submit(operation.request);
     return;
   }
@@ -300,7 +300,7 @@ void PythonQueue::submit(Operation& operation) {
     queue_.submit(operation.edges->request);
   }
   try {
-    messenger().submit(operation.request, std::move(*operation.order));
+    messenger().submit(operation.request, std::move(*operation.spec));
   } catch (const std::exception&) {
     if (operation.edges) {
       abandon(std::move(operation.edges));
@@ -318,14 +318,14 @@ py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
 }
 
 void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
-  if (operation->order) {
+  if (operation->spec) {
     Messenger& carrier = messenger();
-    const Spell spell(segment().rank(local_rank_));
-    carrier.submit_and_wait(operation->request, std::move(*operation->order),
-                            spell.next_signal_check());
+    const TimedWait timed_wait(segment().rank(local_rank_));
+    carrier.submit_and_wait(operation->request, std::move(*operation->spec),
+                            timed_wait.next_signal_check());
   } else if (!queue_.try_express(operation->request)) {
-    const Spell spell(segment().rank(local_rank_));
-    queue_.submit_and_wait(operation->request, spell.next_signal_check());
+    const TimedWait timed_wait(segment().rank(local_rank_));
+    queue_.submit_and_wait(operation->request, timed_wait.next_signal_check());
   }
   try {
     wait_interruptibly(*operation);
@@ -336,7 +336,7 @@ void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
 }
 
 void PythonQueue::abandon(std::unique_ptr<Operation> operation) {
-  if (operation->order || !queue_.withdraw(operation->request)) {
+  if (operation->spec || !queue_.withdraw(operation->request)) {
     std::erase_if(abandoned_, [](const auto& earlier) {
       return earlier->request.finished() && (!earlier->edges || earlier->edges->request.finished());
     });
@@ -350,12 +350,12 @@ void PythonQueue::wait_interruptibly(const Operation& operation) {
       if (PyErr_CheckSignals() != 0) {
         throw py::error_already_set();
       }
-      Messenger* carrier = part->order ? &messenger() : nullptr;
-      const Spell spell(segment().rank(local_rank_));
+      Messenger* carrier = part->spec ? &messenger() : nullptr;
+      const TimedWait timed_wait(segment().rank(local_rank_));
       if (carrier != nullptr) {
-        carrier->wait(part->request, spell.next_signal_check());
+        carrier->wait(part->request, timed_wait.next_signal_check());
       } else {
-        queue_.wait(part->request, spell.next_signal_check());
+        queue_.wait(part->request, timed_wait.next_signal_check());
       }
     }
   }
@@ -366,7 +366,7 @@ Messenger& PythonQueue::messenger() {
   if (!messenger_ && has_left_) {
     throw PeerLost("this rank has shut down");
   }
-  return messenger_ ? *messenger_ : messenger_.emplace(queue_, local_rank_, depot_doorbell_);
+  return messenger_ ? *messenger_ : messenger_.emplace(queue_, local_rank_, p2p_doorbell_);
 }
 
 PythonQueue::Operations::iterator PythonQueue::find(int64_t handle) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "bindings/tracing.h"
-#include "post/messenger.h"
+#include "p2p/messenger.h"
 #include "queue/queue.h"
 #include "transfers/widening.h"
 
@@ -38,10 +38,10 @@ class PythonQueue {
     bool blocking;
   };
 
-  PythonQueue(int segment_descriptor, int local_rank, int doorbell, int depot_doorbell)
+  PythonQueue(int segment_descriptor, int local_rank, int doorbell, int p2p_doorbell)
       : queue_(std::make_shared<Segment>(segment_descriptor), local_rank, doorbell),
         local_rank_(local_rank),
-        depot_doorbell_(depot_doorbell) {}
+        p2p_doorbell_(p2p_doorbell) {}
   ~PythonQueue() { stop(); }
   PythonQueue(const PythonQueue&) = delete;
   PythonQueue& operator=(const PythonQueue&) = delete;
@@ -69,16 +69,16 @@ class PythonQueue {
   pybind11::object delegate(const Delegation& delegation, const Call& call);
 
   // Adds zeros to the request, or with a ticket leaves that to an engine. Returns a handle.
-  pybind11::object fill(const Vacancy& vacancy, std::optional<uint64_t> ticket,
-                        pybind11::handle finish);
+  pybind11::object fill(const MissingContribution& missing_contribution,
+                        std::optional<uint64_t> ticket, pybind11::handle finish);
   [[nodiscard]] Queue& queue() { return queue_; }
 
-  // A request that travels by post.
-  struct Posting {
+  // A request that travels point to point.
+  struct P2pCall {
     Kind kind;
     // Gives the dtype and shape on which sender and recipient must agree.
     pybind11::handle like;
-    pybind11::handle legs;
+    pybind11::handle rounds;
     std::string_view channel;
     // None, or this rank's Edges as a buffer, to check before anything is sent.
     pybind11::handle edges;
@@ -87,7 +87,7 @@ class PythonQueue {
     double postscale;
     int root;
   };
-  pybind11::object post(const Posting& posting, const Call& call);
+  pybind11::object p2p(const P2pCall& p2p_call, const Call& call);
 
   std::vector<int> senders(std::string_view channel) { return messenger().senders(channel); }
 
@@ -112,8 +112,8 @@ class PythonQueue {
     std::optional<Widening> widening;
     std::vector<std::byte> zeros;
     bool gathers = false;
-    // Only for the post. The order is used up at the start.
-    std::optional<Messenger::Order> order;
+    // Only for a p2p operation. The spec is used up at the start.
+    std::optional<Messenger::Spec> spec;
     std::vector<pybind11::object> owners;
     std::unique_ptr<Operation> edges;
     std::optional<RequestTrace> trace;
@@ -137,7 +137,7 @@ class PythonQueue {
 
   Queue queue_;
   const int local_rank_;
-  const int depot_doorbell_;
+  const int p2p_doorbell_;
   std::optional<Messenger> messenger_;
   bool has_left_ = false;
   Operations pending_;

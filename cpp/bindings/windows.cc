@@ -58,9 +58,9 @@ bool lock(const Ledger& ledger, size_t peer, Ledger::Lock which, int rank, const
     return is_held;
   }
   const py::gil_scoped_release released;
-  const auto patience = std::chrono::duration<double>(seconds);
+  const auto timeout = std::chrono::duration<double>(seconds);
   return ledger.lock(peer, which, rank, segment,
-                     Clock::now() + std::chrono::duration_cast<Clock::duration>(patience));
+                     Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout));
 }
 
 }  // namespace

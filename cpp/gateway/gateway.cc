@@ -53,14 +53,14 @@ void Gateway::describe(Matched& matched) const {
   }
   const bool is_eager = matched.summary.route == Route::kEager;
   const bool reduces = matched.summary.kind == Kind::kAllreduce;
-  std::vector<const std::byte*> stashed;
+  std::vector<const std::byte*> is_buffered;
   for (size_t rank = 0; rank < matched.parts.size(); ++rank) {
     const Submission& submission = segment_->submission(rank, matched.parts[rank].slot);
     matched.bytes += reduces && rank > 0 ? 0 : submission.summary.bytes;
     matched.rows += submission.rows;
-    stashed.push_back(segment_->stash(rank) + matched.parts[rank].stash_offset);
+    is_buffered.push_back(segment_->eager_buffer(rank) + matched.parts[rank].eager_offset);
     if (is_eager && !reduces) {
-      matched.payload.append(reinterpret_cast<const char*>(stashed.back()),
+      matched.payload.append(reinterpret_cast<const char*>(is_buffered.back()),
                              submission.summary.bytes);
     }
   }
@@ -68,7 +68,7 @@ void Gateway::describe(Matched& matched) const {
     matched.payload.resize(matched.bytes);
     auto* output = reinterpret_cast<std::byte*>(matched.payload.data());
     Reduction reduction = node_reduction(first.signature, segment_->geometry());
-    reduction.sources = stashed;
+    reduction.sources = is_buffered;
     reduction.outputs = {&output, 1};
     reduction.bytes = matched.bytes;
     kernels().reduce(reduction);
@@ -139,7 +139,7 @@ void Gateway::wait_until_run(uint64_t position) const {
       throw PeerLost(segment_->abort_reason());
     }
     segment_->header().cursor_moved.wait([&] { return has_run() || segment_->aborted(); },
-                                         Patience::kNone, kNever);
+                                         WaitPolicy::kNone, kNever);
   }
 }
 

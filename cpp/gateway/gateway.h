@@ -23,7 +23,7 @@ struct Matched {
   // A Submission as it lies in memory, for a node whose ranks have all joined.
   std::string submission;
   // What the node sends: one tensor's worth for an allreduce, and otherwise its ranks' inputs
-  // joined.
+  // concatenated.
   size_t bytes = 0;
   size_t rows = 0;
   // The size of the result, unless it is an allgather's.

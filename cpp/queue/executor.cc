@@ -33,7 +33,7 @@ bool Executor::cleared(const Obstacle& obstacle) const {
     return segment_.header().runnable.load() > obstacle.count;
   }
   return std::ranges::all_of(segment_.rank_table(), [&](const RankState& state) {
-    return state.meetings.load() >= obstacle.count;
+    return state.sync_points.load() >= obstacle.count;
   });
 }
 
@@ -89,7 +89,7 @@ void Executor::begin(const Plan& plan) {
       deliver(plan);
       break;
     case Route::kDelegated:
-      outbox_.post(running_, true);
+      outbox_.push(running_, true);
       break;
     case Route::kMismatch:
     case Route::kRefuse:
@@ -99,7 +99,7 @@ void Executor::begin(const Plan& plan) {
                 ? refusal(plan, request)
                 : describe_mismatch(segment_, segment_.parts(segment_.record(position_ + request)));
       }
-      outbox_.post(running_, false);
+      outbox_.push(running_, false);
       finish_plan(Request::Status::kMismatch);
       return;
   }
@@ -107,20 +107,20 @@ void Executor::begin(const Plan& plan) {
 }
 
 std::optional<Executor::Obstacle> Executor::continue_transfer() {
-  Obstacle meeting{.kind = Obstacle::Kind::kMeeting, .count = meetings_};
-  if (!cleared(meeting)) {
-    return meeting;
+  Obstacle sync_point{.kind = Obstacle::Kind::kSyncPoint, .count = sync_points_};
+  if (!cleared(sync_point)) {
+    return sync_point;
   }
   transfer_->run_step(step_++);
   if (step_ < transfer_->steps()) {
-    meeting.count = ++meetings_;
-    self().meetings.store(meetings_);
-    if (cleared(meeting)) {
+    sync_point.count = ++sync_points_;
+    self().sync_points.store(sync_points_);
+    if (cleared(sync_point)) {
       segment_.header().activity.ring();
     }
     return std::nullopt;
   }
-  // No meeting follows the last step. It reads only the last chunk's buffers, and the next plan
+  // No sync point follows the last step. It reads only the last chunk's buffers, and the next plan
   // starts with the following ones.
   chunks_ += transfer_->chunks();
   transfer_.reset();

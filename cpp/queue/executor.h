@@ -18,7 +18,7 @@ class Executor {
  public:
   // What has to happen before the next step can be taken.
   struct Obstacle {
-    enum class Kind : uint8_t { kNothingToRun, kMeeting };
+    enum class Kind : uint8_t { kNothingToRun, kSyncPoint };
     Kind kind;
     uint64_t count;
   };
@@ -58,7 +58,7 @@ class Executor {
   std::vector<Request*> running_;
   std::unique_ptr<Transfer> transfer_;
   size_t step_ = 0;
-  uint64_t meetings_ = 0;
+  uint64_t sync_points_ = 0;
   uint64_t chunks_ = 0;
   std::vector<const std::byte*> sources_;
 

@@ -40,7 +40,7 @@ bool Express::run(Request& request) {
   own.rows = request.rows;
   own.bytes = sends ? request.bytes : 0;
   std::copy_n(request.input, own.bytes, own.data.begin());
-  if (!meet((rounds_ + 1) * segment_.ranks())) {
+  if (!all_arrive((rounds_ + 1) * segment_.ranks())) {
     return false;
   }
   ++rounds_;
@@ -60,7 +60,7 @@ bool Express::run(Request& request) {
   return true;
 }
 
-bool Express::meet(uint64_t everyone) const {
+bool Express::all_arrive(uint64_t everyone) const {
   Header& header = segment_.header();
   uint64_t arrivals = ++header.express_arrivals;
   for (int poll = 0; arrivals < everyone; ++poll) {

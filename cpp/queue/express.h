@@ -28,7 +28,7 @@ class Express {
   bool run(Request& request);
 
  private:
-  [[nodiscard]] bool meet(uint64_t everyone) const;
+  [[nodiscard]] bool all_arrive(uint64_t everyone) const;
   [[nodiscard]] const ExpressCell& cell(size_t rank) const {
     return segment_.rank_table()[rank].express[rounds_ % 2];
   }

@@ -19,7 +19,7 @@ class Outbox {
   // The plan's tickets, and whether to run them. Those of mismatched requests are only forgotten.
   using Entry = std::pair<std::vector<uint64_t>, bool>;
 
-  void post(std::span<Request* const> requests, bool to_run) {
+  void push(std::span<Request* const> requests, bool to_run) {
     std::vector<uint64_t> tickets;
     for (const Request* request : requests) {
       if (request->ticket) {

@@ -38,7 +38,7 @@ Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank, int doorbel
     : mapping_(std::move(segment)),
       segment_(*mapping_),
       local_rank_(local_rank),
-      patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
+      wait_policy_(segment_.geometry().crowded ? WaitPolicy::kYield : WaitPolicy::kSpin),
       doorbell_(doorbell),
       requests_(segment_, local_rank),
       express_(segment_, local_rank),
@@ -173,7 +173,7 @@ bool Queue::drive(const Request& request, Clock::time_point deadline) {
     const auto can_go_on = [&] {
       return executor_.cleared(*obstacle) || segment_.aborted() || request.finished();
     };
-    if (obstacle && !segment_.header().activity.wait(can_go_on, patience_, deadline)) {
+    if (obstacle && !segment_.header().activity.wait(can_go_on, wait_policy_, deadline)) {
       return request.finished();
     }
     if (Clock::now() >= deadline) {
@@ -194,7 +194,7 @@ void Queue::make_progress() {
   self().life.raise();
   segment_.header().ended.ring();
   while (true) {
-    self().progress_bell.wait([&] { return has_work() || segment_.aborted(); }, Patience::kNone,
+    self().progress_bell.wait([&] { return has_work() || segment_.aborted(); }, WaitPolicy::kNone,
                               kNever);
     if (segment_.aborted()) {
       break;  // No peer can be helped now. Callers finish or fail the rest.
@@ -202,7 +202,7 @@ void Queue::make_progress() {
     if (const auto obstacle = advance()) {
       segment_.header().activity.wait(
           [&] { return executor_.cleared(*obstacle) || !has_work() || segment_.aborted(); },
-          patience_, kNever);
+          wait_policy_, kNever);
     }
   }
   self().life.lower();

@@ -7,10 +7,10 @@
 
 #include "queue/executor.h"
 #include "queue/express.h"
+#include "queue/join.h"
 #include "queue/matching.h"
 #include "queue/outbox.h"
 #include "queue/request_table.h"
-#include "queue/vacancies.h"
 #include "request/request.h"
 #include "segment/segment.h"
 
@@ -51,10 +51,11 @@ class Queue {
   // Takes back a request that not every rank has submitted yet. False if it is too late.
   bool withdraw(Request& request);
 
-  // These three serve `join`. Vacancies are those from before the call that gave `joins`.
+  // These three serve `join`. Missing contributions are those from before the call that gave
+  // `joins`.
   uint64_t count_join() { return requests_.count_join(); }
-  [[nodiscard]] std::vector<Vacancy> vacancies(uint64_t joins) const {
-    return find_vacancies(segment_, local_rank_, joins);
+  [[nodiscard]] std::vector<MissingContribution> missing_contributions(uint64_t joins) const {
+    return find_missing_contributions(segment_, local_rank_, joins);
   }
   bool is_idle() {
     run_eager_plans();
@@ -83,7 +84,7 @@ class Queue {
   const std::shared_ptr<const Segment> mapping_;
   const Segment& segment_;
   const int local_rank_;
-  const Patience patience_;
+  const WaitPolicy wait_policy_;
   const int doorbell_;
   RequestTable requests_;
   Outbox outbox_;

@@ -19,7 +19,9 @@ Digest RequestTable::key_of(const Request& request) {
 }
 
 RequestTable::RequestTable(const Segment& segment, int local_rank)
-    : segment_(segment), local_rank_(local_rank), stash_(segment.geometry().stash_bytes) {}
+    : segment_(segment),
+      local_rank_(local_rank),
+      eager_buffer_(segment.geometry().eager_buffer_bytes) {}
 
 Part RequestTable::admit(Request& request) {
   const Geometry& geometry = segment_.geometry();
@@ -45,14 +47,14 @@ Part RequestTable::admit(Request& request) {
   Slot& slot = slots_[request.slot];
   slot = {.request = &request};
   if (!request.ticket && sent_bytes > 0 && sent_bytes <= geometry.eager_bytes) {
-    if (const auto offset = stash_.allocate(sent_bytes)) {
-      slot.stash_offset = *offset;
-      slot.stashed_bytes = static_cast<uint32_t>(sent_bytes);
-      std::memcpy(segment_.stash(local_rank_) + *offset, request.input, sent_bytes);
+    if (const auto offset = eager_buffer_.allocate(sent_bytes)) {
+      slot.eager_offset = *offset;
+      slot.eager_bytes = static_cast<uint32_t>(sent_bytes);
+      std::memcpy(segment_.eager_buffer(local_rank_) + *offset, request.input, sent_bytes);
     }
   }
-  publish(request, sent_bytes, slot.stashed_bytes == sent_bytes);
-  return {.slot = request.slot, .stash_offset = slot.stash_offset};
+  publish(request, sent_bytes, slot.eager_bytes == sent_bytes);
+  return {.slot = request.slot, .eager_offset = slot.eager_offset};
 }
 
 void RequestTable::publish(const Request& request, size_t sent_bytes, bool eager) const {
@@ -163,8 +165,8 @@ void RequestTable::reclaim() {
 }
 
 void RequestTable::free_slot(uint32_t index) {
-  if (const Slot& slot = slots_[index]; slot.stashed_bytes > 0) {
-    stash_.release(slot.stash_offset, slot.stashed_bytes);
+  if (const Slot& slot = slots_[index]; slot.eager_bytes > 0) {
+    eager_buffer_.release(slot.eager_offset, slot.eager_bytes);
   }
   free_slots_.push_back(index);
 }

@@ -14,7 +14,7 @@
 
 namespace shoal {
 
-// One rank's requests in flight, and the submission slots and stash space that they occupy.
+// One rank's requests in flight, and the submission slots and eager buffer space that they occupy.
 // Any thread may call any method.
 class RequestTable {
  public:
@@ -57,8 +57,8 @@ class RequestTable {
  private:
   struct Slot {
     Request* request = nullptr;
-    uint32_t stash_offset = 0;
-    uint32_t stashed_bytes = 0;
+    uint32_t eager_offset = 0;
+    uint32_t eager_bytes = 0;
     uint64_t log_end = 0;
   };
 
@@ -80,7 +80,7 @@ class RequestTable {
   std::vector<Slot> slots_;
   std::vector<uint32_t> free_slots_;
   std::deque<uint32_t> finished_slots_;
-  StashAllocator stash_;
+  SizeClassAllocator eager_buffer_;
   std::unordered_set<Digest, Digest::Hash> names_;
   size_t in_flight_ = 0;
   uint64_t unnamed_ = 0;

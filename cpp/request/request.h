@@ -22,7 +22,7 @@ enum class Kind : uint8_t {
   kBroadcast,
   kAllgather,
   kBarrier,
-  // These travel only by post.
+  // These travel only point to point.
   kNeighborAllreduce,
   kNeighborAllgather,
   kHierarchicalNeighborAllreduce,
@@ -112,7 +112,7 @@ struct Request {
 
   Block gathered;
   size_t gathered_rows = 0;
-  std::vector<size_t> rows_by_source;  // Only by post.
+  std::vector<size_t> rows_by_source;  // Only for p2p operations.
 
   // The queue's own bookkeeping.
   Digest key;

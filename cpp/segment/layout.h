@@ -30,21 +30,22 @@ struct Geometry {
   bool crowded = false;
   // Requests that one rank may have in flight. Costs address space, and memory only when used.
   uint32_t max_in_flight = 16384;
-  // Large tensors stream in pieces of this size. Smaller ones mean more meetings between ranks;
+  // Large tensors stream in pieces of this size. Smaller ones mean more sync points between ranks;
   // larger ones fall out of the cache.
   size_t chunk_bytes = 128 * kKiB;
-  // Tensors up to this size are copied in at submission, and then need no meeting. Every rank reads
-  // every copy, so the cost grows with the square of the rank count.
+  // Tensors up to this size are copied in at submission, and then need no sync point. Every rank
+  // reads every copy, so the cost grows with the square of the rank count.
   size_t eager_bytes = 16 * kKiB;
   // Room for those copies, per rank. When it is full, small tensors stream too.
-  size_t stash_bytes = 4 * kMiB;
+  size_t eager_buffer_bytes = 4 * kMiB;
   // A plan stops growing here. None of its requests finishes before all do.
   size_t fusion_bytes = 64 * kMiB;
   // Where data waits on its way to and from other nodes. The daemon divides it up.
   size_t exchange_bytes = 0;
-  // A rank is held back once it has this much in the post unread. Less would not fill a fast link.
-  size_t post_bytes = 16 * kMiB;
-  // Where those parcels lie, per rank. Costs address space, once the post is used.
+  // A rank is held back once it has this many bytes of p2p chunks unread. Less would not fill a
+  // fast link.
+  size_t p2p_bytes = 16 * kMiB;
+  // Where those chunks lie, per rank. Costs address space, once p2p is used.
   size_t heap_bytes = 1024 * kMiB;
 
   // The tuned sizes for a node of this shape.
@@ -77,7 +78,7 @@ constexpr bool is_urgent(Route route) {
 
 // The part of a request that one of the daemon's records is about.
 struct Window {
-  // In an allreduce's tensor; or else in the node's joined inputs, or in the result.
+  // In an allreduce's tensor; or else in the node's concatenated inputs, or in the result.
   uint64_t offset = 0;
   uint64_t bytes = 0;
   uint64_t in_exchange = 0;
@@ -100,7 +101,7 @@ struct Summary {
 // Where one rank's part of a request lies.
 struct Part {
   uint32_t slot = kNone;
-  uint32_t stash_offset = 0;
+  uint32_t eager_offset = 0;
 };
 
 // A request as its peers see it. Only its rank writes it.
@@ -131,12 +132,12 @@ struct LogRecord {
   Window window;
 };
 
-// Where the post reaches a rank or the daemon: lists of parcels to read, and of its own that have
+// Where p2p messages reach a rank or the daemon: lists of chunks to read, and of its own that have
 // been read.
-struct Desk {
+struct Mailbox {
   alignas(kFalseSharingRange) std::atomic<uint64_t> inbox{0};
   std::atomic<uint64_t> returns{0};
-  // Counts whatever may let an errand go on.
+  // Counts whatever may let a p2p operation go on.
   std::atomic<uint64_t> events{0};
   Bell bell;
 
@@ -159,14 +160,14 @@ struct alignas(kFalseSharingRange) ExpressCell {
 struct RankState {
   int32_t global_rank = 0;
   LifeSign life;
-  // Meetings that this rank has reached, over all streamed plans.
-  alignas(kFalseSharingRange) std::atomic<uint64_t> meetings{0};
+  // Sync points that this rank has reached, over all streamed plans.
+  alignas(kFalseSharingRange) std::atomic<uint64_t> sync_points{0};
   // Log records that it has finished.
   alignas(kFalseSharingRange) std::atomic<uint64_t> cursor{0};
   // Its threads that are inside a blocking call. While there is one, the progress thread rests.
   alignas(kFalseSharingRange) std::atomic<uint32_t> callers{0};
   Bell progress_bell;
-  Desk desk;
+  Mailbox mailbox;
   // For whoever watches the job: its steps, and its time in calls that wait.
   alignas(kFalseSharingRange) std::atomic<uint64_t> steps{0};
   std::atomic<uint64_t> waited_ns{0};
@@ -194,12 +195,12 @@ struct Header {
   uint64_t format = 0;
   Geometry geometry;
   std::atomic<Abort> abort;
-  // Set by a fault that follows a rank's orderly exit, which the post and windows outlive.
+  // Set by a fault that follows a rank's orderly exit, which p2p and windows outlive.
   std::atomic<bool> is_broken{false};
   std::atomic<bool> has_departures{false};
-  std::atomic<bool> is_post_used{false};
+  std::atomic<bool> is_p2p_used{false};
 
-  // Rung when a request matches, a meeting completes, or the generation aborts.
+  // Rung when a request matches, a sync point completes, or the generation aborts.
   alignas(kFalseSharingRange) Bell activity;
   // Rung for those who watch the generation: at its end, and when a rank raises its life sign.
   Bell ended;
@@ -208,9 +209,9 @@ struct Header {
   // Whether the daemon wants its doorbell rung at the next match.
   std::atomic<bool> gateway_listens{false};
 
-  Desk depot_desk;
-  // Whether the daemon wants its other doorbell rung at the next parcel.
-  std::atomic<bool> depot_listens{false};
+  Mailbox daemon_mailbox;
+  // Whether the daemon wants its other doorbell rung at the next chunk.
+  std::atomic<bool> daemon_endpoint_listens{false};
 
   // The holder's local rank plus one. It guards the fields up to the counters, the matches, the
   // buckets and the writing of the log.

@@ -62,7 +62,8 @@ Geometry Geometry::for_node(int ranks, int job_ranks, int cores) {
   const int daemons = job_ranks > ranks ? 1 : 0;
   Geometry geometry{.ranks = ranks, .job_ranks = job_ranks, .crowded = ranks + daemons > cores};
   const auto count = static_cast<size_t>(std::max(ranks, 1));
-  // A rank reads at most 128 KiB for an eager request, and a slice is worth a meeting from 16 KiB.
+  // A rank reads at most 128 KiB for an eager request, and a slice is worth a sync point from 16
+  // KiB.
   geometry.eager_bytes = std::min(geometry.eager_bytes, 128 * kKiB / count);
   geometry.chunk_bytes = std::clamp(count * 16 * kKiB, geometry.chunk_bytes, 2 * kMiB);
   // The heaps are all but empty, and yet count against these limits.
@@ -94,7 +95,7 @@ Segment::Offsets::Offsets(const Geometry& geometry)
   exchange = reserve(geometry.exchange_bytes);
   matches = reserve(geometry.slots() * match_stride);
   submissions = reserve((ranks + 1) * geometry.slots() * sizeof(Submission));
-  stashes = reserve(ranks * geometry.stash_bytes);
+  eager_buffers = reserve(ranks * geometry.eager_buffer_bytes);
   end = round_up(end, kLargestPage);
 }
 
@@ -138,7 +139,7 @@ Segment::Segment(int descriptor, const Geometry& geometry)
 
 std::byte* Segment::heaps() const {
   std::call_once(heaps_mapped_, [this] { heaps_.grow(all_heap_bytes(geometry_)); });
-  header().is_post_used.store(true);
+  header().is_p2p_used.store(true);
   return heaps_.data();
 }
 
@@ -173,13 +174,13 @@ void Segment::abort(AbortCause cause, int global_rank) const {
   for (RankState& state : rank_table()) {
     state.progress_bell.ring();
   }
-  ring_desks();
+  ring_mailboxes();
 }
 
 bool Segment::wait_for_death(int local_rank) const {
   LifeSign& life = rank(local_rank).life;
   const auto has_news = [&] { return life.was_raised() || aborted(); };
-  while (!header().ended.wait(has_news, Patience::kNone, kNever)) {
+  while (!header().ended.wait(has_news, WaitPolicy::kNone, kNever)) {
   }
   return life.was_raised() && life.wait_for_end();
 }
@@ -187,7 +188,7 @@ bool Segment::wait_for_death(int local_rank) const {
 void Segment::note_departure(int global_rank) const {
   departure(global_rank).store(true);
   header().has_departures.store(true);
-  ring_desks();
+  ring_mailboxes();
 }
 
 std::vector<bool> Segment::departures() const {
@@ -207,7 +208,7 @@ std::atomic<bool>& Segment::departure(int global_rank) const {
 
 void Segment::break_off() const {
   header().is_broken.store(true);
-  ring_desks();
+  ring_mailboxes();
 }
 
 bool Segment::is_broken() const {
@@ -216,9 +217,9 @@ bool Segment::is_broken() const {
          (cause != AbortCause::kRankLeft || header().is_broken.load());
 }
 
-void Segment::ring_desks() const {
+void Segment::ring_mailboxes() const {
   for (RankState& state : rank_table()) {
-    state.desk.ring();
+    state.mailbox.ring();
   }
 }
 

@@ -60,8 +60,8 @@ class Segment {
   [[nodiscard]] Submission& submission(size_t local_rank, uint32_t slot) const {
     return at<Submission>(offsets_.submissions)[(local_rank * geometry_.slots()) + slot];
   }
-  [[nodiscard]] std::byte* stash(size_t local_rank) const {
-    return base_ + offsets_.stashes + (local_rank * geometry_.stash_bytes);
+  [[nodiscard]] std::byte* eager_buffer(size_t local_rank) const {
+    return base_ + offsets_.eager_buffers + (local_rank * geometry_.eager_buffer_bytes);
   }
   [[nodiscard]] std::byte* chunk(size_t local_rank, uint64_t number) const {
     const size_t index = (local_rank * kChunksPerRank) + (number % kChunksPerRank);
@@ -69,10 +69,10 @@ class Segment {
   }
   [[nodiscard]] std::byte* exchange() const { return base_ + offsets_.exchange; }
 
-  // The post's heaps: one for each rank, and then the daemon's. The first call maps them.
+  // The heaps for p2p chunks: one for each rank, and then the daemon's. The first call maps them.
   [[nodiscard]] std::byte* heaps() const;
-  [[nodiscard]] Desk& desk(int local_rank) const {
-    return local_rank < ranks() ? rank(local_rank).desk : header().depot_desk;
+  [[nodiscard]] Mailbox& mailbox(int local_rank) const {
+    return local_rank < ranks() ? rank(local_rank).mailbox : header().daemon_mailbox;
   }
   [[nodiscard]] WaitNotice& wait_notice(int local_rank, WaitNotice::Topic topic) const {
     return rank(local_rank).waits.at(topic);
@@ -94,12 +94,12 @@ class Segment {
   // Returns true as soon as the rank has died, or false once the generation has ended otherwise.
   [[nodiscard]] bool wait_for_death(int local_rank) const;
 
-  // Says that a rank of any node has gone, and that all it sent has been posted here.
+  // Says that a rank of any node has gone, and that all it sent has been delivered here.
   void note_departure(int global_rank) const;
   [[nodiscard]] bool has_left(int global_rank) const { return departure(global_rank).load(); }
   // By global rank. Empty if nobody has left.
   [[nodiscard]] std::vector<bool> departures() const;
-  // Ends the post and windows too, even if the generation has ended by an orderly exit.
+  // Ends p2p and windows too, even if the generation has ended by an orderly exit.
   void break_off() const;
   [[nodiscard]] bool is_broken() const;
 
@@ -119,7 +119,7 @@ class Segment {
     size_t exchange = 0;
     size_t matches = 0;
     size_t submissions = 0;
-    size_t stashes = 0;
+    size_t eager_buffers = 0;
     size_t end = 0;
   };
 
@@ -131,7 +131,7 @@ class Segment {
   }
 
   [[nodiscard]] std::atomic<bool>& departure(int global_rank) const;
-  void ring_desks() const;
+  void ring_mailboxes() const;
 
   Geometry geometry_;
   Offsets offsets_;

@@ -18,7 +18,7 @@ namespace shoal {
 // it: if it is being read or written, a writer or reader does without.
 class WaitNotice {
  public:
-  enum Topic : uint8_t { kErrand, kMutex, kTopics };
+  enum Topic : uint8_t { kP2p, kMutex, kTopics };
 
   struct Content {
     uint64_t identity = 0;

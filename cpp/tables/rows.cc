@@ -81,7 +81,7 @@ Rows::Numbers Rows::find(std::span<const int64_t> ids) const {
 uint32_t Rows::append(int64_t id) {
   const size_t number = size();
   const size_t end = (number + 1) * stride_;
-  if (number + 1 >= kMaxRows || end > (kPlotBytes - kRecordsStart) / 2) {
+  if (number + 1 >= kMaxRows || end > (kAllocationBytes - kRecordsStart) / 2) {
     throw std::length_error("a node holds at most 2^31 rows and 1 TiB of one table");
   }
   if (2 * (number + 1) > header().slots) {

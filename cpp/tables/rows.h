@@ -24,10 +24,11 @@ constexpr uint64_t scatter(uint64_t word) {
 // would leave the first-level cache before they are used.
 constexpr size_t kLookedUpAtOnce = 64;
 
-// Rows by id, in a plot of a sparse file that several processes map. All zeros is empty. The rows
-// lie one after another, each behind its id, so an entry costs 16 to 24 bytes beside its values.
+// Rows by id, in an allocation of a sparse file that several processes map. All zeros is empty. The
+// rows lie one after another, each behind its id, so an entry costs 16 to 24 bytes beside its
+// values.
 //
-// One thread at a time may use a plot, and calls `catch_up` first.
+// One thread at a time may use an allocation, and calls `catch_up` first.
 class Rows {
  public:
   struct Header {
@@ -39,7 +40,7 @@ class Rows {
     uint64_t warm_bytes;
   };
 
-  static constexpr uint64_t kPlotBytes = uint64_t{1} << 41U;
+  static constexpr uint64_t kAllocationBytes = uint64_t{1} << 41U;
   static constexpr uint32_t kAbsent = std::numeric_limits<uint32_t>::max();
   using Numbers = std::array<uint32_t, kLookedUpAtOnce>;
 

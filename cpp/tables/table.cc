@@ -49,7 +49,7 @@ bool Table::lock(Clock::time_point deadline) {
   bool is_held = false;
   const auto take = [&] { return is_held = is_held || header.lock.exchange(1) == 0; };
   if (!take() && Clock::now() < deadline) {
-    header.unlocked.wait(take, Patience::kYield, deadline);
+    header.unlocked.wait(take, WaitPolicy::kYield, deadline);
   }
   try {
     if (is_held) {

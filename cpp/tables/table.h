@@ -11,7 +11,7 @@
 
 namespace shoal {
 
-// One node's share of a parameter table, in two plots. The *kept* rows are those of the last
+// One node's share of a parameter table, in two allocations. The *kept* rows are those of the last
 // commit, and never change until the next. A row is copied among the *fresh* ones when it is first
 // written. So a commit sends only those, and a rollback drops them, however torn a dead writer left
 // them.

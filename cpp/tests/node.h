@@ -17,7 +17,7 @@
 
 namespace shoal::testing {
 
-// Small enough that a few hundred bytes stream, fill the stash, and wrap the log around.
+// Small enough that a few hundred bytes stream, fill the eager buffer, and wrap the log around.
 inline Geometry tiny(int ranks) {
   return {.ranks = ranks,
           .job_ranks = ranks,
@@ -25,7 +25,7 @@ inline Geometry tiny(int ranks) {
           .max_in_flight = 16,
           .chunk_bytes = 256,
           .eager_bytes = 128,
-          .stash_bytes = 512,
+          .eager_buffer_bytes = 512,
           .fusion_bytes = 4096};
 }
 

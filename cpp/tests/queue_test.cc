@@ -222,21 +222,21 @@ TEST_CASE("a rank that died holding the lock is named, and an abort gets past it
   Node node(tiny(2));
   const NodeLock dead(node.segment(), 1);
   const std::jthread daemon([&] {
-    CHECK(find_holdups(node.segment()).at(0).missing_ranks == std::vector{1});
+    CHECK(find_stalls(node.segment()).at(0).missing_ranks == std::vector{1});
     node.segment().abort(AbortCause::kRankDied, 1);
   });
   CHECK_THROWS_AS(node[0].submit(tensor.request), PeerLost);
 }
 
-TEST_CASE("holdups name the request and the missing ranks") {
+TEST_CASE("stalls name the request and the missing ranks") {
   Tensor tensor = sum_of(std::string(188, 'a') + "\u00e9\u00e9", 1, 1);
   Node node(tiny(3));
-  CHECK(find_holdups(node.segment()).empty());
+  CHECK(find_stalls(node.segment()).empty());
   node[1].submit(tensor.request);
-  const auto holdups = find_holdups(node.segment());
-  REQUIRE(holdups.size() == 1);
-  CHECK(holdups[0].what == "allreduce \"" + std::string(187, 'a') + "...\"");
-  CHECK(holdups[0].missing_ranks == std::vector{0, 2});
+  const auto stalls = find_stalls(node.segment());
+  REQUIRE(stalls.size() == 1);
+  CHECK(stalls[0].what == "allreduce \"" + std::string(187, 'a') + "...\"");
+  CHECK(stalls[0].missing_ranks == std::vector{0, 2});
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ namespace {
 constexpr Table::Form kForm{.is_double = true, .width = 1, .seed = 0, .spread = 0};
 
 struct Memory {
-  Memory() { REQUIRE(ftruncate(descriptor, 2 * Rows::kPlotBytes) == 0); }
-  [[nodiscard]] Table table() const { return {descriptor, 0, Rows::kPlotBytes, kForm}; }
+  Memory() { REQUIRE(ftruncate(descriptor, 2 * Rows::kAllocationBytes) == 0); }
+  [[nodiscard]] Table table() const { return {descriptor, 0, Rows::kAllocationBytes, kForm}; }
   int descriptor = create_memory_file("table-test");
 };
 

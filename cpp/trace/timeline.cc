@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kWriteInterval{50};
 // A longer wait for the disk is reported.
-constexpr std::chrono::seconds kPatience{10};
+constexpr std::chrono::seconds kWriteTimeout{10};
 // When it is full, those who add more wait for the disk.
 constexpr size_t kRingEvents = 1U << 11U;
 // Stands for whichever thread runs the requests.
@@ -26,12 +26,12 @@ constexpr size_t kMostRows = 1U << 17U;
 std::string json_string(std::string_view text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string json = "\"";
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code < 0x20 || letter == '"' || letter == '\\') {
+  for (const char character : text) {
+    const auto code = static_cast<unsigned char>(character);
+    if (code < 0x20 || character == '"' || character == '\\') {
       json += {'\\', 'u', '0', '0', kDigits[code / 16], kDigits[code % 16]};
     } else {
-      json += letter;
+      json += character;
     }
   }
   return json + '"';
@@ -113,7 +113,7 @@ void Timeline::wait_until_written(std::unique_lock<std::mutex>& lock, uint64_t c
   const auto is_written = [&] { return written_ >= count; };
   wanted_ = std::max(wanted_, count);
   changed_.notify_all();
-  if (!changed_.wait_for(lock, kPatience, is_written)) {
+  if (!changed_.wait_for(lock, kWriteTimeout, is_written)) {
     say("waiting for the disk to take the timeline " + options_.path);
     changed_.wait(lock, is_written);
   }

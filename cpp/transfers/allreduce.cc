@@ -113,7 +113,7 @@ std::byte* StreamedAllreduce::buffered(size_t rank, size_t chunk,
 void eager_allreduce(const Plan& plan, size_t request, std::vector<const std::byte*>& sources) {
   sources.clear();
   for (size_t rank = 0; rank < plan.ranks(); ++rank) {
-    sources.push_back(plan.segment.stash(rank) + plan.part(request, rank).stash_offset);
+    sources.push_back(plan.segment.eager_buffer(rank) + plan.part(request, rank).eager_offset);
   }
   Reduction reduction = plan.reduction(request);
   reduction.sources = sources;

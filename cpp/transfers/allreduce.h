@@ -55,7 +55,7 @@ class StreamedAllreduce final : public Transfer {
   std::vector<std::byte*> outputs_;
 };
 
-// Reduces a request whose inputs all lie in the ranks' stashes. `sources` is working space.
+// Reduces a request whose inputs all lie in the ranks' eager buffers. `sources` is working space.
 void eager_allreduce(const Plan& plan, size_t request, std::vector<const std::byte*>& sources);
 
 }  // namespace shoal

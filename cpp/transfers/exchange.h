@@ -5,7 +5,7 @@
 
 #include "transfers/plan.h"
 
-// A rank's part in moving data between nodes, which needs no meeting: it copies windows into and
+// A rank's part in moving data between nodes, which needs no sync point: it copies windows into and
 // out of the exchange as the daemon's records say. StreamedAllreduce contributes to an allreduce.
 
 namespace shoal {

@@ -38,8 +38,8 @@ struct Plan {
   }
 };
 
-// A streamed plan, cut into steps that never wait. All ranks meet between one step and the next, so
-// any thread can take the next step, and none is ever stuck inside the user's memory.
+// A streamed plan, cut into steps that never wait. All ranks meet at a *sync point* between two,
+// so any thread can take the next step, and none is ever stuck inside the user's memory.
 class Transfer {
  public:
   Transfer() = default;

@@ -94,8 +94,8 @@ void eager_share(const Plan& plan, size_t request) {
   std::byte* destination = prepare_output(plan, request);
   for (size_t rank = 0; destination != nullptr && rank < plan.ranks(); ++rank) {
     const size_t bytes = sent_bytes(plan, request, rank);
-    std::memcpy(destination, plan.segment.stash(rank) + plan.part(request, rank).stash_offset,
-                bytes);
+    std::memcpy(destination,
+                plan.segment.eager_buffer(rank) + plan.part(request, rank).eager_offset, bytes);
     destination += bytes;
   }
 }

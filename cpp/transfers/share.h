@@ -37,7 +37,7 @@ class StreamedShare final : public Transfer {
   std::vector<Sender> senders_;
 };
 
-// Copies out a request whose inputs all lie in the ranks' stashes.
+// Copies out a request whose inputs all lie in the ranks' eager buffers.
 void eager_share(const Plan& plan, size_t request);
 
 }  // namespace shoal

@@ -54,8 +54,8 @@ class Ledger {
                           Clock::time_point deadline) const {
     bool is_held = false;
     const auto take = [&] { return is_held = is_held || try_lock(peer, lock, rank, segment); };
-    const Patience patience = segment.geometry().crowded ? Patience::kYield : Patience::kSpin;
-    (*this)[peer].unlocked.wait(take, patience, deadline);
+    const WaitPolicy policy = segment.geometry().crowded ? WaitPolicy::kYield : WaitPolicy::kSpin;
+    (*this)[peer].unlocked.wait(take, policy, deadline);
     return is_held;
   }
 

@@ -13,7 +13,7 @@ LAYERS = [
     "transfers",
     "queue",
     "gateway",
-    "post",
+    "p2p",
     "windows",
     "tables",
     "trace",

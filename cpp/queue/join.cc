@@ -1,4 +1,4 @@
-#include "queue/vacancies.h"
+#include "queue/join.h"
 
 #include <algorithm>
 #include <string>
@@ -16,11 +16,12 @@ Submission& daemons_submission(const Segment& segment, const Match& match) {
 
 }  // namespace
 
-std::vector<Vacancy> find_vacancies(const Segment& segment, int local_rank, uint64_t joins) {
-  std::vector<Vacancy> vacancies;
+std::vector<MissingContribution> find_missing_contributions(const Segment& segment, int local_rank,
+                                                            uint64_t joins) {
+  std::vector<MissingContribution> missing_contributions;
   const NodeLock lock(segment, local_rank, Clock::now() + std::chrono::milliseconds(10));
   if (!lock.held() || segment.aborted()) {
-    return vacancies;
+    return missing_contributions;
   }
   MatchTable(segment, lock).for_each_unmatched([&](Match& match) {
     const auto parts = segment.parts(match);
@@ -29,23 +30,25 @@ std::vector<Vacancy> find_vacancies(const Segment& segment, int local_rank, uint
                                        ? daemons_submission(segment, match)
                                        : segment.submission(maker - parts.begin(), maker->slot);
     if (parts[local_rank].slot == kNone && submission.joins < joins) {
-      vacancies.push_back({.submission = submission, .key = match.key});
+      missing_contributions.push_back({.submission = submission, .key = match.key});
     }
   });
-  return vacancies;
+  return missing_contributions;
 }
 
-void open_vacancy(const Segment& segment, const Vacancy& vacancy) {
+void announce_missing_contribution(const Segment& segment,
+                                   const MissingContribution& missing_contribution) {
   const NodeLock lock(segment, NodeLock::kDaemon);
-  if (const Match* match = lock.held() ? MatchTable(segment, lock).open(vacancy.key) : nullptr) {
-    daemons_submission(segment, *match) = vacancy.submission;
+  if (const Match* match =
+          lock.held() ? MatchTable(segment, lock).open(missing_contribution.key) : nullptr) {
+    daemons_submission(segment, *match) = missing_contribution.submission;
   }
 }
 
-void stand_in(Request& request, const Vacancy& vacancy) {
-  const Submission& theirs = vacancy.submission;
+void stand_in(Request& request, const MissingContribution& missing_contribution) {
+  const Submission& theirs = missing_contribution.submission;
   request.is_stand_in = true;
-  request.key = vacancy.key;
+  request.key = missing_contribution.key;
   request.number = theirs.number;
   request.signature = theirs.signature;
   if (theirs.named) {

@@ -13,22 +13,22 @@
 #include <unordered_set>
 #include <vector>
 
-#include "post/counter.h"
-#include "post/errand.h"
-#include "post/sorter.h"
+#include "p2p/endpoint.h"
+#include "p2p/matcher.h"
+#include "p2p/operation.h"
 #include "queue/queue.h"
 
 namespace shoal {
 
-// Runs one rank's errands, for one generation. Any thread may call any method.
+// Runs one rank's p2p operations, for one generation. Any thread may call any method.
 //
 // As in the queue, a waiting thread takes the steps itself, and otherwise a progress thread does.
-// Unlike the queue, the post outlives a rank's orderly exit: the others may be steps behind it, and
+// Unlike the queue, p2p outlives a rank's orderly exit: the others may be steps behind it, and
 // fail only if they need something that it has not sent.
 class Messenger {
  public:
-  struct Order {
-    std::vector<Leg> legs;
+  struct Spec {
+    std::vector<Round> rounds;
     // Requests on different channels never pair up.
     std::string_view channel;
     // If set, an allgather of every rank's Edges, which is in the queue. Nothing is sent unless
@@ -36,7 +36,7 @@ class Messenger {
     const Request* edges = nullptr;
   };
 
-  // `doorbell` is as for the queue, but wakes the daemon's end of the post.
+  // `doorbell` is as for the queue, but wakes the daemon's endpoint.
   Messenger(Queue& queue, int local_rank, int doorbell);
   ~Messenger();
   Messenger(const Messenger&) = delete;
@@ -48,10 +48,10 @@ class Messenger {
   std::vector<int> senders(std::string_view channel);
 
   // These four are as the queue's.
-  void submit(Request& request, Order order);
+  void submit(Request& request, Spec spec);
   bool poll(const Request& request);
   bool wait(const Request& request, Clock::time_point deadline);
-  bool submit_and_wait(Request& request, Order order, Clock::time_point deadline);
+  bool submit_and_wait(Request& request, Spec spec, Clock::time_point deadline);
 
   // Fails what is in flight. Calling it again is harmless.
   void leave();
@@ -59,13 +59,13 @@ class Messenger {
  private:
   class Caller;
   struct Entry {
-    Entry(Request& request, Order& order, const Geometry& geometry, int rank, uint64_t serial)
-        : errand(request, std::move(order.legs), geometry, rank),
+    Entry(Request& request, Spec& spec, const Geometry& geometry, int rank, uint64_t serial)
+        : operation(request, std::move(spec.rounds), geometry, rank),
           first_serial(serial),
-          edges(order.edges),
-          is_long(errand.is_long()) {}
+          edges(spec.edges),
+          is_long(operation.is_long()) {}
 
-    Errand errand;
+    P2pOperation operation;
     uint64_t first_serial;
     const Request* edges;
     bool is_long;
@@ -74,11 +74,11 @@ class Messenger {
     bool is_held_back = false;
   };
 
-  void enqueue(Request& request, Order order);
+  void enqueue(Request& request, Spec spec);
   bool drive(const Request& request, Clock::time_point deadline);
   bool advance();
-  void take_in_parcels();
-  void open_errands();
+  void take_in_chunks();
+  void open_operations();
   Request::Status check_edges(Entry& entry);
   Entry* next_entry();
   void make_ready(Entry& entry);
@@ -92,11 +92,11 @@ class Messenger {
   const Segment& segment_;
   const int local_rank_;
   const int rank_;
-  const Patience patience_;
+  const WaitPolicy wait_policy_;
 
   std::mutex mutex_;
-  Counter counter_;
-  Sorter sorter_;
+  Endpoint endpoint_;
+  MessageMatcher matcher_;
   // By their first serials, and so oldest first. The lists below hold those numbers.
   std::map<uint64_t, Entry> entries_;
   std::list<uint64_t> unopened_;

@@ -1,4 +1,4 @@
-#include "bindings/legs.h"
+#include "bindings/rounds.h"
 
 #include <pybind11/stl.h>
 
@@ -39,8 +39,8 @@ Outgoing read_message(const py::tuple& fields, std::vector<py::object>& owners) 
 }
 
 // Gives each recipient the next so many rows, which is far quicker than slicing tensors in Python.
-void deal(const Outgoing& whole, const std::vector<size_t>& shares,
-          std::vector<Outgoing>& messages) {
+void split_rows(const Outgoing& whole, const std::vector<size_t>& shares,
+                std::vector<Outgoing>& messages) {
   const size_t row_bytes = whole.rows == 0 ? 0 : whole.bytes / whole.rows;
   size_t row = 0;
   for (size_t i = 0; i < shares.size(); row += shares[i++]) {
@@ -57,28 +57,28 @@ void deal(const Outgoing& whole, const std::vector<size_t>& shares,
 
 }  // namespace
 
-std::vector<Leg> read_legs(py::handle legs, std::vector<py::object>& owners) {
-  std::vector<Leg> read;
-  for (const py::handle each : legs) {
+std::vector<Round> read_rounds(py::handle rounds, std::vector<py::object>& owners) {
+  std::vector<Round> read;
+  for (const py::handle each : rounds) {
     const auto fields = each.cast<py::tuple>();
-    Leg& leg = read.emplace_back();
+    Round& round = read.emplace_back();
     for (const py::handle message : fields[0]) {
       const auto parts = message.cast<py::tuple>();
       Outgoing whole = read_message(parts, owners);
       if (parts[3].is_none()) {
-        leg.messages.push_back(std::move(whole));
+        round.messages.push_back(std::move(whole));
       } else {
-        deal(whole, parts[3].cast<std::vector<size_t>>(), leg.messages);
+        split_rows(whole, parts[3].cast<std::vector<size_t>>(), round.messages);
       }
     }
-    leg.inlets = read_peers<Inlet>(fields[1]);
-    leg.mode = static_cast<Leg::Mode>(fields[2].cast<uint8_t>());
+    round.inputs = read_peers<Input>(fields[1]);
+    round.mode = static_cast<Round::Mode>(fields[2].cast<uint8_t>());
     if (!fields[3].is_none()) {
       TensorView view = view_tensor(fields[3], true);
       // A null output would ask for a new one.
       static std::byte nothing;
-      leg.output = view.bytes == 0 ? &nothing : view.data;
-      leg.output_bytes = view.bytes;
+      round.output = view.bytes == 0 ? &nothing : view.data;
+      round.output_bytes = view.bytes;
       owners.push_back(std::move(view.owner));
     }
   }

@@ -1,4 +1,4 @@
-#include "post/messenger.h"
+#include "p2p/messenger.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -6,14 +6,14 @@
 
 #include "base/errors.h"
 #include "base/threads.h"
-#include "post/edges.h"
+#include "p2p/edges.h"
 
 namespace shoal {
 namespace {
 
-// Short errands finish when their rank asks, which spares each a thread's wake-up. In case a sender
-// is held back by them, the progress thread also looks this often.
-constexpr std::chrono::milliseconds kRoundTime{10};
+// Short operations finish when their rank asks, which spares each a thread's wake-up. In case a
+// sender is held back by them, the progress thread also looks this often.
+constexpr std::chrono::milliseconds kPollInterval{10};
 
 }  // namespace
 
@@ -41,9 +41,9 @@ Messenger::Messenger(Queue& queue, int local_rank, int doorbell)
       segment_(queue.segment()),
       local_rank_(local_rank),
       rank_(segment_.rank(local_rank).global_rank),
-      patience_(segment_.geometry().crowded ? Patience::kYield : Patience::kSpin),
-      counter_(segment_, local_rank, doorbell),
-      sorter_(counter_),
+      wait_policy_(segment_.geometry().crowded ? WaitPolicy::kYield : WaitPolicy::kSpin),
+      endpoint_(segment_, local_rank, doorbell),
+      matcher_(endpoint_),
       progress_thread_([this] { make_progress(); }) {}
 
 Messenger::~Messenger() { leave(); }
@@ -53,19 +53,19 @@ std::vector<int> Messenger::senders(std::string_view channel) {
   if (segment_.is_broken() || !lost_because_.empty()) {
     throw PeerLost("nothing can be received: " + segment_.abort_reason());
   }
-  take_in_parcels();
+  take_in_chunks();
   std::vector<int> ranks;
   for (int rank = 0; rank < segment_.geometry().job_ranks; ++rank) {
-    if (sorter_.holds(Digest{}.add(channel), rank)) {
+    if (matcher_.holds(Digest{}.add(channel), rank)) {
       ranks.push_back(rank);
     }
   }
   return ranks;
 }
 
-void Messenger::submit(Request& request, Order order) {
+void Messenger::submit(Request& request, Spec spec) {
   const Caller caller(*this);
-  enqueue(request, std::move(order));
+  enqueue(request, std::move(spec));
 }
 
 bool Messenger::poll(const Request& request) {
@@ -80,9 +80,9 @@ bool Messenger::wait(const Request& request, Clock::time_point deadline) {
   return drive(request, deadline);
 }
 
-bool Messenger::submit_and_wait(Request& request, Order order, Clock::time_point deadline) {
+bool Messenger::submit_and_wait(Request& request, Spec spec, Clock::time_point deadline) {
   const Caller caller(*this);
-  enqueue(request, std::move(order));
+  enqueue(request, std::move(spec));
   return drive(request, deadline);
 }
 
@@ -90,14 +90,14 @@ void Messenger::leave() {
   std::call_once(left_, [this] {
     is_leaving_.store(true);
     progress_bell_.ring();
-    counter_.desk().ring();
+    endpoint_.mailbox().ring();
     progress_thread_.join();
     const std::scoped_lock lock(mutex_);
     give_up("this rank has shut down");
   });
 }
 
-void Messenger::enqueue(Request& request, Order order) {
+void Messenger::enqueue(Request& request, Spec spec) {
   validate(request.signature, segment_.geometry().job_ranks);
   const std::scoped_lock lock(mutex_);
   if (lost_because_.empty() && segment_.is_broken()) {
@@ -111,7 +111,7 @@ void Messenger::enqueue(Request& request, Order order) {
   }
   // Unnamed requests leave the kind out, so that ranks whose calls differ get an error. Checked
   // ones may open in any order, so each needs a key of its own.
-  request.key = Digest{}.add(order.channel);
+  request.key = Digest{}.add(spec.channel);
   if (request.name) {
     request.key.add(static_cast<uint64_t>(request.signature.kind)).add(*request.name);
     if (names_.contains(request.key)) {
@@ -120,31 +120,30 @@ void Messenger::enqueue(Request& request, Order order) {
   }
   const uint64_t serial = serials_;
   const Entry& entry =
-      entries_.try_emplace(serial, request, order, segment_.geometry(), rank_, serial)
-          .first->second;
+      entries_.try_emplace(serial, request, spec, segment_.geometry(), rank_, serial).first->second;
   if (request.name) {
     names_.insert(request.key);
-  } else if (order.edges != nullptr) {
-    request.key.add(order.edges->number);
+  } else if (spec.edges != nullptr) {
+    request.key.add(spec.edges->number);
   }
-  serials_ += entry.errand.message_count() + 1;
+  serials_ += entry.operation.message_count() + 1;
   ++in_flight_;
-  unchecked_ += order.edges == nullptr ? 0 : 1;
+  unchecked_ += spec.edges == nullptr ? 0 : 1;
   long_in_flight_ += entry.is_long ? 1 : 0;
   unopened_.push_back(serial);
-  open_errands();
+  open_operations();
 }
 
 bool Messenger::drive(const Request& request, Clock::time_point deadline) {
-  const Desk& desk = counter_.desk();
+  const Mailbox& mailbox = endpoint_.mailbox();
   while (!request.finished()) {
-    const uint64_t seen = desk.events.load();
+    const uint64_t seen = mailbox.events.load();
     if (!advance() && !request.finished()) {
-      // The queue rings no bell of the post's when edges have been gathered.
+      // The queue rings no mailbox's bell when edges have been gathered.
       const auto until =
-          unchecked_.load() > 0 ? std::min(deadline, Clock::now() + kRoundTime) : deadline;
-      if (!counter_.desk().bell.wait([&] { return desk.events.load() != seen; }, patience_,
-                                     until) &&
+          unchecked_.load() > 0 ? std::min(deadline, Clock::now() + kPollInterval) : deadline;
+      if (!endpoint_.mailbox().bell.wait([&] { return mailbox.events.load() != seen; },
+                                         wait_policy_, until) &&
           until == deadline) {
         break;
       }
@@ -158,7 +157,7 @@ bool Messenger::drive(const Request& request, Clock::time_point deadline) {
   return request.finished();
 }
 
-// Takes one step of the oldest errand that can move. Returns false if none can.
+// Takes one step of the oldest operation that can move. Returns false if none can.
 bool Messenger::advance() {
   const std::scoped_lock lock(mutex_);
   if (!lost_because_.empty()) {
@@ -167,25 +166,25 @@ bool Messenger::advance() {
   // Read first: whatever a rank sent before it was lost must be seen below.
   const bool is_broken = segment_.is_broken();
   const std::vector<bool> has_left = segment_.departures();
-  take_in_parcels();
+  take_in_chunks();
   const size_t unfinished = entries_.size();
-  open_errands();
+  open_operations();
   while (Entry* entry = next_entry()) {
-    entry->errand.request().note_start();
-    const Errand::Step step = entry->errand.step(counter_);
-    entry->errand.request().note_progress();
-    if (step == Errand::Step::kMoved) {
+    entry->operation.request().note_start();
+    const P2pOperation::Step step = entry->operation.step(endpoint_);
+    entry->operation.request().note_progress();
+    if (step == P2pOperation::Step::kMoved) {
       return true;
     }
     ready_.pop_front();
     entry->is_ready = false;
-    if (step == Errand::Step::kFinished) {
-      finish(*entry, entry->errand.outcome());
+    if (step == P2pOperation::Step::kFinished) {
+      finish(*entry, entry->operation.outcome());
       return true;
     }
-    if (step == Errand::Step::kHeldBack && !std::exchange(entry->is_held_back, true)) {
+    if (step == P2pOperation::Step::kHeldBack && !std::exchange(entry->is_held_back, true)) {
       held_back_.push_back(entry->first_serial);
-      if (counter_.bytes_out() < segment_.geometry().post_bytes) {
+      if (endpoint_.bytes_out() < segment_.geometry().p2p_bytes) {
         break;  // The heap itself is full.
       }
     }
@@ -196,26 +195,26 @@ bool Messenger::advance() {
   return entries_.size() < unfinished || !ready_.empty();
 }
 
-void Messenger::take_in_parcels() {
-  for (const Address* address : counter_.collect()) {
-    if (const Errand* reader = sorter_.sort(*address)) {
+void Messenger::take_in_chunks() {
+  for (const InboxEntry* inbox_entry : endpoint_.collect()) {
+    if (const P2pOperation* reader = matcher_.match(*inbox_entry)) {
       make_ready(entries_.at(reader->first_serial()));
     }
   }
-  counter_.reclaim([this](const Parcel& parcel) {
-    const uint64_t serial = parcel.label.serial;
+  endpoint_.reclaim([this](const Chunk& chunk) {
+    const uint64_t serial = chunk.header.serial;
     auto after = entries_.upper_bound(serial);
     if (after != entries_.begin()) {
       Entry& entry = (--after)->second;
-      if (serial < entry.first_serial + entry.errand.message_count()) {
-        entry.errand.note_return(serial);
+      if (serial < entry.first_serial + entry.operation.message_count()) {
+        entry.operation.note_return(serial);
         make_ready(entry);
       }
     }
   });
 }
 
-void Messenger::open_errands() {
+void Messenger::open_operations() {
   for (auto next = unopened_.begin(); next != unopened_.end();) {
     Entry& entry = entries_.at(*next);
     if (entry.edges != nullptr && !queue_.poll(*entry.edges)) {
@@ -225,7 +224,7 @@ void Messenger::open_errands() {
     const auto verdict = entry.edges == nullptr ? Request::Status::kDone : check_edges(entry);
     if (verdict != Request::Status::kDone) {
       finish(entry, verdict);
-    } else if (entry.errand.open(counter_, sorter_, entry.first_serial)) {
+    } else if (entry.operation.open(endpoint_, matcher_, entry.first_serial)) {
       entry.is_open = true;
       make_ready(entry);
     } else {
@@ -238,14 +237,14 @@ void Messenger::open_errands() {
 Request::Status Messenger::check_edges(Entry& entry) {
   const Request& edges = *std::exchange(entry.edges, nullptr);
   --unchecked_;
-  Request& request = entry.errand.request();
+  Request& request = entry.operation.request();
   if (edges.status.load() != Request::Status::kDone) {
     request.failure = request.describe() + " cannot start: " + edges.failure;
     return edges.status.load();
   }
   const auto* gathered = reinterpret_cast<const Edge*>(edges.gathered.data());
-  if (const auto loose_end = find_loose_end({gathered, edges.gathered.size() / sizeof(Edge)})) {
-    request.failure = "ranks disagree about " + request.describe() + ": " + *loose_end;
+  if (const auto unpaired = find_unpaired_edge({gathered, edges.gathered.size() / sizeof(Edge)})) {
+    request.failure = "ranks disagree about " + request.describe() + ": " + *unpaired;
     return Request::Status::kMismatch;
   }
   return Request::Status::kDone;
@@ -253,7 +252,7 @@ Request::Status Messenger::check_edges(Entry& entry) {
 
 Messenger::Entry* Messenger::next_entry() {
   while (ready_.empty() && !held_back_.empty() &&
-         counter_.bytes_out() < segment_.geometry().post_bytes) {
+         endpoint_.bytes_out() < segment_.geometry().p2p_bytes) {
     Entry& entry = entries_.at(held_back_.front());
     entry.is_held_back = false;
     make_ready(entry);
@@ -269,7 +268,7 @@ void Messenger::make_ready(Entry& entry) {
 }
 
 void Messenger::finish(Entry& entry, Request::Status status) {
-  Request& request = entry.errand.request();
+  Request& request = entry.operation.request();
   if (request.name) {
     names_.erase(request.key);
   }
@@ -280,10 +279,10 @@ void Messenger::finish(Entry& entry, Request::Status status) {
   long_in_flight_ -= entry.is_long ? 1 : 0;
   entries_.erase(entries_.find(entry.first_serial));
   if (std::exchange(is_wait_published_, false)) {
-    segment_.wait_notice(local_rank_, WaitNotice::kErrand).clear();
+    segment_.wait_notice(local_rank_, WaitNotice::kP2p).clear();
   }
   request.status.store(status);
-  counter_.desk().ring();  // Another thread may be waiting for it.
+  endpoint_.mailbox().ring();  // Another thread may be waiting for it.
 }
 
 void Messenger::notice_losses(bool is_broken, const std::vector<bool>& has_left) {
@@ -294,9 +293,10 @@ void Messenger::notice_losses(bool is_broken, const std::vector<bool>& has_left)
     return;
   }
   for (auto& [serial, entry] : entries_) {
-    const auto awaited = entry.errand.asks_daemon() ? std::vector<int>() : entry.errand.awaited();
+    const auto awaited =
+        entry.operation.asks_daemon() ? std::vector<int>() : entry.operation.awaited();
     const auto gone = std::ranges::find_if(awaited, [&](int rank) { return has_left[rank]; });
-    if (gone != awaited.end() && entry.errand.stop_waiting_for_returns()) {
+    if (gone != awaited.end() && entry.operation.stop_waiting_for_returns()) {
       make_ready(entry);
     } else if (gone != awaited.end()) {
       give_up("rank " + std::to_string(*gone) + " has shut down or reached the end of its script");
@@ -311,20 +311,20 @@ void Messenger::give_up(const std::string& reason) {
   }
   while (!entries_.empty()) {
     Entry& entry = entries_.begin()->second;
-    Request& request = entry.errand.request();
+    Request& request = entry.operation.request();
     request.failure = request.describe() + " cannot finish: " + lost_because_;
     finish(entry, Request::Status::kAborted);
   }
 }
 
-// The daemon's stall watch reads this. The oldest errand is the likeliest cause of the others'
+// The daemon's stall watch reads this. The oldest operation is the likeliest cause of the others'
 // wait.
 void Messenger::publish_wait() {
   const std::scoped_lock lock(mutex_);
   for (auto& [serial, entry] : entries_) {
-    if (const auto awaited = entry.errand.awaited(); !awaited.empty()) {
-      segment_.wait_notice(local_rank_, WaitNotice::kErrand)
-          .publish(serial, entry.errand.request().describe(), awaited);
+    if (const auto awaited = entry.operation.awaited(); !awaited.empty()) {
+      segment_.wait_notice(local_rank_, WaitNotice::kP2p)
+          .publish(serial, entry.operation.request().describe(), awaited);
       is_wait_published_ = true;
       return;
     }
@@ -332,23 +332,23 @@ void Messenger::publish_wait() {
 }
 
 void Messenger::make_progress() {
-  become_background_thread("shoal-post");
-  const Desk& desk = counter_.desk();
+  become_background_thread("shoal-p2p");
+  const Mailbox& mailbox = endpoint_.mailbox();
   const auto is_urgent = [this] { return long_in_flight_.load() > 0 && callers_.load() == 0; };
   while (!is_leaving_.load()) {
     is_idle_.store(true);
     progress_bell_.wait([this] { return in_flight_.load() > 0 || is_leaving_.load(); },
-                        Patience::kNone, kNever);
+                        WaitPolicy::kNone, kNever);
     is_idle_.store(false);
-    progress_bell_.wait([&] { return is_urgent() || is_leaving_.load(); }, Patience::kNone,
-                        Clock::now() + kRoundTime);
-    uint64_t seen = desk.events.load();
+    progress_bell_.wait([&] { return is_urgent() || is_leaving_.load(); }, WaitPolicy::kNone,
+                        Clock::now() + kPollInterval);
+    uint64_t seen = mailbox.events.load();
     while (callers_.load() == 0 && !is_leaving_.load() && advance()) {
-      seen = desk.events.load();
+      seen = mailbox.events.load();
     }
-    const auto has_news = [&] { return desk.events.load() != seen || !is_urgent(); };
+    const auto has_news = [&] { return mailbox.events.load() != seen || !is_urgent(); };
     if (!is_urgent() ||
-        !counter_.desk().bell.wait(has_news, patience_, Clock::now() + kRoundTime)) {
+        !endpoint_.mailbox().bell.wait(has_news, wait_policy_, Clock::now() + kPollInterval)) {
       publish_wait();
     }
   }

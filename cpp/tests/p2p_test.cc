@@ -2,42 +2,42 @@
 #include <random>
 
 #include "base/errors.h"
-#include "post/messenger.h"
+#include "p2p/messenger.h"
 #include "tests/node.h"
 #include "windows/ledger.h"
 
 namespace shoal::testing {
 namespace {
 
-constexpr size_t kPerParcel = kParcelBytes / sizeof(int32_t);
+constexpr size_t kPerChunk = kP2pChunkBytes / sizeof(int32_t);
 
 // Little enough that senders are held back all the time.
 Geometry tight(int ranks, bool crowded) {
   Geometry geometry = tiny(ranks);
   geometry.crowded = crowded;
-  geometry.post_bytes = 2 * kParcelBytes;
-  geometry.heap_bytes = 64 * kParcelBytes;
+  geometry.p2p_bytes = 2 * kP2pChunkBytes;
+  geometry.heap_bytes = 64 * kP2pChunkBytes;
   return geometry;
 }
 
 // Sends the tensor to `to`, and adds what `from` sends to it, in place.
-Messenger::Order pass_on(const Tensor& tensor, int own, int to, int from) {
+Messenger::Spec pass_on(const Tensor& tensor, int own, int to, int from) {
   const Request& request = tensor.request;
-  Leg leg{.messages = {},
-          .inlets = {},
-          .mode = Leg::Mode::kMix,
-          .output = request.output,
-          .output_bytes = request.bytes};
-  Outgoing& message = leg.messages.emplace_back();
+  Round round{.messages = {},
+              .inputs = {},
+              .mode = Round::Mode::kMix,
+              .output = request.output,
+              .output_bytes = request.bytes};
+  Outgoing& message = round.messages.emplace_back();
   message.data = request.input;
   message.bytes = request.bytes;
   message.recipients = {{.rank = own}, {.rank = to}};
-  leg.inlets.emplace_back().rank = own;
-  leg.inlets.emplace_back().rank = from;
-  return {.legs = {leg}, .channel = "test"};
+  round.inputs.emplace_back().rank = own;
+  round.inputs.emplace_back().rank = from;
+  return {.rounds = {round}, .channel = "test"};
 }
 
-TEST_CASE("errands finish in any order, however little room the post has") {
+TEST_CASE("operations finish in any order, however little room their chunks have") {
   constexpr int kRanks = 3;
   for (const bool crowded : {false, true}) {
     Node node(tight(kRanks, crowded));
@@ -50,7 +50,7 @@ TEST_CASE("errands finish in any order, however little room the post has") {
         std::ranges::shuffle(numbers, own_choice);
         std::deque<Tensor> tensors;
         for (const int number : numbers) {
-          const size_t count = (number * kPerParcel) + (round * number % 3);
+          const size_t count = (number * kPerChunk) + (round * number % 3);
           tensors.emplace_back(Kind::kNeighborAllreduce, std::to_string(number),
                                std::vector<int32_t>(count, rank * rank));
           messenger.submit(tensors.back().request,
@@ -67,7 +67,7 @@ TEST_CASE("errands finish in any order, however little room the post has") {
   }
 }
 
-TEST_CASE("an errand fails only if a rank that has left owes it something") {
+TEST_CASE("an operation fails only if a rank that has left owes it something") {
   Node node(tight(2, true));
   Messenger first(node[0], 0, -1);
   Messenger second(node[1], 1, -1);

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "kernels/kernels.h"
-#include "post/parcel.h"
-#include "post/sorter.h"
+#include "p2p/chunk.h"
+#include "p2p/matcher.h"
 
 namespace shoal {
 
@@ -21,36 +21,36 @@ struct Outgoing {
   // If not empty, the recipient's daemon gets the message, with this note.
   std::string request;
 
-  // The errand's own bookkeeping.
+  // The operation's own bookkeeping.
   uint64_t serial = 0;
   size_t sent_bytes = 0;
-  size_t parcels_out = 0;
+  size_t chunks_out = 0;
 };
 
 // One message to receive.
-struct Inlet {
+struct Input {
   int rank = 0;
   double weight = 1;
 
-  // The errand's own bookkeeping.
+  // The operation's own bookkeeping.
   std::shared_ptr<Incoming> message;
   const std::byte* own_data = nullptr;
   size_t read_bytes = 0;
   size_t in_output = 0;
 };
 
-// One round of an errand: messages to send, and what to make of those that it receives.
-struct Leg {
+// One round of an operation: messages to send, and what to make of those that it receives.
+struct Round {
   enum class Mode : uint8_t {
-    kJoin,    // One after another. With no output, into the request's `gathered`.
-    kMix,     // The sum, by the inlets' weights times the senders'.
-    kReduce,  // As the request's signature says.
+    kConcatenate,  // One after another. With no output, into the request's `gathered`.
+    kMix,          // The sum, by the inputs' weights times the senders'.
+    kReduce,       // As the request's signature says.
   };
 
   std::vector<Outgoing> messages;
-  std::vector<Inlet> inlets;
-  Mode mode = Mode::kJoin;
-  // Unless the mode is kJoin, it may be the memory of one of the messages.
+  std::vector<Input> inputs;
+  Mode mode = Mode::kConcatenate;
+  // Unless the mode is kConcatenate, it may be the memory of one of the messages.
   std::byte* output = nullptr;
   size_t output_bytes = 0;
 };
