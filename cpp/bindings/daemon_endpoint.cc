@@ -47,7 +47,7 @@ std::optional<uint64_t> deliver(DaemonEndpoint& daemon, const HeaderRow& row,
   const auto& [key, serial, total_bytes, rows, source, opens, is_error, for_daemon, note] = row;
   const TensorView view = view_tensor(data, false);
   if (py::len(key) != sizeof(Digest) || view.bytes > kP2pChunkBytes) {
-    throw std::invalid_argument("a parcel from another node is malformed");
+    throw std::invalid_argument("a chunk from another node is malformed");
   }
   ChunkHeader header{.serial = serial,
                      .total_bytes = total_bytes,

@@ -83,7 +83,7 @@ std::vector<Round> read_rounds(py::handle rounds, std::vector<py::object>& owner
     }
   }
   if (read.empty()) {
-    throw std::invalid_argument("an errand needs a leg");
+    throw std::invalid_argument("a point-to-point operation needs a round");
   }
   return read;
 }

@@ -39,7 +39,7 @@ class DaemonEndpoint {
     const auto is_here = [this](const Recipient& each) { return endpoint().is_local(each.rank); };
     if (recipients.empty() || !std::ranges::all_of(recipients, is_here) ||
         header.bytes > kP2pChunkBytes || note.size() > kMaxNoteBytes) {
-      throw std::invalid_argument("a parcel from another node is too large, or not for this one");
+      throw std::invalid_argument("a chunk from another node is too large, or not for this one");
     }
     const Chunk* chunk = endpoint().send(header, recipients, note, data);
     return chunk == nullptr ? std::nullopt : std::optional(endpoint().offset_of(chunk));

@@ -34,9 +34,9 @@ Part RequestTable::admit(Request& request) {
     throw QueueFull::of_rank(in_flight_);
   }
   if (request.is_stand_in) {
-    counter_for(request) = std::max(counter_for(request), request.number);
+    last_number(request) = std::max(last_number(request), request.number);
   } else {
-    request.number = request.name ? 0 : ++counter_for(request);
+    request.number = request.name ? 0 : ++last_number(request);
     request.key = key_of(request);
   }
   if (request.name && !names_.insert(request.key).second) {
@@ -86,8 +86,8 @@ void RequestTable::forget(Request& request) {
     return;  // An abort got there first.
   }
   // The next call takes this one's place, as it does on ranks that never made this one.
-  if (!request.name && counter_for(request) == request.number) {
-    --counter_for(request);
+  if (!request.name && last_number(request) == request.number) {
+    --last_number(request);
   }
   leave_flight(request);
   free_slot(request.slot);
@@ -138,7 +138,7 @@ size_t RequestTable::in_flight() {
   return in_flight_;
 }
 
-uint64_t& RequestTable::counter_for(const Request& request) {
+uint64_t& RequestTable::last_number(const Request& request) {
   return request.signature.kind == Kind::kBarrier ? barriers_ : unnamed_;
 }
 

@@ -29,12 +29,12 @@ class RequestTable {
   template <typename Finish>
   bool bypass(Request& request, Finish finish_at_once) {
     const std::scoped_lock lock(mutex_);
-    request.number = request.name ? 0 : counter_for(request) + 1;
+    request.number = request.name ? 0 : last_number(request) + 1;
     request.key = key_of(request);
     if ((request.name && names_.contains(request.key)) || !finish_at_once()) {
       return false;
     }
-    counter_for(request) += request.name ? 0 : 1;
+    last_number(request) += request.name ? 0 : 1;
     return true;
   }
 
@@ -66,7 +66,7 @@ class RequestTable {
   static constexpr size_t kReclaimBatch = 16;
 
   static Digest key_of(const Request& request);
-  uint64_t& counter_for(const Request& request);
+  uint64_t& last_number(const Request& request);
   uint32_t take_slot();
   void reclaim();
   void free_slot(uint32_t index);

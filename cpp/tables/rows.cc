@@ -11,9 +11,9 @@ namespace shoal {
 namespace {
 
 // The largest page that Linux uses.
-constexpr size_t kPage = 64 * kKiB;
+constexpr size_t kLargestPage = 64 * kKiB;
 constexpr uint64_t kMaxRows = uint64_t{1} << 31U;
-constexpr uint64_t kRecordsStart = kPage + (2 * kMaxRows * sizeof(uint32_t));
+constexpr uint64_t kRecordsStart = kLargestPage + (2 * kMaxRows * sizeof(uint32_t));
 // Asking for this much at once is quicker than a fault for each page.
 constexpr size_t kGrowth = 256 * kKiB;
 constexpr size_t kFewestSlots = 1024;
@@ -22,7 +22,7 @@ uint32_t tag_of(uint64_t hash) { return static_cast<uint32_t>(hash >> 32U); }
 
 void cover(Mapping& mapping, size_t bytes) {
   if (mapping.size() < bytes) {
-    mapping.grow(round_up(bytes + (bytes / 4), kPage));
+    mapping.grow(round_up(bytes + (bytes / 4), kLargestPage));
   }
 }
 
@@ -30,9 +30,9 @@ void cover(Mapping& mapping, size_t bytes) {
 
 Rows::Rows(int descriptor, uint64_t offset, size_t row_bytes)
     : stride_(sizeof(int64_t) + round_up(row_bytes, sizeof(int64_t))),
-      header_(descriptor, offset, kPage),
-      index_(descriptor, offset + kPage, kPage),
-      records_(descriptor, offset + kRecordsStart, kPage) {}
+      header_(descriptor, offset, kLargestPage),
+      index_(descriptor, offset + kLargestPage, kLargestPage),
+      records_(descriptor, offset + kRecordsStart, kLargestPage) {}
 
 template <typename Accept>
 uint32_t Rows::search(uint64_t hash, Accept is_it) const {
@@ -102,7 +102,7 @@ uint32_t Rows::append(int64_t id) {
 }
 
 void Rows::give_back_from(size_t number) {
-  const size_t start = round_up(number * stride_, kPage);
+  const size_t start = round_up(number * stride_, kLargestPage);
   if (start < std::max<size_t>(header().warm_bytes, size() * stride_)) {
     cover(records_, header().warm_bytes);
     records_.discard(start);
@@ -115,7 +115,7 @@ void Rows::clear(size_t spare_rows) {
   give_back_from(spare_rows);
   header().count = 0;
   header().slots = std::min<uint64_t>(header().slots, std::bit_floor(2 * spare_rows));
-  index_.discard(round_up(header().slots * sizeof(uint32_t), kPage));
+  index_.discard(round_up(header().slots * sizeof(uint32_t), kLargestPage));
   std::fill_n(slots(), header().slots, 0);
 }
 
