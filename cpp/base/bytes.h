@@ -11,6 +11,8 @@ namespace shoal {
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = kKiB * kKiB;
+// The largest that Linux uses, so that parts of a file can be mapped apart anywhere.
+constexpr size_t kLargestPage = 64 * kKiB;
 constexpr size_t kCacheLine = 64;
 // Intel's prefetcher pulls lines in pairs, so words with different writers sit this far apart.
 constexpr size_t kFalseSharingRange = 2 * kCacheLine;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <stdexcept>
+#include <type_traits>
 
 #include "kernels/formats.h"
 #include "kernels/instruction_sets.h"
@@ -21,12 +22,13 @@ bool scales(const Reduction& reduction) {
   return reduction.prescale != 1 || reduction.postscale != reduction.divisor;
 }
 
-template <typename Set, typename Format>
+// Sums and products may use another format that gives the same bits, and so share its loops.
+template <typename Set, typename Format, typename Arithmetic = Format>
 void reduce_real(const Reduction& reduction) {
   if (adds(reduction)) {
-    Set::template run<Format, tiles::Add>(reduction);
+    Set::template run<Arithmetic, tiles::Add>(reduction);
   } else if (reduction.op == ReduceOp::kProduct) {
-    Set::template run<Format, tiles::Multiply>(reduction);
+    Set::template run<Arithmetic, tiles::Multiply>(reduction);
   } else if (reduction.op == ReduceOp::kMin) {
     Set::template run<Format, tiles::Min>(reduction);
   } else {
@@ -39,7 +41,8 @@ void reduce_integer(const Reduction& reduction) {
   if (scales(reduction)) {
     reduce_real<Portable, formats::ScaledInteger<Int>>(reduction);
   } else {
-    reduce_real<Set, formats::Integer<Int>>(reduction);
+    // GCC makes faster loops of the signed types.
+    reduce_real<Set, formats::Integer<Int>, formats::Integer<std::make_signed_t<Int>>>(reduction);
   }
 }
 

@@ -19,8 +19,6 @@ namespace {
 
 // Raise the last byte with any change to layout.h, so that mixed installations refuse each other.
 constexpr uint64_t kFormat = 0x53484F414C000004;
-// The largest that Linux uses, so that the heaps can be mapped apart anywhere.
-constexpr size_t kLargestPage = 64 * kKiB;
 constexpr size_t kPage = 4 * kKiB;
 
 [[noreturn]] void throw_errno(const char* action) {

@@ -10,8 +10,6 @@
 namespace shoal {
 namespace {
 
-// The largest page that Linux uses.
-constexpr size_t kLargestPage = 64 * kKiB;
 constexpr uint64_t kMaxRows = uint64_t{1} << 31U;
 constexpr uint64_t kRecordsStart = kLargestPage + (2 * kMaxRows * sizeof(uint32_t));
 // Asking for this much at once is quicker than a fault for each page.
