@@ -1,3 +1,3 @@
-from shoal.launcher.cli import shoal_main
+from shoal.launcher.cli.main import shoal_main
 
 shoal_main()

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from shoal import _moved as _moved
+
 if TYPE_CHECKING:
     from shoal._run import run
 else:

@@ -49,7 +49,7 @@ def run(
     """
     import cloudpickle
 
-    from shoal.launcher import run_folder
+    from shoal.launcher.jobs import run_folder
 
     interfaces = network_interfaces or network_interface
     ranks, least = num_proc if np is None else np, min_num_proc or min_np

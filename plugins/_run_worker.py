@@ -9,10 +9,10 @@ from pathlib import Path
 
 import cloudpickle
 
-from shoal._common import session
-from shoal.launcher import run_folder
-from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.stdio import Fetch, Return
+from shoal._collectives import session
+from shoal.launcher.jobs import run_folder
+from shoal.runtime.protocol.stdio import Fetch, Return
+from shoal.runtime.transport.link import DaemonLink
 
 
 def call(pickled: bytes) -> bytes:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 
 import fsspec
 
-from shoal.runtime.commits.messages import Commit, Load
-from shoal.runtime.commits.snapshots import Snapshots
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.protocol.commits import Commit, Load
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.snapshots import Snapshots
 from support.s3 import BUCKET, Proxy, Server
 
 PIECE_BYTES = 8 << 20

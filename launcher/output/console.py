@@ -9,7 +9,7 @@ from collections import defaultdict
 from rich.cells import cell_len, set_cell_size
 
 from shoal.launcher.output.lines import LogLines, TerminalLines
-from shoal.runtime.control.stdio import Output, Stream
+from shoal.runtime.protocol.stdio import Output, Stream
 
 _DESCRIPTORS: dict[Stream, int] = {"stdout": 1, "stderr": 2}
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x1f\x7f-\x9f]")

@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Awaitable, Callable
 
-from shoal.runtime.control.stdio import Answer, Prompt
+from shoal.runtime.protocol.stdio import Answer, Prompt
 
 # After a command such as `next`, the rank keeps the terminal if it prompts again within this many
 # seconds. Otherwise it is running, and may need a waiting rank to go on.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shoal.runtime.control.stdio import Output
+from shoal.runtime.protocol.stdio import Output
 
 
 class OutputFiles:

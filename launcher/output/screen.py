@@ -4,17 +4,28 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 from shoal.launcher.output.blocking import BlockingThread
 from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
 from shoal.launcher.output.files import OutputFiles
-from shoal.launcher.spec import JobSpec
-from shoal.runtime.control.messages import Outcome
-from shoal.runtime.control.stdio import Answer, Display, Notice, Output, Prompt
+from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.stdio import Answer, Display, Notice, Output, Prompt
 
 # A write that takes this many seconds has a reader that is not reading.
 _STUCK_AFTER = 1.0
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    # None is all.
+    shown_ranks: frozenset[int] | None
+    # The number of ranks to leave room for in prefixes and file names.
+    size: int
+    timestamps: bool
+    folder: Path | None
 
 
 class Screen:
@@ -22,17 +33,18 @@ class Screen:
 
     def __init__(
         self,
-        spec: JobSpec,
+        spec: OutputSpec,
+        log_level: int,
         send_answer: Callable[[Answer], None],
         on_reader_gone: Callable[[], None],
     ) -> None:
-        self._shown_ranks = spec.output.shown_ranks
-        self._last_rank = max(self._shown_ranks or [spec.output.size - 1])
-        self._log_level = spec.settings.log_level
-        self._files = spec.output.folder and OutputFiles(spec.output.folder, spec.output.size)
+        self._shown_ranks = spec.shown_ranks
+        self._last_rank = max(self._shown_ranks or [spec.size - 1])
+        self._log_level = log_level
+        self._files = spec.folder and OutputFiles(spec.folder, spec.size)
         self._on_reader_gone = on_reader_gone
         self._loop = asyncio.get_running_loop()
-        self._console = Console(spec.output.timestamps)
+        self._console = Console(spec.timestamps)
         self._writer = BlockingThread()
         self._reader = BlockingThread()
         self._writes: set[asyncio.Future[None]] = set()

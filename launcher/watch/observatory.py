@@ -5,14 +5,18 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from shoal.launcher.spec import WatchSpec
 from shoal.launcher.watch.survey import SnapshotStatus, Survey, compare
-from shoal.runtime.commits.messages import Saved
-from shoal.runtime.control.inspection import Fault, Inspect, Sighting, Vitals
+from shoal.runtime.protocol.commits import Saved
+from shoal.runtime.protocol.inspection import Fault, Inspect, Sighting, Vitals
+
+if TYPE_CHECKING:
+    from shoal.launcher.watch.event_log import EventLog
+    from shoal.launcher.watch.metrics import Metrics
 
 # In seconds: between two looks, for a daemon to answer, and for its waits to reach the hub.
 _PERIOD = 1.0
@@ -21,6 +25,12 @@ _RELAY = 0.1
 # A long job's log gets a sample less often, down to this.
 _LONGEST_PERIOD = 30.0
 _MOST_STACKS = 16
+
+
+@dataclass(frozen=True)
+class WatchSpec:
+    log: "EventLog | None" = None
+    metrics: "Metrics | None" = None
 
 
 class Observatory:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from shoal.launcher.watch import event_log
 from shoal.launcher.watch.history import History, Pause
-from shoal.runtime.commits.messages import describe_progress
-from shoal.runtime.control.inspection import describe_cause
+from shoal.runtime.protocol.commits import describe_progress
+from shoal.runtime.protocol.inspection import describe_cause
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 190, 50, 24
 _UNITS = [(3600, "h"), (60, "min"), (1, "s")]

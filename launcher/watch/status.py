@@ -12,11 +12,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shoal.launcher import remote
+from shoal.launcher.watch import remote
 from shoal.launcher.watch.survey import Survey
-from shoal.runtime.commits.messages import describe_progress
-from shoal.runtime.control.ranks import describe_ranks
-from shoal.runtime.elastic.succession import describe_generation
+from shoal.runtime.base.ranks import describe_ranks
+from shoal.runtime.membership.succession import describe_generation
+from shoal.runtime.protocol.commits import describe_progress
 
 _NAMES_SHOWN = 5
 

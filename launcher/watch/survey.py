@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from shoal.runtime.control.inspection import Vitals
-from shoal.runtime.control.wire import Message
+from shoal.runtime.protocol.inspection import Vitals
+from shoal.runtime.protocol.wire import Message
 
 # A straggler waits this much less of its time than the others, or has this share of their rate.
 _WAITING_GAP = 0.2

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import shoal.torch as hvd
 from shoal._bench.digits import BATCH, Bench
-from shoal._common import session
+from shoal._collectives import session
 from shoal.torch import elastic, ps
 
 # Small enough that a job which has shrunk accumulates.

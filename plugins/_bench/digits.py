@@ -15,7 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal.torch as hvd
-from shoal._common import timeline
+from shoal._collectives import timeline
 from shoal.torch import elastic
 
 BATCH = 64

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 import shoal.numpy as shoal
-from shoal._common import handles
-from shoal._common.team import Team
+from shoal._collectives import handles
+from shoal._collectives.team import Team
 
 _SIZES = (1 << 20, 8 << 20, 32 << 20)
 # A slow link is not given the larger sizes.

@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
-from shoal._common import handles, session
-from shoal._common.meeting import meet
-from shoal._common.objects import allgather_object
+from shoal._collectives import handles, session
+from shoal._collectives.meeting import meet
+from shoal._collectives.objects import allgather_object
 from shoal._tables import servers
-from shoal.runtime.commits.messages import Commit, Newest
-from shoal.runtime.tables.messages import Request, SettleTables, ShardName
+from shoal.runtime.protocol.commits import Commit, Newest
+from shoal.runtime.protocol.tables import Request, SettleTables, ShardName
 
 
 class User(Protocol):

@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._common import handles, post, session
-from shoal._common.post import JOIN, Leg, Message
+from shoal._collectives import handles, p2p, session
+from shoal._collectives.p2p import JOIN, Leg, Message
 from shoal.runtime import _core
-from shoal.runtime.errors import PeerLost
-from shoal.runtime.tables.files import rows_at_once
-from shoal.runtime.tables.messages import MARK, Request, Rule, ShardName, Spec
-from shoal.runtime.tables.shelf import change
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.protocol.tables import MARK, Request, Rule, ShardName, Spec
+from shoal.runtime.storage.shard_store import change
+from shoal.runtime.storage.table_files import rows_at_once
 
 R = TypeVar("R")
 Ids = NDArray[np.int64]
@@ -134,7 +134,7 @@ class Servers:
         host = {self._hosts[node]: 1.0}
         leg = Leg([Message(data, host, MARK + msgspec.msgpack.encode(request))], host, JOIN, reply)
         name = f"{request.action} {next(_numbers)} of {request.spec.name}"
-        return int(post.submit(_core.Kind.TABLE, b"", [leg], "tables", name, queue=self._queue))
+        return int(p2p.submit(_core.Kind.TABLE, b"", [leg], "tables", name, queue=self._queue))
 
     def _in_turn(self, spec: Spec, work: Callable[[float], R]) -> R:
         segment, place, identity = self._queue.segment, session.place_in_node()[0], 0

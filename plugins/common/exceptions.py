@@ -1,5 +1,5 @@
 """Under Horovod's module name."""
 
-from shoal.runtime.errors import HorovodInternalError, HostsUpdatedInterrupt
+from shoal.runtime.base.errors import HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]

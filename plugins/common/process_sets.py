@@ -1,6 +1,6 @@
 """Under Horovod's module name."""
 
-from shoal._common.process_sets import (
+from shoal._collectives.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,

@@ -1,6 +1,6 @@
 """Static topologies, as networkx graphs, and dynamic schedules."""
 
-from shoal.runtime.topology.graphs import (
+from shoal._decentralized.graphs import (
     ExponentialGraph,
     ExponentialTwoGraph,
     FullyConnectedGraph,
@@ -13,7 +13,7 @@ from shoal.runtime.topology.graphs import (
     StarGraph,
     SymmetricExponentialGraph,
 )
-from shoal.runtime.topology.schedules import (
+from shoal._decentralized.schedules import (
     GetDynamicOnePeerSendRecvRanks,
     GetExp2DynamicSendRecvMachineRanks,
     GetInnerOuterExpo2DynamicSendRecvRanks,

@@ -1,8 +1,9 @@
 """Shoal's operations for NumPy arrays. Importing this does not import torch."""
 
-from shoal._common.api import *  # noqa: F403
-from shoal._common.collectives import Collectives as _Collectives
-from shoal._gossip.api import *  # noqa: F403
+from shoal._collectives.api import *  # noqa: F403
+from shoal._collectives.collectives import Collectives as _Collectives
+from shoal._decentralized.api import *  # noqa: F403
+from shoal._joining import init as init
 from shoal.common.topology_util import *  # noqa: F403
 from shoal.numpy._arrays import Arrays as _Arrays
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._common.framework import Staged, frameworks
+from shoal._collectives.framework import Staged, frameworks
 from shoal.runtime import _core
 
 Array = NDArray[Any]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._common import dealing, handles, session
-from shoal._common.ops import Average, Reducing, Sum, resolve_op
-from shoal._common.process_sets import ProcessSet, global_process_set, members_of
+from shoal._collectives import dealing, handles, session
+from shoal._collectives.ops import Average, Reducing, Sum, resolve_op
+from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
 from shoal.torch import _grouped
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._tensors import collectives

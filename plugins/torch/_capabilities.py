@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from shoal._common import session
+from shoal._collectives import session
 
 __all__ = [
     "ccl_built",

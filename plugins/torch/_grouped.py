@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._common import handles
-from shoal._common.dealing import reducescatter_async
-from shoal._common.ops import Average, Max, Min, Product, resolve_op
-from shoal._common.process_sets import ProcessSet, global_process_set, members_of
-from shoal.runtime.errors import UnsupportedOpError
+from shoal._collectives import handles
+from shoal._collectives.dealing import reducescatter_async
+from shoal._collectives.ops import Average, Max, Min, Product, resolve_op
+from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
+from shoal.runtime.base.errors import UnsupportedOpError
 from shoal.torch._tensors import collectives
 
 

@@ -9,8 +9,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from shoal._common import handles, objects, session
-from shoal.runtime.errors import MismatchError
+from shoal._collectives import handles, objects, session
+from shoal.runtime.base.errors import MismatchError
 from shoal.torch._optimizers import placeholders
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.reduction import sparse_weights_of

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shoal._common import session
+from shoal._collectives import session
 
 # An optimizer that has rested for this many of another's steps is taken to have finished.
 _PATIENCE = 16

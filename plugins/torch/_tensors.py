@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._common.collectives import Collectives
-from shoal._common.framework import Staged, Storage, frameworks
+from shoal._collectives.collectives import Collectives
+from shoal._collectives.framework import Staged, Storage, frameworks
 from shoal.runtime import _core
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})

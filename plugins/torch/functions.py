@@ -1,6 +1,6 @@
 """Under Horovod's module name."""
 
-from shoal._common.objects import allgather_object, broadcast_object
+from shoal._collectives.objects import allgather_object, broadcast_object
 from shoal.torch._state import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [

@@ -1,9 +1,10 @@
 """The operations on tensors, under Horovod's and BlueFog's module name."""
 
-from shoal._common.api import *  # noqa: F403
-from shoal._common.dealing import alltoall_async as alltoall_async
-from shoal._common.dealing import reducescatter_async as reducescatter_async
-from shoal._gossip.api import *  # noqa: F403
+from shoal._collectives.api import *  # noqa: F403
+from shoal._collectives.dealing import alltoall_async as alltoall_async
+from shoal._collectives.dealing import reducescatter_async as reducescatter_async
+from shoal._decentralized.api import *  # noqa: F403
+from shoal._joining import init as init
 from shoal.torch._autograd import allgather as allgather
 from shoal.torch._autograd import allreduce as allreduce
 from shoal.torch._autograd import alltoall as alltoall

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from shoal._common import session
-from shoal._common.ops import Sum
+from shoal._collectives import session
+from shoal._collectives.ops import Sum
 from shoal.torch._tensors import collectives
 
 __all__ = ["SyncBatchNorm"]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal._common import session
-from shoal._common.objects import allgather_object
-from shoal.runtime.topology.graphs import require
+from shoal._collectives import session
+from shoal._collectives.objects import allgather_object
+from shoal._decentralized.graphs import require
 
 __all__ = ["InferDestinationFromSourceRanks", "InferSourceFromDestinationRanks"]
 

@@ -12,18 +12,18 @@ from typing import TypeVar
 
 import msgspec
 
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.base.foreign import ForeignJob
+from shoal.runtime.base.machine import machine_id
+from shoal.runtime.base.ranks import RankTable
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.client.commits import end_as_unsaved
-from shoal.runtime.client.foreign import ForeignJob
-from shoal.runtime.commits.store import UNSAVED
-from shoal.runtime.control import messages
-from shoal.runtime.control.ranks import RankTable
-from shoal.runtime.control.routes import NoRouteError, choose_addresses
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.wire import Decoder, Message, encode
-from shoal.runtime.errors import PeerLost
-from shoal.runtime.machine import machine_id
+from shoal.runtime.membership.routes import NoRouteError, choose_addresses
+from shoal.runtime.protocol import control
+from shoal.runtime.protocol.wire import Decoder, Message, encode
+from shoal.runtime.storage.store import UNSAVED
 
-M = TypeVar("M", messages.Register, messages.Ready)
+M = TypeVar("M", control.Register, control.Ready)
 
 # A little more than the daemon may spend on its farewell.
 _FAREWELL_WAIT = 35.0
@@ -63,7 +63,7 @@ class Attachment:
                 start_new_session=True,
             )
         loopback = len(set(networks)) == 1
-        bootstrap = messages.Bootstrap(node, len(hosts), settings, loopback, hosts[node])
+        bootstrap = control.Bootstrap(node, len(hosts), settings, loopback, hosts[node])
         try:
             self.daemon_address = self._introduce_daemons(bootstrap, hosts)
         finally:
@@ -77,15 +77,15 @@ class Attachment:
             if self._daemon and self._daemon.wait(limit) == UNSAVED:
                 end_as_unsaved()
 
-    def _introduce_daemons(self, bootstrap: messages.Bootstrap, hosts: tuple[str, ...]) -> str:
-        registered = self._ask_all(bootstrap, messages.Register, hosts)
+    def _introduce_daemons(self, bootstrap: control.Bootstrap, hosts: tuple[str, ...]) -> str:
+        registered = self._ask_all(bootstrap, control.Register, hosts)
         contacts = [each.contact for each in registered if each.contact]
-        ready = self._ask_all(messages.Prepare(contacts), messages.Ready, hosts)
+        ready = self._ask_all(control.Prepare(contacts), control.Ready, hosts)
         try:
             addresses = choose_addresses(hosts, contacts, [each.reach for each in ready])
         except NoRouteError as error:
             raise PeerLost(str(error)) from None
-        self._tell(messages.Start(self._table, addresses))
+        self._tell(control.Start(self._table, addresses))
         return registered[bootstrap.node].workers_address
 
     def _ask_all(self, order: Message, kind: type[M], hosts: tuple[str, ...]) -> list[M]:

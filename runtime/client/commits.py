@@ -13,16 +13,14 @@ from typing import Any
 import msgspec
 
 from shoal.runtime import _core
-from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.commits.messages import Denied, Held, Name, VaultQuestion
-from shoal.runtime.commits.store import UNSAVED, CommitStore
-from shoal.runtime.control.inspection import Recovered
-from shoal.runtime.control.messages import Refusal
-from shoal.runtime.control.questions import Question, Reply, Stage
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.stdio import Notice
-from shoal.runtime.errors import HorovodInternalError, MismatchError, PeerLost, StateError
-from shoal.runtime.tables.messages import (
+from shoal.runtime.base.errors import HorovodInternalError, MismatchError, PeerLost, StateError
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.protocol.commits import Denied, Held, Name, VaultQuestion
+from shoal.runtime.protocol.control import Refusal
+from shoal.runtime.protocol.inspection import Recovered
+from shoal.runtime.protocol.requests import Question, Reply, Stage
+from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.tables import (
     ListTables,
     Opened,
     OpenTable,
@@ -31,8 +29,10 @@ from shoal.runtime.tables.messages import (
     Shelved,
     Spec,
 )
-from shoal.runtime.tables.shelf import Shelf, map_table
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.shard_store import Shelf, map_table
+from shoal.runtime.storage.store import UNSAVED, CommitStore
+from shoal.runtime.transport.link import DaemonLink
 
 _ERRORS: dict[str, type[Exception]] = {error.__name__: error for error in (MismatchError, PeerLost)}
 

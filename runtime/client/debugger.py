@@ -5,9 +5,9 @@ import pdb
 import sys
 from types import FrameType, TracebackType
 
-from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.stdio import Prompt
-from shoal.runtime.control.wire import MAX_MESSAGE_BYTES
+from shoal.runtime.protocol.stdio import Prompt
+from shoal.runtime.protocol.wire import MAX_MESSAGE_BYTES
+from shoal.runtime.transport.link import DaemonLink
 
 
 class _Terminal(io.StringIO):

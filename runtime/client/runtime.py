@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from shoal.runtime import _core
-from shoal.runtime.client import foreign
+from shoal.runtime.base import foreign
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.base.ranks import Position, RankTable
+from shoal.runtime.base.settings import read_settings
 from shoal.runtime.client.attach import Attachment
-from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control import messages, questions
-from shoal.runtime.control.beacon import local_addresses
-from shoal.runtime.control.inspection import Stack, WantStack
-from shoal.runtime.control.ranks import Position, RankTable
-from shoal.runtime.control.settings import read_settings
 from shoal.runtime.engines.gloo_sockets import GlooSockets
-from shoal.runtime.errors import PeerLost
+from shoal.runtime.protocol import control, requests
+from shoal.runtime.protocol.inspection import Stack, WantStack
+from shoal.runtime.transport.beacon import local_addresses
+from shoal.runtime.transport.link import DaemonLink
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +51,7 @@ class Runtime:
         if self._link:
             self.generation, (descriptor, *self._doorbells) = _join(self._link)
         else:
-            self.generation = messages.Generation(1, RankTable.filling([1]))
+            self.generation = control.Generation(1, RankTable.filling([1]))
             descriptor = _core.create_segment([0], 1, 1, self.settings.fusion_bytes, 0)
             self._doorbells = []
         rank = self.generation.rank
@@ -65,7 +65,7 @@ class Runtime:
             os.close(descriptor)
         self.machines = self._machines()
         self.position = self.machines.position(rank)
-        if questions.ELASTIC_VARIABLE in os.environ:
+        if requests.ELASTIC_VARIABLE in os.environ:
             slot = expected_position().local_rank  # It picks the GPU, so it never changes.
             self.position = msgspec.structs.replace(self.position, local_rank=slot)
         if self._link:
@@ -161,7 +161,7 @@ class Runtime:
                 self._link.tell(Stack(_main_stack()))
             else:
                 self.is_asked_to_regroup = True
-                if message == messages.Regroup(is_urgent=True):
+                if message == control.Regroup(is_urgent=True):
                     self.is_urged = True
                     self._on_urgency()
         if not self._is_leaving:
@@ -183,17 +183,17 @@ def _main_stack() -> str:
     return text.encode(errors="replace").decode()
 
 
-def _join(link: DaemonLink) -> tuple[messages.Generation, list[int]]:
+def _join(link: DaemonLink) -> tuple[control.Generation, list[int]]:
     try:
-        reply, descriptors = link.ask(messages.Joined(link.rank))
-        if isinstance(reply, messages.Refusal):
+        reply, descriptors = link.ask(control.Joined(link.rank))
+        if isinstance(reply, control.Refusal):
             raise PeerLost(reply.reason)
-        if isinstance(reply, messages.Dismissal):
+        if isinstance(reply, control.Dismissal):
             raise SystemExit(reply.status)
     except BaseException:
         link.close()
         raise
-    assert isinstance(reply, messages.Generation)
+    assert isinstance(reply, control.Generation)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return reply, descriptors

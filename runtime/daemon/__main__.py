@@ -36,10 +36,10 @@ def main() -> int:
 
 def serve() -> int:
     # Imported after the fork, so that the keeper stays small.
-    from shoal.runtime.control.messages import Bootstrap
     from shoal.runtime.daemon.elastic import ElasticDaemon
     from shoal.runtime.daemon.fixed import FixedDaemon
     from shoal.runtime.daemon.standard_input import run_daemon
+    from shoal.runtime.protocol.control import Bootstrap
 
     async def run(bootstrap: Bootstrap) -> None:
         await (FixedDaemon if bootstrap.capacity is None else ElasticDaemon)(bootstrap).run()

@@ -10,12 +10,13 @@ import os
 import sys
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.commits.store import UNSAVED
-from shoal.runtime.control import failures, messages, stdio
-from shoal.runtime.control.messages import Bootstrap
-from shoal.runtime.control.wire import Message, encode
-from shoal.runtime.daemon.node import Event, Node
+from shoal.runtime.base import failures
+from shoal.runtime.daemon.services import Event, Node
 from shoal.runtime.daemon.standard_input import read_message, run_daemon
+from shoal.runtime.protocol import control, stdio
+from shoal.runtime.protocol.control import Bootstrap
+from shoal.runtime.protocol.wire import Message, encode
+from shoal.runtime.storage.store import UNSAVED
 
 # Once this node's generation has ended, the others get this many seconds to finish with it.
 FAREWELL_LIMIT = 15.0
@@ -33,9 +34,9 @@ class AttachedDaemon:
         store = self._node.commits.store
         await asyncio.to_thread(store.check)
         _write(await self._node.register())
-        prepare = await asyncio.to_thread(read_message, messages.Prepare)
-        _write(messages.Ready(await self._node.prepare(prepare), free_port=0))
-        start = await asyncio.to_thread(read_message, messages.Start)
+        prepare = await asyncio.to_thread(read_message, control.Prepare)
+        _write(control.Ready(await self._node.prepare(prepare), free_port=0))
+        start = await asyncio.to_thread(read_message, control.Start)
         self._node.start(start.table, start.addresses)
         try:
             async with asyncio.timeout(self._bootstrap.settings.start_timeout):
@@ -43,7 +44,7 @@ class AttachedDaemon:
                     await self._joined.acquire()
         except TimeoutError:
             raise OSError("not all of this node's ranks reached their daemon") from None
-        term = self._node.form(messages.Generation(1, start.table), self._bootstrap.node)
+        term = self._node.form(control.Generation(1, start.table), self._bootstrap.node)
         watching = failures.in_background(self._node.watch_for_stalls())
         await term.wait_for_abort()
         store.hurry()  # Whoever started the workers may kill what is left, or start them again.
@@ -60,11 +61,11 @@ class AttachedDaemon:
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case messages.Joined():
+            case control.Joined():
                 self._joined.release()
             case stdio.Notice(text, level) if level >= self._bootstrap.settings.log_level:
                 print("shoal:", text, file=sys.stderr)
-            case messages.Stalled(description):
+            case control.Stalled(description):
                 print("shoal:", description, file=sys.stderr)
                 self._node.abort(AbortCause.STALLED)
 

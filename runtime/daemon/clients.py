@@ -2,31 +2,19 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 import select
 import socket
-import struct
 from collections.abc import Callable, Sequence
 
-from shoal.runtime.control.messages import Refusal
-from shoal.runtime.control.questions import Question, Reply
-from shoal.runtime.control.wire import Decoder, ProtocolError, encode
+from shoal.runtime.protocol.control import Refusal
+from shoal.runtime.protocol.requests import Question, Reply
+from shoal.runtime.protocol.wire import Decoder, ProtocolError, encode
+from shoal.runtime.transport.link import is_own_user, peer_credentials
 
-_CREDENTIALS = struct.Struct("3i")
 _SEND_TIMEOUT = 1.0
 
 OnMessage = Callable[["Client", Question], None]
-
-
-def _credentials(connection: socket.socket) -> tuple[int, ...]:
-    """The peer's process, user and group."""
-    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(peer)
-
-
-def is_own_user(connection: socket.socket) -> bool:
-    return _credentials(connection)[1] == os.geteuid()
 
 
 class Client:
@@ -36,7 +24,7 @@ class Client:
         connection.settimeout(_SEND_TIMEOUT)
         self.on_close: Callable[[], None] = lambda: None
         self.closed = False
-        self.pid = _credentials(connection)[0]
+        self.pid = peer_credentials(connection)[0]
         self._connection = connection
         self._on_message = on_message
         self._decoder = Decoder[Question](Question)

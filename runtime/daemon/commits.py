@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from shoal.runtime.commits.courier import Courier
-from shoal.runtime.commits.messages import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
-from shoal.runtime.commits.store import CommitStore
-from shoal.runtime.control.failures import in_background
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.base.failures import in_background
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.errors import PeerLost
-from shoal.runtime.tables.messages import SettleTables
-from shoal.runtime.tables.shelf import Shelf
+from shoal.runtime.protocol.commits import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
+from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.tables import SettleTables
+from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.state_transfer import Courier
+from shoal.runtime.storage.store import CommitStore
 
 
 class CommitService:

@@ -8,20 +8,19 @@ from collections.abc import Coroutine
 from typing import Any
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control import beacon, messages, questions
-from shoal.runtime.control.channel import DaemonChannel
-from shoal.runtime.control.failures import in_background
-from shoal.runtime.control.inspection import Fault, Inspect, Recovered
-from shoal.runtime.control.messages import Bootstrap, Contact, Dismissal, Outcome
-from shoal.runtime.control.ranks import Position, RankTable
-from shoal.runtime.control.stdio import Notice, Request
+from shoal.runtime.base.failures import in_background
+from shoal.runtime.base.machine import allow_descriptors
+from shoal.runtime.base.ranks import Position, RankTable
 from shoal.runtime.daemon import preemption
 from shoal.runtime.daemon.environment import worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
-from shoal.runtime.daemon.node import Event
 from shoal.runtime.daemon.peer_watch import PeerWatch
+from shoal.runtime.daemon.services import Event
 from shoal.runtime.daemon.step_ledger import StepLedger
-from shoal.runtime.elastic.messages import (
+from shoal.runtime.membership.worker_slots import Slot, Staff
+from shoal.runtime.protocol import control, requests
+from shoal.runtime.protocol.control import Bootstrap, Contact, Dismissal, Outcome
+from shoal.runtime.protocol.elastic import (
     BEATS,
     UNFINISHED,
     Directive,
@@ -32,9 +31,11 @@ from shoal.runtime.elastic.messages import (
     Release,
     Status,
 )
-from shoal.runtime.elastic.staff import Slot, Staff
-from shoal.runtime.machine import allow_descriptors
-from shoal.runtime.post.mesh import Endpoint
+from shoal.runtime.protocol.inspection import Fault, Inspect, Recovered
+from shoal.runtime.protocol.stdio import Notice, Request
+from shoal.runtime.transport import beacon
+from shoal.runtime.transport.channel import DaemonChannel
+from shoal.runtime.transport.mesh import Endpoint
 
 # After SIGTERM, the share of the grace period for draining. The rest is for the snapshot.
 _DRAIN_SHARE = 0.8
@@ -209,7 +210,7 @@ class ElasticDaemon(LaunchedDaemon):
             Endpoint(seat.address, seat.post_port, key, seat.host) for seat in formation.seats
         ]
         self._peer_watch.begin(formation.seats, index)
-        generation = messages.Generation(
+        generation = control.Generation(
             formation.number, table, cause=formation.cause, drained=formation.drained
         )
         term = self._node.form(generation, index, labels)
@@ -222,7 +223,7 @@ class ElasticDaemon(LaunchedDaemon):
             self._dismiss(slot)
         for slot in staff.in_phase("waiting") if staff.is_finishing else ():
             reason = "other ranks have finished, so there is no job to join"
-            self._node.reply(slot.label, messages.Refusal(slot.label, reason))
+            self._node.reply(slot.label, control.Refusal(slot.label, reason))
         if self._retry:
             self._retry.cancel()
         if not self._stopped_at and not self._outcome.done():
@@ -267,7 +268,7 @@ class ElasticDaemon(LaunchedDaemon):
         size = max(self._directive.job_size, slot.label + 1)
         position = Position(slot.label, size, slot.number, len(self._directive.slots), 0, 1, 0, 1)
         is_late = self._directive.is_training
-        always = {"HOROVOD_ELASTIC": 1, questions.ELASTIC_VARIABLE: "late" if is_late else 1}
+        always = {"HOROVOD_ELASTIC": 1, requests.ELASTIC_VARIABLE: "late" if is_late else 1}
         environment = worker_environment(
             self._program, self._bootstrap.host, self._node, position, {}, always
         )
@@ -294,12 +295,12 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case messages.Joined(label) if slot := self._staff.find(label):
+            case control.Joined(label) if slot := self._staff.find(label):
                 was_member = slot.phase == "member"
                 slot.phase = "exiting" if slot.phase == "exiting" else "waiting"
                 if was_member and self._staff.in_phase("member"):
                     return  # Nothing can be decided before the last has left.
-            case questions.Stage():
+            case requests.Stage():
                 self._staff.note(event, self._formation.number)
                 self._ledger.note(event)
                 if event.name in ("committed", "stopping"):
@@ -308,7 +309,7 @@ class ElasticDaemon(LaunchedDaemon):
                 self._tell(event)
             case _ if isinstance(event, Request) and self._is_input_closed:
                 self._abandoned.set()  # No answer could come.
-            case messages.Stalled(description):
+            case control.Stalled(description):
                 self._staff.fatal = Outcome(1, description)
         super()._on_event(event)
         self._refresh()

@@ -1,6 +1,5 @@
 """The variables that a worker starts with."""
 
-import importlib.resources
 import os
 import sys
 from collections.abc import Mapping
@@ -8,33 +7,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from shoal.runtime.control.beacon import local_addresses
-from shoal.runtime.control.messages import Program, Start
-from shoal.runtime.control.questions import DAEMON_VARIABLE, RANK_VARIABLE
-from shoal.runtime.control.ranks import Position
-from shoal.runtime.control.settings import read_settings
+from shoal.runtime.base.programs import compat_variables, travels
+from shoal.runtime.base.ranks import Position
+from shoal.runtime.protocol.control import Program, Start
+from shoal.runtime.protocol.requests import DAEMON_VARIABLE, RANK_VARIABLE
+from shoal.runtime.transport.beacon import local_addresses
 
 if TYPE_CHECKING:
-    from shoal.runtime.daemon.node import Node
+    from shoal.runtime.daemon.services import Node
 
 Variables = Mapping[str, object]
-
-# These describe the machine or the login, so each host keeps its own.
-_PER_HOST = (
-    *(b"HOME", b"USER", b"LOGNAME", b"MAIL", b"SHELL", b"HOSTNAME", b"OLDPWD", b"DISPLAY"),
-    *(b"TMPDIR", b"XAUTHORITY", b"KRB5CCNAME", b"DBUS_SESSION_BUS_ADDRESS"),
-    *(b"ROCR_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL"),
-)
-_PER_HOST_PREFIXES = (b"SSH_", b"XDG_SESSION", b"XDG_RUNTIME", b"BASH_FUNC_", b"SLURM")
-
-
-def travels(name: bytes) -> bool:
-    """Whether one of the launcher's variables holds on other machines too."""
-    return not (
-        name in _PER_HOST
-        or name.startswith(_PER_HOST_PREFIXES)
-        or name.endswith(b"CUDA_VISIBLE_DEVICES")
-    )
 
 
 def localize(program: Program) -> Program:
@@ -109,14 +91,6 @@ def worker_environment(
     return (
         _encoded(unless_set) | program.environment | _encoded({**compat_variables(given), **always})
     )
-
-
-def compat_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What `--compat` adds: a folder in which `horovod` and `bluefog` are found."""
-    if not read_settings(environment).compat:
-        return {}
-    folders = [str(importlib.resources.files("shoal") / "_compat"), environment.get("PYTHONPATH")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def _encoded(variables: Variables) -> dict[bytes, bytes]:

@@ -5,21 +5,21 @@ from collections.abc import Coroutine
 from typing import Any
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control import messages
-from shoal.runtime.control.channel import DaemonChannel
-from shoal.runtime.control.inspection import Fault, Inspect
-from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.base.machine import allow_descriptors
 from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
 from shoal.runtime.daemon.launched import LaunchedDaemon
-from shoal.runtime.daemon.node import Event
-from shoal.runtime.machine import allow_descriptors
+from shoal.runtime.daemon.services import Event
+from shoal.runtime.protocol import control
+from shoal.runtime.protocol.control import Bootstrap
+from shoal.runtime.protocol.inspection import Fault, Inspect
+from shoal.runtime.transport.channel import DaemonChannel
 
 
 class FixedDaemon(LaunchedDaemon):
     def __init__(self, bootstrap: Bootstrap) -> None:
         super().__init__(bootstrap)
-        self._channel = DaemonChannel[messages.Order](
-            messages.Order,
+        self._channel = DaemonChannel[control.Order](
+            control.Order,
             bootstrap.node,
             lambda _, seconds: self._node.note_silence("the launcher", seconds),
         )
@@ -31,26 +31,26 @@ class FixedDaemon(LaunchedDaemon):
         assert self._bootstrap.credentials
         await self._channel.connect(self._bootstrap.credentials)
         self._channel.send(await self._node.register())
-        while not isinstance(order := await self._channel.receive(), messages.Finish):
+        while not isinstance(order := await self._channel.receive(), control.Finish):
             await self._obey(order)
 
-    async def _obey(self, order: messages.Order) -> None:
+    async def _obey(self, order: control.Order) -> None:
         match order:
-            case messages.Prepare():
+            case control.Prepare():
                 self._workers.clear_away()
-                self._channel.send(messages.Ready(await self._node.prepare(order), _free_port()))
-            case messages.Start():
+                self._channel.send(control.Ready(await self._node.prepare(order), _free_port()))
+            case control.Start():
                 self._start_workers(order)
-            case messages.Generation():
+            case control.Generation():
                 self._node.form(order, self._bootstrap.node)
-            case messages.Refusal():
+            case control.Refusal():
                 self._node.reply(order.rank, order)
             case Inspect():
                 self._answer_inspection(order, self._channel.send)
-            case messages.Stop(number):
+            case control.Stop(number):
                 self._stop_workers(number)
 
-    def _start_workers(self, start: messages.Start) -> None:
+    def _start_workers(self, start: control.Start) -> None:
         bootstrap, node = self._bootstrap, self._node
         ranks = start.table.nodes[bootstrap.node]
         allow_descriptors(len(ranks), bootstrap.nodes)
@@ -63,20 +63,20 @@ class FixedDaemon(LaunchedDaemon):
             self._workers.start(rank, self._program.command, environment)
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, messages.Joined | messages.Stalled):
+        if isinstance(event, control.Joined | control.Stalled):
             self._channel.send(event)
         super()._on_event(event)
 
     def _on_own_failure(self, error: BaseException) -> None:
         """Or the workers that are about to be stopped would get the blame."""
-        self._channel.send(messages.Fatal(f"{self._bootstrap.host}: its daemon failed: {error}"))
+        self._channel.send(control.Fatal(f"{self._bootstrap.host}: its daemon failed: {error}"))
 
     def _on_worker_exit(self, rank: int, status: int, last_words: bytes) -> None:
         culprit = self._node.abort(AbortCause.RANK_DIED if status else AbortCause.RANK_LEFT, rank)
         if status and culprit in (None, rank) and not self._workers.is_stopping:
-            reason = f"rank {rank} {messages.describe_exit(status)[1]}"
+            reason = f"rank {rank} {control.describe_exit(status)[1]}"
             self._channel.send(Fault(self._bootstrap.host, reason))
-        self._channel.send(messages.Exited(rank, status, last_words, culprit))
+        self._channel.send(control.Exited(rank, status, last_words, culprit))
 
 
 def _free_port() -> int:

@@ -8,14 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from shoal.runtime.control import failures, stdio
-from shoal.runtime.control.inspection import Inspect, Vitals
-from shoal.runtime.control.messages import Bootstrap
+from shoal.runtime.base import failures
 from shoal.runtime.daemon import standard_input
 from shoal.runtime.daemon.environment import localize
-from shoal.runtime.daemon.node import Event, Node
 from shoal.runtime.daemon.relay import Relay
+from shoal.runtime.daemon.services import Event, Node
 from shoal.runtime.daemon.workers import Workers
+from shoal.runtime.protocol import stdio
+from shoal.runtime.protocol.control import Bootstrap
+from shoal.runtime.protocol.inspection import Inspect, Vitals
 
 # The launcher keeps the daemon's standard input open for as long as it wants the job.
 _LIFELINE = 0

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from shoal.runtime.commits.messages import Denied
-from shoal.runtime.control.messages import Refusal
-from shoal.runtime.control.questions import Allocate, Allocated
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.base.errors import MismatchError
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.daemon.commits import CommitService
-from shoal.runtime.errors import MismatchError
-from shoal.runtime.tables.messages import ListTables, OpenTable
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.protocol.commits import Denied
+from shoal.runtime.protocol.control import Refusal
+from shoal.runtime.protocol.requests import Allocate, Allocated
+from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.tables import ListTables, OpenTable
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.shard_store import Shelf
 
 
 class Memory:

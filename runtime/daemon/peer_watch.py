@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from shoal.runtime.control.failures import in_background
-from shoal.runtime.elastic.messages import Seat
+from shoal.runtime.base.failures import in_background
+from shoal.runtime.protocol.elastic import Seat
 
 _RETRY_SECONDS = 0.2
 # TCP's own pauses grow, and would miss a network that is back just in time.

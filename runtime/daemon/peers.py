@@ -12,15 +12,15 @@ import msgspec
 import zmq
 
 from shoal.runtime import _core
-from shoal.runtime.commits.courier import Courier
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.control import beacon, sockets
-from shoal.runtime.control.failures import DaemonFailure
-from shoal.runtime.control.messages import Bootstrap, Contact
+from shoal.runtime.base.failures import DaemonFailure
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
-from shoal.runtime.network.star import Star
-from shoal.runtime.post.mesh import Endpoint, Mesh
+from shoal.runtime.protocol.control import Bootstrap, Contact
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.state_transfer import Courier
+from shoal.runtime.transport import beacon, sockets
+from shoal.runtime.transport.mesh import Endpoint, Mesh
+from shoal.runtime.transport.star import Star
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine

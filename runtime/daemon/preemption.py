@@ -11,8 +11,8 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.protocol.stdio import Notice
 
 _POLL_SECONDS = 1.0
 # A notice may give only 30 s, so a request that is stuck is soon made anew.

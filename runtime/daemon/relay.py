@@ -6,9 +6,9 @@ import fcntl
 import os
 from typing import IO
 
-from shoal.runtime.control.failures import in_background
-from shoal.runtime.control.stdio import Display, Output, Stream
-from shoal.runtime.control.wire import GREETING, encode
+from shoal.runtime.base.failures import in_background
+from shoal.runtime.protocol.stdio import Display, Output, Stream
+from shoal.runtime.protocol.wire import GREETING, encode
 
 # Above this backlog the workers' pipes are left unread, so that the workers wait for a slow reader.
 _BACKLOG_BYTES = 1 << 20

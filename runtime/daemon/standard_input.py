@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from shoal.runtime.control.failures import DaemonFailure
-from shoal.runtime.control.messages import Bootstrap, Prepare, Start
-from shoal.runtime.control.stdio import Answer, Signal
-from shoal.runtime.control.wire import Decoder, ProtocolError
+from shoal.runtime.base.failures import DaemonFailure
+from shoal.runtime.protocol.control import Bootstrap, Prepare, Start
+from shoal.runtime.protocol.stdio import Answer, Signal
+from shoal.runtime.protocol.wire import Decoder, ProtocolError
 
 M = TypeVar("M")
 

@@ -1,8 +1,8 @@
 """Compares what a node's workers have finished with what the node has saved."""
 
-from shoal.runtime.commits.store import CommitStore
-from shoal.runtime.control.questions import Stage
-from shoal.runtime.control.stdio import Legacy
+from shoal.runtime.protocol.requests import Stage
+from shoal.runtime.protocol.stdio import Legacy
+from shoal.runtime.storage.store import CommitStore
 
 
 class StepLedger:

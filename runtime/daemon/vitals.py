@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from shoal.runtime.control.inspection import Inspect, RankVitals, Vitals, WantStack
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.network.messages import Holdup
+from shoal.runtime.protocol.collectives import Holdup
+from shoal.runtime.protocol.inspection import Inspect, RankVitals, Vitals, WantStack
 
 # Seconds for a worker to send its stack, which it cannot while it is stopped or holds the GIL.
 _PATIENCE = 1.0

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from shoal.runtime import _core
-from shoal.runtime.control.sockets import KEEPALIVE_SECONDS
+from shoal.runtime.transport.sockets import KEEPALIVE_SECONDS
 
 # Held while a group opens its listener, so that each can tell which is its own.
 _opening = threading.Lock()

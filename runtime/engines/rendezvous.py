@@ -11,10 +11,10 @@ from datetime import timedelta
 import msgspec
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from shoal.runtime.client.foreign import ForeignJob, StoreAddress
-from shoal.runtime.control.ranks import describe_ranks
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.errors import PeerLost
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.base.foreign import ForeignJob, StoreAddress
+from shoal.runtime.base.ranks import describe_ranks
+from shoal.runtime.base.settings import Settings
 
 # Rank 0 may be slow to reach `init()`. This is what torchrun allows its nodes.
 _CONNECT_TIMEOUT = timedelta(seconds=600)

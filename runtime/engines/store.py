@@ -5,9 +5,9 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from shoal.runtime.client.link import DaemonLink
-from shoal.runtime.control.questions import Lookup, Post
-from shoal.runtime.errors import PeerLost
+from shoal.runtime.base.errors import PeerLost
+from shoal.runtime.protocol.requests import Lookup, Post
+from shoal.runtime.transport.link import DaemonLink
 
 
 class BoardStore(Store):

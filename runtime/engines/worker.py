@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from shoal.runtime import _core
+from shoal.runtime.base.errors import HorovodInternalError, PeerLost
 from shoal.runtime.engines.engine import AVERAGE, COMMON_DTYPES, Engine
 from shoal.runtime.engines.fusion import Operation, run_fused
-from shoal.runtime.errors import HorovodInternalError, PeerLost
 
 # A rank that leaves has often finished an operation that is still completing here. This many
 # seconds pass before such operations are failed.

@@ -159,7 +159,7 @@ torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).
 dist.barrier()
 """
     job = jobs.start(sys.executable, "-c", source).succeed()
-    assert job.stdout == "['shoal', 'shoal._torch_backend'] shoal\n"
+    assert job.stdout == "['shoal', 'shoal._moved', 'shoal._torch_backend'] shoal\n"
 
 
 LIGHTNING = """

@@ -6,8 +6,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from shoal.launcher import launch
-from shoal.launcher.elastic import key_file, standalone
+from shoal.launcher.cli import launch, standalone
+from shoal.launcher.jobs import key_file
 from support.jobs import CHECKOUT
 
 MANIFEST = (CHECKOUT / "examples/kubernetes.yaml").read_text()

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from shoal.launcher import mpirun
+from shoal.launcher.hosts import mpirun
 from support.jobs import CHECKOUT, wait_until
 from support.network import ADDRESSES
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shoal.torch as hvd
-from shoal._common import session
+from shoal._collectives import session
 from shoal.runtime.engines import engine as engines
 from shoal.runtime.engines.gloo import GlooEngine
 from shoal.runtime.engines.gloo_sockets import GlooSockets

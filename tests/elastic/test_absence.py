@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from shoal.runtime.control.stdio import Notice
-from shoal.runtime.elastic import events
-from shoal.runtime.elastic.coordinator import ElasticCoordinator
+from shoal.runtime.membership import events
+from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
+from shoal.runtime.protocol.stdio import Notice
 from support import simulation
 from support.simulation import SETTINGS, Node, Simulation
 

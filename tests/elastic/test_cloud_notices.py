@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from shoal.runtime.control.settings import Settings
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon import preemption
 
 AWS_SPOT = "/latest/meta-data/spot/instance-action"

@@ -13,17 +13,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.launcher.elastic import key_file
-from shoal.launcher.elastic.host_pool import HostPool
-from shoal.launcher.options.hosts import Host
-from shoal.runtime.commits.messages import Commit, Load, Reserve, Written
-from shoal.runtime.commits.snapshots import MANIFEST, TENSORS, Snapshots
-from shoal.runtime.commits.storage import SnapshotError
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.errors import MismatchError
-from shoal.runtime.machine import available_memory
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.launcher.hosts.host_pool import HostPool
+from shoal.launcher.hosts.lists import Host
+from shoal.launcher.jobs import key_file
+from shoal.runtime.base.errors import MismatchError
+from shoal.runtime.base.machine import available_memory
+from shoal.runtime.protocol.commits import Commit, Load, Reserve, Written
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.files import SnapshotError
+from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.snapshots import MANIFEST, TENSORS, Snapshots
 from shoal.torch.elastic._packing import Layout, Packed
 from support.jobs import CHECKOUT
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from elastic.test_commits import commit_to, flip_a_bit
-from shoal.runtime.commits.messages import Export
-from shoal.runtime.commits.snapshots import TENSORS, Snapshots
-from shoal.runtime.commits.vault import Vault
+from shoal.runtime.protocol.commits import Export
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.snapshots import TENSORS, Snapshots
 from shoal.torch.elastic._export import export
 from support.jobs import CHECKOUT
 

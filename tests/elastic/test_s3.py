@@ -13,8 +13,8 @@ import psutil
 import pytest
 import s3fs
 
-from shoal.runtime.commits.snapshots import Snapshots
-from shoal.runtime.commits.storage import Progress
+from shoal.runtime.storage.files import Progress
+from shoal.runtime.storage.snapshots import Snapshots
 from support.jobs import wait_until
 from support.s3 import BUCKET, Proxy, Server
 from support.stores import Nodes

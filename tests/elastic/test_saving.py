@@ -11,11 +11,11 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from shoal.runtime.commits import claim, directory, saver
-from shoal.runtime.commits.location import checked_location
-from shoal.runtime.commits.messages import Load, Newest
-from shoal.runtime.control.settings import read_settings
-from shoal.runtime.tables.messages import SettleTables, Spec
+from shoal.runtime.base.location import checked_location
+from shoal.runtime.base.settings import read_settings
+from shoal.runtime.protocol.commits import Load, Newest
+from shoal.runtime.protocol.tables import SettleTables, Spec
+from shoal.runtime.storage import claim, directory, saver
 from support.jobs import wait_until
 from support.stores import Nodes
 
@@ -307,8 +307,8 @@ def test_commands_refuse_an_unusable_state_directory(jobs):
 
 UNSAVED_SCRIPT = """
     import atexit
-    from shoal._common import session
-    from shoal.runtime.commits.messages import Commit, Load, Reserve, Written
+    from shoal._collectives import session
+    from shoal.runtime.protocol.commits import Commit, Load, Reserve, Written
     atexit.register(print, "cleaned up")
     sh.init()
     if rank == 0:
@@ -336,8 +336,8 @@ def test_a_last_snapshot_that_fails_is_not_a_success(jobs, launcher):
 
 
 HOLDING_SCRIPT = """
-    from shoal._common import session
-    from shoal.runtime.commits.messages import Load, Newest
+    from shoal._collectives import session
+    from shoal.runtime.protocol.commits import Load, Newest
     sh.init()
     if rank == 0:
         session.commits().ask(Load(0, 1))

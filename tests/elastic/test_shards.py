@@ -11,7 +11,7 @@ import safetensors.torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.runtime.control.ranks import RankTable
+from shoal.runtime.base.ranks import RankTable
 from shoal.torch.elastic._parts import choose_keepers
 from support.ranks import logical_nodes
 

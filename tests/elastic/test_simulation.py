@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from shoal.runtime.control.questions import Stage
-from shoal.runtime.elastic import events
-from shoal.runtime.elastic.staff import Staff
+from shoal.runtime.membership import events
+from shoal.runtime.membership.worker_slots import Staff
+from shoal.runtime.protocol.requests import Stage
 from support.simulation import Simulation
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "500"))

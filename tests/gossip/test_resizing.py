@@ -22,7 +22,7 @@ def report(kind, **facts):
 """
 # The loss has no gradient, so only gossip moves the model, and it moves slowly.
 OPTIMIZER = """
-from shoal._gossip import windows
+from shoal._decentralized import windows
 bf.init(lambda size: bf.RingGraph(size, 2))
 model = torch.nn.Linear(1, 40_000, bias=False).double()
 optimizer = getattr(bf, sys.argv[1])(torch.optim.SGD(model.parameters(), 0.1), model)

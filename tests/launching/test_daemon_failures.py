@@ -27,8 +27,8 @@ FAULTS = {
 PATCH = """
 import asyncio, sys, threading
 if "shoal.runtime.daemon" in sys.orig_argv:
-    from shoal.runtime.control.failures import in_background
-    from shoal.runtime.daemon.node import Node
+    from shoal.runtime.base.failures import in_background
+    from shoal.runtime.daemon.services import Node
 
     def form(node, *arguments, original=Node.form):
         {}
@@ -50,7 +50,7 @@ def test_an_exception_that_nobody_catches_ends_the_job(jobs, kind):
 def test_a_node_that_joins_says_why_its_daemon_cannot_start(jobs):
     (jobs.folder / "key").touch(mode=0o600)
     (jobs.folder / "key").write_text("k" * 32)
-    code = "import sys; from shoal.launcher import cli; sys.executable = '/gone'; cli.launch_main()"
+    code = "import sys, shoal.launcher.cli.main as m; sys.executable = '/gone'; m.launch_main()"
     job = jobs.start("python", "-c", code, "--join=127.0.0.1:1", "--key-file=key", "-np=1", "true")
     assert job.wait() == 1
     assert job.report.endswith(": cannot run /gone: No such file or directory\n")

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from shoal.launcher.elastic.discovery import discover
-from shoal.launcher.options.hosts import Host
+from shoal.launcher.hosts.discovery import discover
+from shoal.launcher.hosts.lists import Host
 
 SHELL = 'for host in a b; do\n  echo "$host:$(cat "$(dirname "$0")/slots")${1:-}"\ndone\n'
 PYTHON = """\

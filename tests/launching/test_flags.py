@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from shoal.runtime.control.settings import Settings, read_settings
+from shoal.runtime.base.settings import Settings, read_settings
 
 PRINT_SETTINGS = """
     import msgspec
-    from shoal.runtime.control.settings import read_settings
+    from shoal.runtime.base.settings import read_settings
     print(msgspec.json.encode(read_settings(os.environ)).decode())
 """
 CONFIG = """\

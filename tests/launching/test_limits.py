@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import shoal.torch as hvd
-from shoal._common.team import Team
-from shoal.runtime.control import wire
-from shoal.runtime.control.questions import Post
+from shoal._collectives.team import Team
+from shoal.runtime.protocol import wire
+from shoal.runtime.protocol.requests import Post
 from support.ranks import on_ranks
 
 FILES = {

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from shoal.runtime import _core
-from shoal.runtime.machine import usable_cores
+from shoal.runtime.base.machine import usable_cores
 
 
 def test_ranks_and_variables(jobs):

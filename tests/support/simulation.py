@@ -8,14 +8,14 @@ import math
 import random
 from collections import deque
 
-from shoal.runtime.commits.messages import NO_COMMIT
-from shoal.runtime.control.messages import Contact
-from shoal.runtime.control.questions import Stage
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.elastic import events
-from shoal.runtime.elastic.coordinator import ElasticCoordinator
-from shoal.runtime.elastic.messages import Directive, Formation, Release, Status
-from shoal.runtime.elastic.staff import Staff
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.membership import events
+from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
+from shoal.runtime.membership.worker_slots import Staff
+from shoal.runtime.protocol.commits import NO_COMMIT
+from shoal.runtime.protocol.control import Contact
+from shoal.runtime.protocol.elastic import Directive, Formation, Release, Status
+from shoal.runtime.protocol.requests import Stage
 
 ROUND = 1.0
 SETTINGS = Settings(heartbeat_timeout=5, elastic_timeout=40)

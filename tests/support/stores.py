@@ -3,11 +3,11 @@
 import os
 import secrets
 
-from shoal.runtime.commits.messages import Commit, Held, Load, Newest, Part, Reserve, Written
-from shoal.runtime.commits.store import CommitStore
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.protocol.commits import Commit, Held, Load, Newest, Part, Reserve, Written
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.store import CommitStore
 
 
 class Node:

@@ -3,13 +3,20 @@ import signal
 
 import pytest
 
-from shoal.runtime.control import coordinator as control
-from shoal.runtime.control import messages
-from shoal.runtime.control.coordinator import Coordinator, Outcome, Reported, Send, Tick
-from shoal.runtime.control.messages import Contact, Exited, Joined, Ready, Register
-from shoal.runtime.control.ranks import RankTable, describe_ranks
-from shoal.runtime.control.settings import Settings
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.base.ranks import RankTable, describe_ranks
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.membership.fixed_coordinator import (
+    Coordinator,
+    NodeLost,
+    Outcome,
+    Reported,
+    Send,
+    Signalled,
+    Tick,
+)
+from shoal.runtime.protocol import control
+from shoal.runtime.protocol.control import Contact, Exited, Joined, Ready, Register
+from shoal.runtime.protocol.stdio import Notice
 
 
 def make(slots, now=0, **settings):
@@ -36,7 +43,7 @@ def started(slots, **settings):
 
 def test_every_host_that_fails_to_start_is_named():
     coordinator = make([1, 1, 1], now=100, start_timeout=7)
-    assert coordinator.handle(control.NodeLost(2, "refused"), 101) == [Notice("c: refused")]
+    assert coordinator.handle(NodeLost(2, "refused"), 101) == [Notice("c: refused")]
     assert register(coordinator, 0) == []
     assert coordinator.deadline == 107
     assert coordinator.handle(Tick(), 106) == []
@@ -56,9 +63,9 @@ def test_restarts_are_counted_and_a_signal_ends_them():
     coordinator = started([1], max_restarts=5)
     for restarts in (1, 2):
         actions = coordinator.handle(Reported(0, Exited(0, 3)), 0)
-        assert isinstance(actions[-1].order, messages.Prepare)
+        assert isinstance(actions[-1].order, control.Prepare)
         assert make_ready(coordinator, 1)[-1].order.restarts == restarts
-    coordinator.handle(control.Signalled(signal.SIGTERM), 0)
+    coordinator.handle(Signalled(signal.SIGTERM), 0)
     assert coordinator.handle(Reported(0, Exited(0, -15)), 0)[-1].status == 143
 
 
@@ -66,7 +73,7 @@ def test_a_culprit_that_lives_on_is_waited_for_only_so_long():
     coordinator = started([2])
     assert coordinator.handle(Reported(0, Exited(0, 1, b"lost", culprit=1)), 10) == []
     actions = coordinator.handle(Tick(), coordinator.deadline)
-    assert actions == [Send(0, messages.Stop(signal.SIGTERM))]
+    assert actions == [Send(0, control.Stop(signal.SIGTERM))]
     outcome = coordinator.handle(Reported(0, Exited(1, -15)), 16)[-1]
     assert outcome == Outcome(1, "rank 0 failed first: it exited with status 1", b"lost")
 
@@ -91,13 +98,13 @@ def test_any_schedule_ends_once_with_the_right_status(first_seed):
             report = choices.choice([script for script in scripts if script]).pop(0)
             joined |= {report.rank} if isinstance(report, Joined) else set()
             new = coordinator.handle(Reported(table.node_of(report.rank), report), now)
-            if any(isinstance(getattr(action, "order", 0), messages.Generation) for action in new):
+            if any(isinstance(getattr(action, "order", 0), control.Generation) for action in new):
                 assert len(joined) == table.size, seed
             actions += new
         assert [a for a in actions if isinstance(a, Outcome)] == actions[-1:], seed
         allowed = {{3: 3, -9: 137}[status] for status in statuses if status} or {0}
         assert actions[-1].status in allowed, seed
-        assert coordinator.handle(control.Signalled(signal.SIGINT), now) == []
+        assert coordinator.handle(Signalled(signal.SIGINT), now) == []
 
 
 def test_positions_on_unequal_nodes():

@@ -7,13 +7,13 @@ import socket
 import threading
 
 from shoal.runtime import _core
-from shoal.runtime.commits.messages import Commit, Source
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.control.messages import Bootstrap
-from shoal.runtime.control.settings import Settings
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers
-from shoal.runtime.tables.messages import Spec
+from shoal.runtime.protocol.commits import Commit, Source
+from shoal.runtime.protocol.control import Bootstrap
+from shoal.runtime.protocol.tables import Spec
+from shoal.runtime.storage.checkpoints import Vault
 from support.jobs import wait_until
 
 

@@ -5,8 +5,8 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.runtime.control.delivery import Delivery
-from shoal.runtime.control.messages import Joined
+from shoal.runtime.protocol.control import Joined
+from shoal.runtime.transport.delivery import Delivery
 
 
 class Pair:

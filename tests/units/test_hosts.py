@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.launcher.options.hosts import Host, parse_host_list, place_ranks, read_hostfile
-from shoal.launcher.slurm import read_gpus
-from shoal.runtime.control.slurm import expand_counts, expand_hosts
+from shoal.launcher.hosts.lists import Host, parse_host_list, place_ranks, read_hostfile
+from shoal.launcher.hosts.slurm import read_gpus
+from shoal.runtime.base.slurm import expand_counts, expand_hosts
 
 
 def placed(hosts, ranks):

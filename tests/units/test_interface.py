@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.launcher import cli
+from shoal.launcher.cli import main
 
 LISTED = Path(__file__).with_name("interface.txt")
 # Begins a line that has a module and a name, as the pickle of something public has them.
@@ -78,7 +78,7 @@ def interface():
             homes = [importlib.import_module(f"shoal{each}") for each in described]
             is_repeat = module not in homes and any(vars(h).get(name) is value for h in homes)
             yield from [path] if is_repeat else describe(path, value)
-    (commands,) = cli.shoal_parser()._subparsers._group_actions
+    (commands,) = main.shoal_parser()._subparsers._group_actions
     for command, parser in commands.choices.items():
         for action in parser._actions:
             if not isinstance(action, argparse._HelpAction):

@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.runtime import _core
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.control import sockets, wire
-from shoal.runtime.control.channel import CoordinatorChannel, DaemonChannel
-from shoal.runtime.control.messages import Bootstrap, Joined, Order, Report
-from shoal.runtime.control.questions import Post
-from shoal.runtime.control.ranks import RankTable
-from shoal.runtime.control.settings import Settings
+from shoal.runtime.base.ranks import RankTable
+from shoal.runtime.base.settings import Settings
+from shoal.runtime.collectives.exchange import rounds
+from shoal.runtime.collectives.sequencer import Sequencer
 from shoal.runtime.daemon.peers import Peers
-from shoal.runtime.network import messages
-from shoal.runtime.network.exchange import rounds
-from shoal.runtime.network.sequencer import Sequencer
+from shoal.runtime.protocol import collectives, wire
+from shoal.runtime.protocol.control import Bootstrap, Joined, Order, Report
+from shoal.runtime.protocol.requests import Post
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.transport import sockets
+from shoal.runtime.transport.channel import CoordinatorChannel, DaemonChannel
 
 GOOD = wire.encode(Joined(1))
 REFUSED = {
@@ -110,7 +110,9 @@ def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
 def test_rounds_bring_every_byte_to_its_place(sizes):
     nodes, random = range(len(sizes[0])), np.random.default_rng(0)
     data = [[random.bytes(size) for size in item] for item in sizes]
-    transfer = messages.Transfer([messages.Item(b"", item, 0) for item in sizes], "uint8", None)
+    transfer = collectives.Transfer(
+        [collectives.Item(b"", item, 0) for item in sizes], "uint8", None
+    )
     results = [bytearray(sum(item)) for item in sizes]
     for views in zip(*(rounds(transfer, node, slot_bytes=512) for node in nodes), strict=True):
         slot = bytearray(512)
@@ -131,7 +133,9 @@ def test_rounds_bring_every_byte_to_its_place(sizes):
 def test_large_requests_fuse_by_dtype_once_every_node_has_them(threshold, plans):
     def large(name):
         dtype, route = "int32" if name == "x" else "float32", int(_core.Route.STREAMED)
-        return messages.Announcement(name.encode(), name, [""] * 7, route, 0, dtype, 1, 100, 0, b"")
+        return collectives.Announcement(
+            name.encode(), name, [""] * 7, route, 0, dtype, 1, 100, 0, b""
+        )
 
     sequencer = Sequencer(RankTable.filling([1, 2]), threshold)
     assert sequencer.announce(1, [*map(large, "cbxaz")]) == []

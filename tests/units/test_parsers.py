@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.launcher.options import hosts
-from shoal.runtime.commits.messages import Load, Reserve
-from shoal.runtime.commits.snapshots import MANIFEST, Snapshots
-from shoal.runtime.commits.storage import SnapshotError
-from shoal.runtime.commits.vault import Vault
-from shoal.runtime.control import questions, stdio, wire
-from shoal.runtime.control.messages import Contact
-from shoal.runtime.elastic.messages import Directive, ElasticOrder, Formation, Status
-from shoal.runtime.tables import files
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.launcher.hosts import lists
+from shoal.runtime.protocol import requests, stdio, wire
+from shoal.runtime.protocol.commits import Load, Reserve
+from shoal.runtime.protocol.control import Contact
+from shoal.runtime.protocol.elastic import Directive, ElasticOrder, Formation, Status
+from shoal.runtime.storage import table_files
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.files import SnapshotError
+from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.snapshots import MANIFEST, Snapshots
 
 (SNAPSHOT,) = (Path(__file__).parents[1] / "elastic" / "snapshot_v2").iterdir()
 many = settings(max_examples=int(os.environ.get("FUZZ_CASES", 200)))
@@ -44,7 +44,7 @@ def shelf():
 @many
 @given(damaged(b"a slots=2 # b\r\nme@[fd00::3]:8\nc 4 port=22\nd max_slots=3 user=x\n"))
 def test_hostfiles_and_discovery_output(data):
-    for parse in (hosts.parse_host_list, lambda text: hosts.parse_lines(text, "hosts")):
+    for parse in (lists.parse_host_list, lambda text: lists.parse_lines(text, "hosts")):
         with contextlib.suppress(ValueError):
             for host in parse(data.decode(errors="replace")):
                 assert not host.name.startswith("-")
@@ -53,7 +53,7 @@ def test_hostfiles_and_discovery_output(data):
 
 CONTACT = Contact(["10.0.0.1"], 1, b"token", 2, b"key", "machine")
 CONVERSATIONS = {
-    "worker": (questions.Question, [Reserve((1, 2), 300, 4, 5), questions.Post("k", b"v", 1)]),
+    "worker": (requests.Question, [Reserve((1, 2), 300, 4, 5), requests.Post("k", b"v", 1)]),
     "launcher": (stdio.Display, [stdio.Output(3, "stdout", b"text"), stdio.Notice("words")]),
     "daemon": (ElasticOrder, [Directive(5.0, None), Formation(2, [0], [], CONTACT)]),
     "coordinator": (Status, [Status("host", 8, CONTACT, [], 1, reached={1: ["10.0.0.2"]})]),
@@ -79,7 +79,7 @@ def test_table_files(shelf, data):
     shelf.keep_only(())
     file = io.BytesIO(data)
     with contextlib.suppress(ValueError):
-        files.load(file.read, len(data), shelf, (0, 0))
+        table_files.load(file.read, len(data), shelf, (0, 0))
         assert all(each.table.fresh_count <= len(data) for each in shelf.tables_in((0, 0)))
 
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.launcher.output.lines import MAX_LINE_BYTES, LogLines, TerminalLines
-from shoal.runtime.control import wire
-from shoal.runtime.control.stdio import Display, Notice, Output
+from shoal.runtime.base.machine import available_memory, cgroup_quotas
 from shoal.runtime.daemon.workers import last_words
-from shoal.runtime.machine import available_memory, cgroup_quotas
+from shoal.runtime.protocol import wire
+from shoal.runtime.protocol.stdio import Display, Notice, Output
 
 TEXTS = st.lists(st.sampled_from([b"\r", b"\n", b"\x1b[A", b"\x1b[", b"ab", b"\xff"])).map(b"".join)
 

@@ -14,7 +14,7 @@ from support.jobs import wait_until
 from support.ranks import logical_nodes
 
 SLOW_THEN_STUCK = """
-    from shoal._common import session
+    from shoal._collectives import session
     def read_a_bad_file():
         signal.pause()
     sh.init()
@@ -88,8 +88,8 @@ def test_only_the_owner_is_answered(jobs):
     job.wait_for("ready")
     source = f"""
         import argparse, socket
-        from shoal.launcher import remote
-        from shoal.runtime.control.wire import encode
+        from shoal.launcher.watch import remote
+        from shoal.runtime.protocol.wire import encode
         address = remote.find_job(argparse.ArgumentParser(), {job.process.pid})
         for user in (0, 65534):
             os.seteuid(user)

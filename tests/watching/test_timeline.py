@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shoal.torch as hvd
-from shoal._common.team import Team
+from shoal._collectives.team import Team
 from support.jobs import wait_until
 from support.ranks import logical_nodes, on_ranks
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store, _register_comm_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal._common import session
-from shoal.runtime.client import foreign
+from shoal._collectives import session
+from shoal.runtime.base import foreign
 from shoal.torch._backend.group import Group
 from shoal.torch._backend.lifetimes import keep_what_reducers_are_given
 

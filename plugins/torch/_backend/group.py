@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from shoal._common import handles, session
-from shoal._common.team import Team
+from shoal._collectives import handles, session
+from shoal._collectives.team import Team
 from shoal.torch._backend.routes import Routes, Started, joined, spread
 from shoal.torch._backend.work import Finisher, Outcome, ReceiptFromAnyone, Work
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from shoal._common import session
-from shoal._common.ops import Average, Max, Min, Product, Reducing, Sum
-from shoal._common.team import Team
+from shoal._collectives import session
+from shoal._collectives.ops import Average, Max, Min, Product, Reducing, Sum
+from shoal._collectives.team import Team
 from shoal.torch._backend.heap import keep_freed_memory
 from shoal.torch._tensors import collectives
 

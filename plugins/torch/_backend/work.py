@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal._common import handles, session
-from shoal.runtime.errors import HorovodInternalError, MismatchError
+from shoal._collectives import handles, session
+from shoal.runtime.base.errors import HorovodInternalError, MismatchError
 from shoal.torch._backend import lifetimes
 
 _PAUSE = 0.0002

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from shoal._common.ops import Adasum
+from shoal._collectives.ops import Adasum
 from shoal.torch._autograd import grouped_allreduce
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of

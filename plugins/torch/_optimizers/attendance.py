@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from shoal._common import session
-from shoal._common.ops import Max
-from shoal._common.process_sets import ProcessSet, global_process_set
+from shoal._collectives import session
+from shoal._collectives.ops import Max
+from shoal._collectives.process_sets import ProcessSet, global_process_set
 from shoal.torch._tensors import collectives
 
 # The ranks' highest mark counts. A rank in `join()` adds zeros, and so has no gradient.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common import session
-from shoal._gossip.mixing import plan_mixing
+from shoal._collectives import session
+from shoal._decentralized.mixing import plan_mixing
 from shoal.torch._optimizers import base, placeholders
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting

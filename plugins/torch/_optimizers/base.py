@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import session, timeline, uneven
+from shoal._collectives import session, timeline, uneven
 from shoal.torch._compression import Compression
 from shoal.torch._optimizers import description
 from shoal.torch._optimizers.arguments import parameters_of

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._common import handles, session
-from shoal._common.grid import Grid
+from shoal._collectives import handles, session
+from shoal._collectives.grid import Grid
 from shoal.torch._tensors import collectives
 
 # Smaller buckets overlap more of the backward pass, and larger ones need fewer requests.

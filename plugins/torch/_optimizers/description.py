@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal._common import session
-from shoal.runtime.control.settings import Settings
+from shoal._collectives import session
+from shoal.runtime.base.settings import Settings
 
 _RELEVANT = re.compile(
     r"(SHOAL|HOROVOD|BLUEFOG|NCCL|TORCH_NCCL|GLOO)_.*|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS"

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import collectives
+from shoal._collectives import collectives
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import Models, checked_passes, read_models
 from shoal.torch._optimizers.base import Wrapper

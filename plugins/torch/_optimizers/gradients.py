@@ -7,8 +7,8 @@ from typing import Any, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common.ops import Adasum, Average
-from shoal._common.process_sets import ProcessSet, global_process_set
+from shoal._collectives.ops import Adasum, Average
+from shoal._collectives.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.adasum import Merging

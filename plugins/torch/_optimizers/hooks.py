@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._common import naming, session
+from shoal._collectives import naming, session
 from shoal.torch._optimizers.meter import Meter
 
 # Waits for a parameter's communication, and puts the result in its place.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shoal._common import session, uneven
+from shoal._collectives import session, uneven
 from shoal.torch._optimizers import base, placeholders
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of
 from shoal.torch._optimizers.attendance import ABSENT, PRESENT, UNDECIDED, Roll

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from shoal._common import session
-from shoal._common.ops import Average
-from shoal._common.process_sets import ProcessSet, global_process_set
+from shoal._collectives import session
+from shoal._collectives.ops import Average
+from shoal._collectives.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._grouped import sparse_allreduce_async
 from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST

@@ -4,10 +4,9 @@ import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from shoal._common import session
-from shoal._gossip import topology
-from shoal.runtime.errors import StateError
-from shoal.runtime.topology import schedules
+from shoal._collectives import session
+from shoal._decentralized import schedules, topology
+from shoal.runtime.base.errors import StateError
 
 Round = tuple[list[int], list[int]]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common import handles, naming
-from shoal._common.grid import Grid
-from shoal._common.ops import Average, Max, Sum
+from shoal._collectives import handles, naming
+from shoal._collectives.grid import Grid
+from shoal._collectives.ops import Average, Max, Sum
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, names_of
 from shoal.torch._optimizers.buckets import Bucket, fill_buckets

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._common import naming
-from shoal._gossip import topology, windows
-from shoal._gossip.site import Site
-from shoal._gossip.transfer import Transfer
-from shoal._gossip.window import Window
+from shoal._collectives import naming
+from shoal._decentralized import topology, windows
+from shoal._decentralized.site import Site
+from shoal._decentralized.transfer import Transfer
+from shoal._decentralized.window import Window
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish

@@ -1,6 +1,6 @@
 """Training that goes on while workers and machines come and go."""
 
-from shoal.runtime.errors import HostsUpdatedInterrupt, StateError
+from shoal.runtime.base.errors import HostsUpdatedInterrupt, StateError
 from shoal.torch.elastic._base import State
 from shoal.torch.elastic._object_state import ObjectState
 from shoal.torch.elastic._run import run

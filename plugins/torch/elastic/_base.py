@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from shoal._common import session, timeline
-from shoal.runtime.errors import HostsUpdatedInterrupt
+from shoal._collectives import session, timeline
+from shoal.runtime.base.errors import HostsUpdatedInterrupt
 from shoal.torch.elastic._votes import Pacer, must_regroup
 
 if TYPE_CHECKING:

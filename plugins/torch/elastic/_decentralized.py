@@ -7,8 +7,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from shoal._common import objects, session
-from shoal._common.ops import Sum
+from shoal._collectives import objects, session
+from shoal._collectives.ops import Sum
 from shoal.torch._state import broadcast_all, run_all
 from shoal.torch._tensors import collectives
 from shoal.torch.elastic._packing import Layout, Packed

@@ -15,11 +15,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shoal.runtime.commits.location import without_secrets
-from shoal.runtime.commits.messages import Export
-from shoal.runtime.commits.snapshots import MANIFEST, OBJECTS, Manifest, Snapshots
-from shoal.runtime.commits.storage import PIECE_BYTES, Progress, SnapshotError, reason_for
-from shoal.runtime.commits.watchdog import Watchdog
+from shoal.runtime.base.location import without_secrets
+from shoal.runtime.protocol.commits import Export
+from shoal.runtime.storage.files import PIECE_BYTES, Progress, SnapshotError, reason_for
+from shoal.runtime.storage.snapshots import MANIFEST, OBJECTS, Manifest, Snapshots
+from shoal.runtime.storage.watchdog import Watchdog
 from shoal.torch.elastic._packing import Layout
 
 _REPORT_INTERVAL = 10.0

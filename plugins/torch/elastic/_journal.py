@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from shoal._common import session
-from shoal._common.meeting import meet
-from shoal._common.objects import allgather_object
+from shoal._collectives import session
+from shoal._collectives.meeting import meet
+from shoal._collectives.objects import allgather_object
 from shoal._tables import keeping
-from shoal.runtime.commits.messages import (
+from shoal.runtime.base.errors import HostsUpdatedInterrupt, StateError
+from shoal.runtime.protocol.commits import (
     NO_COMMIT,
     Commit,
     Held,
@@ -21,7 +22,6 @@ from shoal.runtime.commits.messages import (
     Revert,
     Written,
 )
-from shoal.runtime.errors import HostsUpdatedInterrupt, StateError
 from shoal.torch.elastic._packing import Layout, Packed
 from shoal.torch.elastic._parts import PartReader, PartWriter
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import torch
 
-from shoal._common import objects, session
+from shoal._collectives import objects, session
 from shoal._tables import keeping
-from shoal.runtime.control.stdio import Notice
-from shoal.runtime.errors import MismatchError, StateError
+from shoal.runtime.base.errors import MismatchError, StateError
+from shoal.runtime.protocol.stdio import Notice
 from shoal.torch._state import broadcast_all
 from shoal.torch.elastic import _decentralized as decentralized
 from shoal.torch.elastic import _termination

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal._common import handles, session
-from shoal._common.objects import allgather_object
-from shoal._common.team import Team
+from shoal._collectives import handles, session
+from shoal._collectives.objects import allgather_object
+from shoal._collectives.team import Team
 from shoal._tables import keeping
-from shoal.runtime.commits.messages import Commit, Newest, Part, aligned
-from shoal.runtime.errors import StateError
-from shoal.runtime.tables.messages import ShardName
+from shoal.runtime.base.errors import StateError
+from shoal.runtime.protocol.commits import Commit, Newest, Part, aligned
+from shoal.runtime.protocol.tables import ShardName
 from shoal.torch.elastic._packing import Layout, Packed
 from shoal.torch.elastic._shards import Piece
 

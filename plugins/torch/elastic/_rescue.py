@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shoal._common import session
+from shoal._collectives import session
 from shoal.runtime._core import AbortCause
-from shoal.runtime.control.stdio import Notice
+from shoal.runtime.protocol.stdio import Notice
 from shoal.torch.elastic import _termination
 from shoal.torch.elastic._bookmarks import Bookmark, Bookmarker, Unmarkable
 

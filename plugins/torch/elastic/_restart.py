@@ -8,10 +8,10 @@ import os
 import sys
 from typing import NoReturn
 
-from shoal._common import session
-from shoal.runtime.commits.messages import Newest
-from shoal.runtime.control.questions import ELASTIC_VARIABLE
-from shoal.runtime.control.stdio import Notice
+from shoal._collectives import session
+from shoal.runtime.protocol.commits import Newest
+from shoal.runtime.protocol.requests import ELASTIC_VARIABLE
+from shoal.runtime.protocol.stdio import Notice
 
 # The script may change its folder later.
 _FIRST_FOLDER = os.getcwd()

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from shoal._common import session, timeline
-from shoal._common.meeting import meet
-from shoal._common.objects import allgather_object
-from shoal._common.uneven import after_join
-from shoal._gossip.resizing import Resizer
-from shoal.runtime.control.inspection import Recovered, describe_cause
-from shoal.runtime.control.stdio import Notice
-from shoal.runtime.elastic.messages import UNFINISHED
-from shoal.runtime.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
+from shoal._collectives import session, timeline
+from shoal._collectives.meeting import meet
+from shoal._collectives.objects import allgather_object
+from shoal._collectives.uneven import after_join
+from shoal._decentralized.resizing import Resizer
+from shoal.runtime.base.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
+from shoal.runtime.protocol.elastic import UNFINISHED
+from shoal.runtime.protocol.inspection import Recovered, describe_cause
+from shoal.runtime.protocol.stdio import Notice
 from shoal.torch._optimizers.hooks import forget_communication, mark_names
 from shoal.torch.elastic import _restart, _termination
 from shoal.torch.elastic._base import ResizeAfterCommit, State

@@ -11,8 +11,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import Sampler
 
-from shoal._common import session
-from shoal._common.ops import Sum
+from shoal._collectives import session
+from shoal._collectives.ops import Sum
 from shoal.torch._optimizers.base import Wrapper
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal._common.grid import Grid
-from shoal.runtime.errors import StateError
+from shoal._collectives.grid import Grid
+from shoal.runtime.base.errors import StateError
 
 # Snapshots hold these, so their form is part of the format.
 # ("flat", length, dtype, device type), or ("mesh", shape, dtype, mesh's names, sharded dimensions).

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from shoal._common import session
-from shoal.runtime.commits.messages import Hurry
+from shoal._collectives import session
+from shoal.runtime.protocol.commits import Hurry
 
 is_requested = False
 _is_deferring = False

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal._common import session
-from shoal._common.meeting import meet
-from shoal._common.ops import Max
+from shoal._collectives import session
+from shoal._collectives.meeting import meet
+from shoal._collectives.ops import Max
 from shoal.torch.elastic import _termination
 
 _VOTE_PERIOD = 0.025

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
-from shoal._common.grid import Grid
+from shoal._collectives.grid import Grid
 from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch.elastic._object_state import ObjectState

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal._tables import servers
 from shoal._tables.servers import Array, Batch
-from shoal.runtime.tables.messages import Spec
+from shoal.runtime.protocol.tables import Spec
 
 _BLOCK = 4096
 

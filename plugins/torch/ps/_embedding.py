@@ -13,11 +13,11 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shoal._common import naming, session
-from shoal._common.team import Team
+from shoal._collectives import naming, session
+from shoal._collectives.team import Team
 from shoal._tables import keeping, servers
 from shoal._tables.servers import Array, Batch
-from shoal.runtime.tables.messages import Spec
+from shoal.runtime.protocol.tables import Spec
 from shoal.torch.ps._rows import Push, Rows, merge, push_mean, summed
 from shoal.torch.ps._rules import rule_for
 

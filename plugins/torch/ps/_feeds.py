@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal._common import handles
-from shoal._common.ops import Max, Reducing
-from shoal._common.team import Team
+from shoal._collectives import handles
+from shoal._collectives.ops import Max, Reducing
+from shoal._collectives.team import Team
 from shoal._tables import servers
 from shoal._tables.servers import Array
 from shoal.runtime import _core
-from shoal.runtime.tables.messages import Method, Rule, Spec
+from shoal.runtime.protocol.tables import Method, Rule, Spec
 from shoal.torch.ps._dense import Blocks
 from shoal.torch.ps._embedding import Embedding, take_gradients
 from shoal.torch.ps._rows import Push, Rows, merge

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from shoal._common import handles
-from shoal._common.team import Team
+from shoal._collectives import handles
+from shoal._collectives.team import Team
 from shoal._tables.servers import Array
 from shoal.torch.ps._feeds import Feed
 from shoal.torch.ps._replica import Replica

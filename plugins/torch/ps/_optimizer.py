@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal._common import naming, session
-from shoal._common.objects import allgather_object
-from shoal._common.process_sets import ProcessSet, global_process_set, members_of
-from shoal._common.team import Team
+from shoal._collectives import naming, session
+from shoal._collectives.objects import allgather_object
+from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
+from shoal._collectives.team import Team
 from shoal._tables import keeping
-from shoal.runtime.errors import MismatchError
-from shoal.runtime.tables.messages import Rule
+from shoal.runtime.base.errors import MismatchError
+from shoal.runtime.protocol.tables import Rule
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of, read_models
 from shoal.torch._optimizers.hooks import Finish, Strategy

@@ -9,9 +9,9 @@ import numpy as np
 from shoal._tables import servers
 from shoal._tables.servers import Array, Batch, Ids
 from shoal.runtime import _core
-from shoal.runtime.tables.messages import Rule, Spec
-from shoal.runtime.tables.shelf import Shelf
-from shoal.runtime.windows.commons import Commons
+from shoal.runtime.protocol.tables import Rule, Spec
+from shoal.runtime.storage.arena import Commons
+from shoal.runtime.storage.shard_store import Shelf
 from shoal.torch.ps._embedding import Embedding, take_gradients
 from shoal.torch.ps._feeds import Feed
 from shoal.torch.ps._rows import Rows

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shoal._common import handles, session
-from shoal._common.team import Team
+from shoal._collectives import handles, session
+from shoal._collectives.team import Team
 from shoal._tables import servers
 from shoal._tables.servers import Array, Batch
-from shoal.runtime.tables.messages import Method, Rule, Spec
+from shoal.runtime.protocol.tables import Method, Rule, Spec
 
 
 class Rows(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import optim
 
-from shoal.runtime.tables.messages import Method, Rule
+from shoal.runtime.protocol.tables import Method, Rule
 
 _METHODS = {
     optim.SGD: Method.SGD,

@@ -1,0 +1,1 @@
+"""Reads values and text files as people type them."""

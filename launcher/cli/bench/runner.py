@@ -1,0 +1,72 @@
+"""Runs the benchmark's workers under each system's own launcher."""
+
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from shoal.launcher.cli.bench.cases import LACKING, Case
+from shoal.launcher.hosts import mpirun
+
+NAMES = {"shoal": "Shoal", "gloo": "Gloo", "mpi": "Open MPI", "nccl": "NCCL"}
+
+_RESULT = re.compile(r"samples: (\[.*\])")
+
+
+class BenchmarkError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int
+    hosts: str | None
+    device: str
+    seconds: float
+
+
+def why_unavailable(system: str, setup: Setup) -> str | None:
+    if (system == "nccl") != (setup.device == "cuda"):
+        return f"it does not take {setup.device} tensors here"
+    if system == "mpi":
+        return "it is measured on one machine only" if setup.hosts else mpirun.why_unavailable()
+    return None
+
+
+def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[float]]:
+    """Samples of the seconds per call, for the cases that the system has."""
+    cases = [case for case in cases if case.operation not in LACKING.get(system, ())]
+    if not cases:
+        return {}
+    described = [dataclasses.asdict(case) for case in cases]
+    request = json.dumps({"cases": described, "seconds": setup.seconds, "device": setup.device})
+    output = run(system, setup, ["shoal._bench", system, request])
+    return dict(zip(cases, map(json.loads, _RESULT.findall(output)), strict=True))
+
+
+def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
+    """Returns what the ranks print."""
+    with subprocess.Popen(
+        [*_launcher(system, setup), sys.executable, "-P", "-m", *module_and_arguments],
+        env=dict(os.environ) | {"OMP_NUM_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as job:
+        try:
+            output, _ = job.communicate()
+        finally:
+            job.terminate()
+    if job.returncode != 0:
+        raise BenchmarkError(f"the {NAMES[system]} run failed with status {job.returncode}")
+    return output
+
+
+def _launcher(system: str, setup: Setup) -> list[str]:
+    if system == "mpi":
+        return mpirun.local_command(setup.ranks)
+    command = [sys.executable, "-P", "-m", "shoal.launcher", "launch", "-np", str(setup.ranks)]
+    return command + ([f"--hosts={setup.hosts}"] if setup.hosts else [])

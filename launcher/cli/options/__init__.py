@@ -1,0 +1,1 @@
+"""The flags of `launch`, and the configuration files that stand for them."""

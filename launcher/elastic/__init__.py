@@ -1,1 +1,0 @@
-"""Jobs whose workers and hosts come and go."""

@@ -1,0 +1,1 @@
+"""Finds hosts, and starts a daemon on each."""

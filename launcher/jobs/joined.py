@@ -1,0 +1,85 @@
+"""`launch --join`: one node of a job whose coordinator runs on its own."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import socket
+
+from shoal.launcher.hosts.starters import here
+from shoal.launcher.jobs import legacy
+from shoal.launcher.jobs.job import Job
+from shoal.launcher.jobs.spec import JobSpec
+from shoal.runtime.protocol import control, stdio
+from shoal.runtime.protocol.control import Bootstrap, Credentials, Outcome
+from shoal.runtime.protocol.elastic import UNFINISHED, Farewell, Release
+from shoal.runtime.transport.channel import DaemonChannel
+
+_FAREWELL_MS = 500
+
+
+class JoinedJob(Job):
+    def __init__(self, spec: JobSpec, credentials: Credentials, slots: int) -> None:
+        super().__init__(spec)
+        self._credentials = credentials
+        self._slots = slots
+        self._ended: asyncio.Queue[str] = asyncio.Queue()
+        self._outcome: Outcome | None = None
+        self._stop: Outcome | None = None
+
+    async def _supervise(self) -> Outcome:
+        settings = self._spec.settings
+        while not self._stop:
+            id, self._outcome = secrets.randbits(48), None
+            bootstrap = Bootstrap(
+                id,
+                0,
+                settings,
+                settings.is_on_loopback,
+                credentials=self._credentials,
+                capacity=self._slots,
+            )
+            await self._start_node(here(socket.gethostname()), bootstrap)
+            if id not in self._nodes:
+                return Outcome(1, f"{socket.gethostname()}: {self._ended.get_nowait()}")
+            relay = self._nodes[id][1]
+            if self._stop:
+                self._nodes[id][0].abandon()
+            reason = await self._ended.get()
+            await self._say_farewell(id, reason if self._stop is None else self._stop.reason)
+            await asyncio.wait([relay], timeout=settings.grace_period if self._stop else None)
+            outcome = self._outcome or self._stop or Outcome(1, reason)
+            if not outcome.is_eviction:
+                return outcome
+            self._screen.announce(stdio.Notice(f"{outcome.reason}; joining again"))
+        return self._stop
+
+    async def _say_farewell(self, id: int, reason: str) -> None:
+        """It spares the others the heartbeat timeout, and proves that this node trains no more."""
+        channel = DaemonChannel[Release](Release, id)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(channel.connect(self._credentials), _FAREWELL_MS / 1000)
+            channel.send(Farewell(reason))
+            await asyncio.sleep(0)
+        await asyncio.to_thread(channel.close, _FAREWELL_MS)
+
+    async def _show(self, id: int, received: list[stdio.Display]) -> None:
+        self._outcome = next(
+            (each for each in received if isinstance(each, Outcome)), self._outcome
+        )
+        await super()._show(id, received)
+
+    def _on_signal(self, number: int) -> None:
+        status = UNFINISHED if number == signal.SIGTERM else 128 + number
+        self._stop = self._stop or Outcome(status, f"stopped by {control.signal_name(number)}")
+        # Every way to stop it drains the node, so that the others lose nothing.
+        for node, _ in self._nodes.values():
+            node.signal(signal.SIGTERM)
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        """Only the node that writes the snapshots knows how far they have come."""
+        own = [each for each in self._legacies[-1:] if each.is_in_charge or each.problem]
+        return legacy.with_legacy(outcome, own, own[0].saved if own else None)
+
+    def _on_node_ended(self, id: int, reason: str) -> None:
+        self._ended.put_nowait(reason)

@@ -1,1 +1,0 @@
-"""What users type: flags, configuration files and host lists."""

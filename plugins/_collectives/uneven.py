@@ -1,0 +1,75 @@
+"""`join()`, for ranks that run out of data before the others."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from shoal._collectives import session
+from shoal._collectives.ops import Min
+from shoal.runtime.base.errors import MismatchError
+from shoal.runtime.protocol.collectives import JOIN_BEGINS, JOIN_ENDS
+
+# Seconds between looks at the queue. The pause grows while nothing happens.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
+
+after_join: list[Callable[[], None]] = []
+calls = 0
+
+
+def join(device: int = -1) -> int:
+    """Waits until every rank has called it, and adds zeros to the others' allreduces meanwhile.
+
+    Returns the rank that came last. `device` is accepted as in Horovod, and not needed.
+    """
+    global calls
+    calls += 1
+    stand_in, came_at = _StandIn(), time.monotonic_ns()
+    stand_in.least(0, JOIN_BEGINS)
+    waited = (time.monotonic_ns() - came_at) // 1000
+    # Requests that this rank started earlier may still lack the last one.
+    stand_in.serve_until(session.queue.is_idle)
+    last = stand_in.least(waited * session.size() + session.rank(), JOIN_ENDS) % session.size()
+    stand_in.serve_until(lambda: not stand_in.handles)
+    for callback in after_join:
+        callback()
+    return last
+
+
+class _StandIn:
+    def __init__(self) -> None:
+        self.handles: list[int] = []
+        self._queue = session.queue
+        self._joins = self._queue.count_join()
+
+    def least(self, value: int, name: str) -> int:
+        data, queue = np.array([value], np.int64), self._queue
+        handle = queue.allreduce(data, data, Min, 1.0, 1.0, name, None, None, False)
+        self.serve_until(lambda: queue.poll(handle))
+        return int(queue.wait(handle)[0])
+
+    def serve_until(self, is_over: Callable[[], bool]) -> None:
+        pause = _SHORTEST_PAUSE
+        while not is_over():
+            time.sleep(pause)
+            self._collect()
+            has_filled = self._fill()
+            pause = _SHORTEST_PAUSE if has_filled else min(1.2 * pause, _LONGEST_PAUSE)
+
+    def _collect(self) -> None:
+        finished = set(filter(self._queue.poll, self.handles))
+        self.handles = [each for each in self.handles if each not in finished]
+        for handle in finished:
+            with contextlib.suppress(MismatchError):  # Those who made the request hear of it.
+                self._queue.wait(handle)
+
+    def _fill(self) -> bool:
+        vacancies = self._queue.vacancies(self._joins)
+        for vacancy in vacancies:
+            with contextlib.suppress(ValueError):  # The name's last use is still finishing here.
+                if work := vacancy.for_engine():
+                    self.handles.append(session.engines().fill(vacancy, *work))
+                else:
+                    self.handles.append(self._queue.fill(vacancy, None, None))
+        return bool(vacancies)

@@ -1,1 +1,0 @@
-"""Internal: what the framework plugins share."""

@@ -1,0 +1,1 @@
+"""Matches, orders and moves collectives between nodes."""

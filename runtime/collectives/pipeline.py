@@ -1,0 +1,110 @@
+"""Runs transfers: reduce within the node, exchange among the daemons, share the result.
+
+The ranks do the first and the last as records in their log, so the log never waits for the network.
+"""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from shoal.runtime import _core
+from shoal.runtime.collectives.exchange import SLOT_BYTES, SLOTS, Piece, Round, rounds
+from shoal.runtime.protocol.collectives import Transfer
+
+if TYPE_CHECKING:
+    from shoal.runtime.engines.engine import Engine
+
+
+class Pipeline:
+    """Has a thread of its own, which calls `on_progress` after each transfer or `on_error` once."""
+
+    def __init__(
+        self,
+        gateway: _core.Gateway,
+        node: int,
+        open_engine: "Callable[[], Engine]",
+        on_progress: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._gateway = gateway
+        self._node = node
+        self._open_engine = open_engine
+        self._on_progress = on_progress
+        self._on_error = on_error
+        self._transfers: queue.SimpleQueue[tuple[Transfer, list[_core.Matched]] | None]
+        self._transfers = queue.SimpleQueue()
+        self._slots = itertools.cycle(range(SLOTS))
+        # The log position at which each slot has been emptied.
+        self._emptied_at = [0] * SLOTS
+        # Counts of transfers: accepted, past the network, and handed to the ranks in full.
+        self.accepted = self.exchanged = self.delivered = 0
+        # Odd while the thread waits for other nodes.
+        self.network_calls = 0
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, transfer: Transfer, requests: list[_core.Matched]) -> None:
+        self.accepted += 1
+        self._transfers.put((transfer, requests))
+
+    def stop(self) -> None:
+        """Closes the engine once the thread is out of it, which frees peers that wait in theirs."""
+        self._transfers.put(None)
+
+    def _serve(self) -> None:
+        engine = None
+        try:
+            while entry := self._transfers.get():
+                if engine is None:
+                    self.network_calls += 1
+                    engine = self._open_engine()
+                    self.network_calls += 1
+                self._run(engine, *entry)
+                self._on_progress()
+        except Exception as error:
+            self._on_error(error)
+            # Peers may still be finishing an earlier transfer, so the engine stays open.
+            while self._transfers.get():
+                pass
+        if engine:
+            engine.close()
+
+    def _run(self, engine: "Engine", transfer: Transfer, requests: list[_core.Matched]) -> None:
+        totals = [(sum(item.sizes), item.rows) for item in transfer.items]
+
+        def append(route: _core.Route, pieces: list[Piece], slot: int, finish: bool = False) -> int:
+            windows = [
+                (requests[item], offset, size, slot * SLOT_BYTES + in_slot, *totals[item], finish)
+                for item, offset, size, in_slot in pieces
+            ]
+            return self._gateway.append(route, windows)
+
+        def fill(upcoming: Round) -> tuple[Round, int, int]:
+            slot = next(self._slots)
+            self._gateway.wait_until_run(self._emptied_at[slot])
+            return upcoming, slot, append(_core.Route.CONTRIBUTE, upcoming.contributions, slot)
+
+        filling = map(fill, rounds(transfer, self._node))
+        following = next(filling, None)
+        while following:
+            (current, slot, filled_at), following = following, next(filling, None)
+            if current.contributions:
+                self._gateway.wait_until_run(filled_at)
+            self._exchange(engine, transfer, current, slot)
+            self._emptied_at[slot] = append(_core.Route.DELIVER, current.deliveries, slot)
+        self.exchanged += 1
+        append(_core.Route.DELIVER, [Piece(item, 0, 0, 0) for item in range(len(totals))], 0, True)
+        self.delivered += 1
+
+    def _exchange(self, engine: "Engine", transfer: Transfer, current: Round, slot: int) -> None:
+        start, size = slot * SLOT_BYTES, current.width * max(1, len(current.senders))
+        tensor = engine.view(memoryview(self._gateway)[start : start + size], transfer.dtype)
+        self.network_calls += 1
+        if transfer.op is not None:
+            engine.allreduce(tensor, transfer.op)
+        elif len(current.senders) == 1:
+            engine.broadcast(tensor, current.senders[0])
+        else:
+            engine.allgather(tensor)
+        self.network_calls += 1

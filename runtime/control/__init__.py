@@ -1,1 +1,0 @@
-"""Who is in the job, and the messages that say so."""

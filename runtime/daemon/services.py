@@ -1,0 +1,214 @@
+"""What a daemon does for its node's workers, whoever started them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from shoal.runtime._core import AbortCause
+from shoal.runtime.base.machine import usable_cores
+from shoal.runtime.base.ranks import RankTable
+from shoal.runtime.daemon.clients import Client, Listener
+from shoal.runtime.daemon.generation import Term
+from shoal.runtime.daemon.memory import Memory
+from shoal.runtime.daemon.peers import Peers
+from shoal.runtime.daemon.vitals import Examiner
+from shoal.runtime.membership.stalls import StallWatch
+from shoal.runtime.protocol import control, requests, stdio
+from shoal.runtime.protocol.commits import Denied, Held, Obtain, VaultQuestion
+from shoal.runtime.protocol.control import Bootstrap, Generation, Joined, Refusal
+from shoal.runtime.protocol.inspection import Inspect, Recovered, Stack, Vitals
+from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.tables import ListTables, OpenTable, SettleTables
+from shoal.runtime.transport.beacon import LOOPBACK
+from shoal.runtime.transport.mesh import Endpoint
+from shoal.runtime.transport.star import HUB
+
+Event = Joined | control.Stalled | requests.Stage | Notice | stdio.Request | Recovered
+
+
+class Node:
+    """Answers the workers, and owns what outlasts a generation.
+
+    `on_event` gets what it cannot decide. Workers are known by the rank that they started with.
+    """
+
+    def __init__(self, bootstrap: Bootstrap, on_event: Callable[[Event], None]) -> None:
+        self._bootstrap = bootstrap
+        self._settings = bootstrap.settings
+        self._on_event = on_event
+        self._loop = asyncio.get_running_loop()
+        self._listener = Listener(self._on_question)
+        self._memory = Memory(self._settings, on_event, self._on_courier_failure)
+        self.commits = self._memory.commits
+        may_have_peers = bootstrap.nodes > 1 or bootstrap.capacity is not None
+        self.peers = Peers(bootstrap, self.commits.store.vault) if may_have_peers else None
+        self._members: dict[int, Client] = {}
+        self._examiner = Examiner(bootstrap.host)
+        self._joining: set[int] = set()
+        self._requesters: dict[int, Client] = {}
+        self._term: Term | None = None
+        self._last_number = 0
+        self.workers_address = self._listener.address
+        self.address = LOOPBACK
+        # This node's share of the machine.
+        self.cores = self._machine_cores = usable_cores()
+        self.on_network_failure: Callable[[str], None]
+        self.on_network_failure = lambda reason: on_event(Notice(reason, logging.ERROR))
+
+    async def register(self) -> control.Register:
+        contact = await self.peers.open() if self.peers else None
+        return control.Register(contact, self.workers_address)
+
+    async def prepare(self, prepare: control.Prepare) -> list[list[str]]:
+        self.end_generation()
+        self._members.clear()
+        self._joining.clear()
+        return await self.peers.probe(prepare.contacts) if self.peers else []
+
+    def start(self, table: RankTable, addresses: list[str]) -> None:
+        """For a job of fixed size."""
+        node = self._bootstrap.node
+        self.address = addresses[node]
+        self.commits.store.take_charge(saves=node == HUB)
+        if self.peers:
+            self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
+            self.peers.endpoints = [
+                Endpoint(address, contact.post_port, contact.public_key, contact.host)
+                for address, contact in zip(addresses, self.peers.contacts, strict=True)
+            ]
+            self.peers.load_engine()
+            nearby = sum(len(table.nodes[other]) for other in self.peers.neighbours())
+            self.share_cores(len(table.nodes[node]), nearby)
+
+    def share_cores(self, own_ranks: int, ranks_on_machine: int) -> None:
+        self.cores = self._machine_cores * own_ranks // max(1, own_ranks, ranks_on_machine)
+
+    def form(self, generation: Generation, node: int, workers: Sequence[int] = ()) -> Term:
+        """`workers` are in the order of their new ranks. Leave them out if those are the same."""
+        self.end_generation()
+        self._memory.sweep()
+        self._last_number = generation.number
+        self._term = term = Term(
+            msgspec.structs.replace(generation, address=self.address),
+            node,
+            self.cores,
+            self._settings.fusion_bytes,
+            self._memory,
+            self._on_network_failure,
+            self.note_silence,
+        )
+        if len(generation.table.nodes) > 1:
+            assert self.peers
+            term.connect(self.peers, self.workers_address)
+        self._joining.difference_update(workers or term.ranks)
+        term.seat([self._members[worker] for worker in workers or term.ranks])
+        return term
+
+    def ask_to_regroup(self, is_urgent: bool = False) -> None:
+        if self._term:
+            self._term.ask_to_regroup(control.Regroup(is_urgent))
+
+    def reply(self, worker: int, reply: Refusal | control.Dismissal | stdio.Answer) -> None:
+        if isinstance(reply, stdio.Answer):
+            client = self._requesters.pop(worker, None)
+        else:
+            client = self.forget(worker)
+        if client:
+            client.send(reply)
+
+    def forget(self, worker: int) -> Client | None:
+        self._joining.discard(worker)
+        return self._members.pop(worker, None)
+
+    def wait_signature(self) -> tuple[int, bytes] | None:
+        return self._term.wait_signature() if self._term else None
+
+    def abort(self, cause: AbortCause, rank: int = -1) -> int | None:
+        return self._term.abort(cause, rank) if self._term else None
+
+    def close(self) -> None:
+        self.end_generation()
+        if self.peers:
+            self.peers.close()
+
+    async def watch_for_stalls(self) -> None:
+        watch, number = StallWatch(self._settings), self._last_number
+        while True:
+            await (asyncio.sleep(watch.interval) if watch.interval else asyncio.Event().wait())
+            if self._term and self._term.number != number:
+                watch, number = StallWatch(self._settings), self._term.number
+            holdups = self._term.holdups() if self._term else []
+            if finding := watch.observe(holdups, self._loop.time()):
+                self._on_event(finding)
+
+    async def examine(self, order: Inspect) -> Vitals:
+        term = self._term
+        seated, counters = (term.seated, term.segment.counters()) if term else ({}, [])
+        holdups = term.holdups() if term and order.with_waits else []
+        return await self._examiner.examine(order, self._last_number, seated, counters, holdups)
+
+    def end_generation(self) -> None:
+        if self._term:
+            self._term.end()
+            self._term = None
+
+    def note_silence(self, peer: str, seconds: float) -> None:
+        """An elastic job's coordinator sees to that."""
+        if self._bootstrap.capacity is None:
+            text = f"{self._bootstrap.host} has had no answer from {peer} for {seconds:.0f} s"
+            self._on_event(Notice(f"{text}, and goes on trying"))
+
+    def _on_network_failure(self, peer: str, reason: str) -> None:
+        self.on_network_failure(f"{self._bootstrap.host} lost its connection to {peer}: {reason}")
+
+    def _on_courier_failure(self, reason: str) -> None:
+        self.abort(AbortCause.MEMBER_LOST)
+        self._on_network_failure("the node that has the state", reason)
+
+    def _on_question(self, client: Client, question: requests.Question) -> None:
+        match question:
+            case Joined():
+                self._note_joined(client, question)
+            case Stack(text):
+                self._examiner.note_stack(client, text)
+            case requests.Post() | requests.Lookup():
+                self._use_board(client, question)
+            case _ if isinstance(question, VaultQuestion | SettleTables):
+                self._ask_vault(client, question)
+            case requests.Allocate() | OpenTable() | ListTables():
+                self._memory.answer(client, question)
+            case requests.Stage() | Notice() | Recovered():
+                self._on_event(question)
+                client.send(Held())
+            case _:
+                self._requesters[question.rank] = client
+                self._on_event(question)
+
+    def _use_board(self, client: Client, question: requests.Post | requests.Lookup) -> None:
+        if not self._term or question.generation != self._term.number:
+            client.send(Refusal(-1, "the generation has ended"))
+        elif isinstance(question, requests.Post):
+            self._term.post(question)
+            client.send(question)
+        else:
+            self._term.board.look_up(question.key, client)
+
+    def _note_joined(self, client: Client, joined: Joined) -> None:
+        rank = joined.rank
+        if rank in self._members and self._members[rank].is_connected():
+            reason = f"rank {rank} is in the job already; its subprocess cannot call init()"
+            client.send(Refusal(rank, reason))
+            return
+        self._members[rank] = client
+        if rank not in self._joining:
+            self._joining.add(rank)
+            self._on_event(joined)
+
+    def _ask_vault(self, client: Client, question: VaultQuestion | SettleTables) -> None:
+        if isinstance(question, Obtain) and (not self._term or self._term.segment.ending()):
+            client.send(Denied("PeerLost", "the generation has ended"))
+        else:
+            courier = self.peers.courier if self.peers else None
+            self.commits.ask(client, question, courier, self.address)

@@ -1,0 +1,76 @@
+"""What goes into the elastic coordinator, and what comes out."""
+
+from dataclasses import dataclass
+
+from shoal.runtime.membership.fixed_coordinator import Signalled
+from shoal.runtime.protocol.elastic import ElasticOrder, Status
+from shoal.runtime.protocol.stdio import Notice
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Ranks needed to go on, and to start; the most that may be asked for; those asked for at first.
+    minimum: int
+    start: int
+    maximum: int | None = None
+    target: int | None = None
+    resets: int | None = None
+    # Whether hosts that are not known yet may come.
+    is_open: bool = False
+    # Whether the coordinator runs on its own.
+    is_alone: bool = False
+    # Whether an earlier coordinator of this job is known to have formed a generation.
+    has_begun: bool = False
+    is_one_machine: bool = False
+    # Whether new nodes could resume from storage while old ones, cut off, train on.
+    needs_lease: bool = False
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: int
+    status: Status
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A daemon is being started, or its host's slots have changed, or it is listed again."""
+
+    node: int
+    host: str
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Lost:
+    node: int
+    reason: str
+    # Whether its workers are known to be gone.
+    has_exited: bool
+
+
+@dataclass(frozen=True)
+class Drain:
+    node: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    size: int
+
+
+@dataclass(frozen=True)
+class Abandon:
+    reason: str
+
+
+Event = Heard | Expected | Lost | Drain | Resize | Abandon | Signalled
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    order: ElasticOrder
+
+
+Action = Send | Notice

@@ -1,0 +1,185 @@
+"""Which workers a daemon should have, and what their endings mean."""
+
+from dataclasses import dataclass
+
+from shoal.runtime.protocol.control import Outcome, describe_exit
+from shoal.runtime.protocol.elastic import ALIVE, Phase, Worker
+from shoal.runtime.protocol.requests import Stage
+
+# Failures without progress end the job: 3 errors of one slot, or 10 deaths by a signal.
+_STRIKES, _ERROR, _KILL = 30, 10, 3
+# Starting a worker takes the processor, so the survivors regroup first.
+_FIRST_RETRY = 0.2
+_LAST_RETRY = 60.0
+
+
+@dataclass
+class Slot:
+    number: int
+    label: int
+    phase: Phase = "down"
+    seasoned_in: int = 0
+    # Whether the job has begun without its worker, and so does not depend on it.
+    is_late: bool = False
+    is_training: bool = False
+    # Whether `elastic.run` has returned, and whether it has raised what no retry would cure.
+    has_returned: bool = False
+    has_erred: bool = False
+    # Whether a later generation has begun while its worker was dying.
+    is_outlived: bool = False
+    retry_at: float = 0.0
+    stumbles: int = 0
+    strikes: int = 0
+
+
+class Staff:
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._slots: dict[int, Slot] = {}
+        self._wanted: dict[int, int] = {}
+        self._has_begun = False
+        self._progress = 0
+        self._network_strikes = 0
+        self.is_finishing = False
+        self.has_trained = False
+        # Whether the current generation has lost a member here.
+        self.is_broken = False
+        self.failure: Outcome | None = None
+        self.stumbling: Outcome | None = None
+        self.fatal: Outcome | None = None
+
+    def report(self) -> list[Worker]:
+        return [
+            Worker(slot.number, slot.label, slot.phase, slot.seasoned_in, slot.stumbles > 0)
+            for _, slot in sorted(self._slots.items())
+        ]
+
+    def in_phase(self, *phases: Phase) -> list[Slot]:
+        return [slot for slot in self._slots.values() if slot.phase in phases]
+
+    def find(self, label: int) -> Slot | None:
+        return next((slot for slot in self.in_phase(*ALIVE) if slot.label == label), None)
+
+    def want(self, labels: dict[int, int]) -> None:
+        self._wanted = labels
+
+    def hire(self, now: float) -> list[Slot]:
+        """The slots in which to start a worker now."""
+        for slot in self.in_phase("down"):
+            if self._wanted.get(slot.number) != slot.label or self.is_finishing:
+                del self._slots[slot.number]
+        taken = {slot.label for slot in self._slots.values()}
+        for number, label in self._wanted.items():
+            if number not in self._slots and label not in taken and not self.is_finishing:
+                self._slots[number] = Slot(number, label)
+        due = [slot for slot in self.in_phase("down") if slot.retry_at <= now]
+        for slot in due:
+            slot.phase, slot.is_late = "starting", self._has_begun
+        return due
+
+    @property
+    def next_retry(self) -> float | None:
+        return min((slot.retry_at for slot in self.in_phase("down")), default=None)
+
+    def surplus(self) -> list[Slot]:
+        """Workers to dismiss. Members are left until their generation ends."""
+        idle = self.in_phase("starting", "waiting")
+        if self.is_finishing:
+            return [slot for slot in idle if slot.is_late]
+        return [slot for slot in idle if self._wanted.get(slot.number) != slot.label]
+
+    def seat(self, numbers: list[int]) -> tuple[list[Slot], list[Slot]]:
+        """Begins a generation. Returns its members, if all are still there, and the stale."""
+        stale = [
+            slot
+            for slot in self.in_phase("waiting", "member")
+            if slot.phase == "member" or (slot.seasoned_in and slot.number not in numbers)
+        ]
+        waiting = {slot.number: slot for slot in self.in_phase("waiting")}
+        for slot in self._slots.values():
+            slot.is_late |= not self._has_begun
+            slot.is_outlived = slot.phase == "dying"
+        self.failure, self._has_begun = None, True
+        self.is_broken = not waiting.keys() >= set(numbers)
+        seated = [] if self.is_broken else [waiting[number] for number in numbers]
+        for slot in seated:
+            slot.phase, slot.stumbles, slot.is_late = "member", 0, False
+        self.stumbling = self.stumbling if any(s.stumbles for s in self._slots.values()) else None
+        return seated, stale
+
+    def note(self, stage: Stage, generation: int) -> None:
+        if (slot := self.find(stage.rank)) is None:
+            return
+        match stage.name:
+            case "entered":
+                slot.is_training = self.has_trained = True
+                slot.has_erred = slot.has_returned = False
+            case "synced":
+                slot.seasoned_in = slot.seasoned_in or generation
+            case "committed" if stage.mark != self._progress:
+                self._progress, self._network_strikes = stage.mark, 0
+                for each in self._slots.values():
+                    each.strikes = 0
+            case "finished":
+                slot.is_training, slot.has_returned = False, True
+            case "erred":
+                slot.has_erred = True
+
+    def note_death(self, label: int) -> bool:
+        """True if the others need not wait for its exit status, since it was training."""
+        slot = self.find(label)
+        if not (slot and slot.phase == "member" and slot.is_training):
+            return False
+        slot.phase, self.is_broken = "dying", True
+        return True
+
+    def note_network_failure(self, reason: str) -> None:
+        self._network_strikes += 1
+        if self._network_strikes >= _STRIKES:
+            self.fatal = self.fatal or Outcome(1, f"{reason}, again and again without progress")
+
+    def note_exit(
+        self, label: int, status: int, last_words: bytes, now: float, is_first: bool = True
+    ) -> Outcome | None:
+        """Returns the failure, if it is one. Unless it `is_first`, it may follow from another."""
+        slot = self.find(label)
+        assert slot
+        was, unfinished = slot.phase, slot.is_training or slot.is_late
+        if was == "exiting":
+            del self._slots[slot.number]
+            return None
+        if status == 0 and not unfinished:
+            slot.phase = "done"
+            return None
+        code, how = describe_exit(status)
+        how += "" if status else " before training had finished"
+        failure = Outcome(code or 1, f"worker {label} on {self._host} {how}", last_words)
+        has_joined = was in ("member", "dying") or slot.seasoned_in
+        if (has_joined or not slot.is_late) and not slot.is_outlived:
+            self.failure = self.failure or failure
+        self.is_broken |= was == "member"
+        # Training again would only lead to the same error, and count as progress.
+        slot.has_erred |= slot.has_returned and status > 0 and is_first
+        self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
+        delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.stumbles, 20))
+        slot.phase, slot.retry_at = "down", now + delay
+        slot.seasoned_in = 0
+        slot.is_training = slot.has_returned = slot.has_erred = slot.is_outlived = False
+        return failure
+
+    def _count(self, slot: Slot, failure: Outcome, weight: int, has_joined: bool) -> None:
+        repeated = Outcome(
+            failure.status,
+            f"{failure.reason}, after repeated failures without progress",
+            failure.last_words,
+        )
+        if has_joined:
+            slot.strikes += weight
+        else:
+            slot.stumbles += 1
+        if slot.has_erred:
+            self.fatal = self.fatal or failure
+        elif slot.strikes >= _STRIKES:
+            self.fatal = self.fatal or repeated
+        elif slot.stumbles * weight >= _STRIKES:
+            self.stumbling = repeated

@@ -1,0 +1,1 @@
+"""Every message that Shoal's processes exchange, and its encoding."""

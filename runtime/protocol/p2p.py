@@ -1,0 +1,64 @@
+"""What one daemon sends straight to another."""
+
+import itertools
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from shoal.runtime import _core
+from shoal.runtime.protocol.wire import Message
+
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Label(NamedTuple):
+    """As in cpp/post/parcel.h."""
+
+    key: bytes
+    serial: Size
+    total_bytes: Size
+    rows: Size
+    source: Size
+    opens: bool
+    spoils: bool
+    for_daemon: bool
+    note: bytes
+
+
+class Parcel(msgspec.Struct, frozen=True, array_like=True):
+    # What the receipt is to say once the parcel has been read. None asks for no receipt.
+    number: int | None
+    label: Label
+    # The ranks of the receiving node, and the weight for each.
+    recipients: dict[int, float]
+    data: bytes
+
+
+class Consignment(Message, frozen=True):
+    parcels: list[Parcel]
+    receipts: list[int]
+
+
+# Above any rank's own.
+_serials = itertools.count(1 << 62)
+
+
+def reply_to(
+    request: Label, host: int, data: memoryview, problem: str = ""
+) -> list[tuple[int, Parcel]]:
+    """A daemon's answer in the name of its rank `host`, as parcels with their recipient."""
+    rank, size = request.source, max(len(data), len(problem))
+    label = Label(request.key, next(_serials), size, 0, host, True, bool(problem), False, b"")
+    data = memoryview(problem.encode()) if problem else data
+    return [
+        (
+            rank,
+            Parcel(
+                None,
+                label._replace(opens=not at),
+                {rank: 1.0},
+                bytes(data[at : at + _core.PARCEL_BYTES]),
+            ),
+        )
+        for at in range(0, max(1, len(data)), _core.PARCEL_BYTES)
+    ]

@@ -1,0 +1,91 @@
+"""The messages between a worker and its daemon."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from shoal.runtime.protocol.commits import Denied, Held, VaultQuestion
+from shoal.runtime.protocol.control import Dismissal, Generation, Joined, Refusal, Regroup
+from shoal.runtime.protocol.inspection import Recovered, Stack, WantStack
+from shoal.runtime.protocol.stdio import Answer, Notice, Request
+from shoal.runtime.protocol.tables import Opened, Shelved, TableQuestion
+from shoal.runtime.protocol.wire import Message
+
+# Where a worker finds its daemon, and who it is there.
+DAEMON_VARIABLE = "SHOAL_DAEMON"
+RANK_VARIABLE = "SHOAL_RANK"
+# Set in an elastic job: to "late" for a worker that starts once training has, and else to "1".
+ELASTIC_VARIABLE = "SHOAL_ELASTIC"
+
+
+# Between an engine and its daemon. Engines find each other through a board that all nodes share.
+
+
+class Post(Message, frozen=True):
+    key: str
+    value: bytes
+    generation: int
+
+
+class Lookup(Message, frozen=True):
+    """Answered with the Post, once there is one."""
+
+    key: str
+    generation: int
+
+
+class Allocate(Message, frozen=True):
+    """A worker wants memory for a window. It lasts as long as the worker, or the generation."""
+
+    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+    outlasts_generation: bool
+
+
+class Allocated(Message, frozen=True):
+    """It comes with the descriptor of the node's commons."""
+
+    offset: int
+
+
+StageName = Literal["entered", "synced", "committed", "stopping", "finished", "erred"]
+
+
+class Stage(Message, frozen=True):
+    """Where a worker is in `elastic.run`.
+
+    A commit whose `mark` is new shows progress. When "stopping", that is the steps it has finished.
+    """
+
+    rank: int
+    name: StageName
+    mark: int = 0
+
+
+# All that passes on a worker's socket, in each direction.
+Question = (
+    Joined
+    | Post
+    | Lookup
+    | Request
+    | Stage
+    | Notice
+    | VaultQuestion
+    | Allocate
+    | TableQuestion
+    | Stack
+    | Recovered
+)
+Reply = (
+    Generation
+    | Refusal
+    | Dismissal
+    | Regroup
+    | Post
+    | Answer
+    | Held
+    | Denied
+    | Allocated
+    | Opened
+    | Shelved
+    | WantStack
+)

@@ -1,1 +1,0 @@
-"""Parameter tables, which the daemons hold."""

@@ -1,1 +1,0 @@
-"""Who sends to whom in decentralized training."""

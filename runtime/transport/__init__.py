@@ -1,0 +1,1 @@
+"""Carries messages, or reports that it cannot."""
