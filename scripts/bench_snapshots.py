@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 import fsspec
 
 from shoal.runtime.protocol.commits import Commit, Load
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.checkpoints import Vault
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.snapshots import Snapshots
 from support.s3 import BUCKET, Proxy, Server
 
@@ -61,8 +61,12 @@ def measure(
     server: Server, port: int, size: int, rounds: int
 ) -> dict[tuple[str, str], list[float]]:
     """The seconds that each way took in each round."""
-    vault, shelf, wish = Vault(0, False), Shelf(Commons()), Load(0, 1)
-    descriptor = vault.descriptors[vault.blank(size)]
+    checkpoints, shard_store, wish = (
+        InMemoryCheckpoints(0, False),
+        ShardStore(SharedArena()),
+        Load(0, 1),
+    )
+    descriptor = checkpoints.descriptors[checkpoints.blank(size)]
     noise = random.Random(0).randbytes(PIECE_BYTES)
     for offset in range(0, size, PIECE_BYTES):
         os.pwrite(descriptor, noise[: size - offset], offset)
@@ -70,8 +74,8 @@ def measure(
     snapshots = Snapshots(f"s3://{BUCKET}/bench")
 
     def load() -> None:
-        vault.revert(None)  # So that it fills the same warm buffer as the serial stream.
-        if not snapshots.load(vault, shelf, lambda _: None, wish):
+        checkpoints.revert(None)  # So that it fills the same warm buffer as the serial stream.
+        if not snapshots.load(checkpoints, shard_store, lambda _: None, wish):
             sys.exit("the snapshot could not be read")
 
     ways: dict[tuple[str, str], Callable[[], object]] = {

@@ -67,8 +67,8 @@ std::optional<uint64_t> deliver(DaemonEndpoint& daemon, const HeaderRow& row,
 }  // namespace
 
 void bind_daemon_endpoint(const py::module_& module) {
-  module.attr("PARCEL_BYTES") = kP2pChunkBytes;
-  py::class_<DaemonEndpoint>(module, "Depot")
+  module.attr("CHUNK_BYTES") = kP2pChunkBytes;
+  py::class_<DaemonEndpoint>(module, "DaemonEndpoint")
       .def(py::init([](int descriptor, int doorbell) {
         return std::make_unique<DaemonEndpoint>(std::make_shared<Segment>(descriptor), doorbell);
       }))

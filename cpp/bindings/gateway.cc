@@ -94,7 +94,7 @@ void bind_gateway(py::module_& module) {
   py::class_<Gateway>(module, "Gateway", py::buffer_protocol())
       .def(py::init([](int descriptor) { return Gateway(std::make_shared<Segment>(descriptor)); }))
       .def("take_matched", &Gateway::take_matched, Released())
-      .def("open_vacancy", announce_from_bytes, Released())
+      .def("add_missing_contribution", announce_from_bytes, Released())
       .def("append", append, Released())
       .def("wait_until_run", &Gateway::wait_until_run, Released())
       .def_buffer([](const Gateway& gateway) {

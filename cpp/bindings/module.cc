@@ -21,7 +21,7 @@ namespace shoal {
 namespace {
 
 void raise(const char* type, const std::exception& error) {
-  py::set_error(py::module_::import("shoal.runtime.errors").attr(type), error.what());
+  py::set_error(py::module_::import("shoal.runtime.base.errors").attr(type), error.what());
 }
 
 void translate(std::exception_ptr thrown) {
@@ -89,7 +89,7 @@ void bind_segment(py::module_& module) {
           },
           py::call_guard<py::gil_scoped_release>())
       .def("wait_for_death", &Segment::wait_for_death, py::call_guard<py::gil_scoped_release>())
-      .def("holdups", [](const Segment& segment) { return listed(find_stalls(segment)); })
+      .def("stalls", [](const Segment& segment) { return listed(find_stalls(segment)); })
       .def("noticed_waits",
            [](const Segment& segment) { return listed(find_noticed_waits(segment)); })
       .def("notice_mutex_wait",
@@ -110,7 +110,7 @@ void bind_segment(py::module_& module) {
       .def("has_left", &Segment::has_left)
       .def("break_off", &Segment::break_off)
       .def("is_broken", &Segment::is_broken)
-      .def("is_post_used",
+      .def("is_p2p_used",
            [](const Segment& segment) { return segment.header().is_p2p_used.load(); });
 }
 
@@ -148,7 +148,7 @@ void bind_queue(const py::module_& module) {
                                static_cast<py::ssize_t>(gathered.block.size()));
       });
 
-  py::class_<MissingContribution>(module, "Vacancy")
+  py::class_<MissingContribution>(module, "MissingContribution")
       .def("for_engine", [](const MissingContribution& missing_contribution) {
         const Submission& theirs = missing_contribution.submission;
         const Signature& signature = theirs.signature;
@@ -183,7 +183,7 @@ void bind_queue(const py::module_& module) {
                  {kind, std::move(shape), bytes, op, prescale, postscale, root, ticket},
                  {name, alias, finish, blocking});
            })
-      .def("post",
+      .def("p2p",
            [](PythonQueue& queue, Kind kind, handle like, handle rounds, std::string_view channel,
               handle edges, int op, double prescale, double postscale, int root, handle name,
               handle alias, handle finish, bool blocking) {
@@ -194,8 +194,10 @@ void bind_queue(const py::module_& module) {
           "next_delegated", [](PythonQueue& queue) { return queue.queue().outbox().take(); },
           py::call_guard<py::gil_scoped_release>())
       .def("count_join", [](PythonQueue& queue) { return queue.queue().count_join(); })
-      .def("vacancies", [](PythonQueue& queue,
-                           uint64_t joins) { return queue.queue().missing_contributions(joins); })
+      .def("missing_contributions",
+           [](PythonQueue& queue, uint64_t joins) {
+             return queue.queue().missing_contributions(joins);
+           })
       .def("count_step", &PythonQueue::count_step)
       .def("senders", &PythonQueue::senders)
       .def("fill", &PythonQueue::fill)

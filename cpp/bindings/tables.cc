@@ -145,7 +145,7 @@ void update(Table& table, py::handle ids, py::handle rows, const RuleRow& row, T
 
 void bind_tables(py::module_& module) {
   py::register_local_exception<Busy>(module, "TableBusy");
-  module.attr("TABLE_PLOT_BYTES") = Rows::kAllocationBytes;
+  module.attr("TABLE_ALLOCATION_BYTES") = Rows::kAllocationBytes;
   module.attr("TABLE_GAP") = kGap;
   module.def("sort_by_shard", [](py::handle ids, size_t shards, bool is_dense) {
     const Sorted sorted = sort_by_shard(ids_in(view_tensor(ids, false)), shards, is_dense);

@@ -5,7 +5,7 @@ import sys
 
 from shoal.launcher.base import values
 from shoal.launcher.watch.remote import Drain, Resize, add_job_argument, ask, find_job
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 
 
 def add_drain_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,6 @@ def add_resize_arguments(parser: argparse.ArgumentParser) -> None:
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = Drain(arguments.host) if "host" in arguments else Resize(arguments.size)
     outcome = ask(find_job(parser, arguments.job, only_elastic=True), command)
-    assert isinstance(outcome, Outcome)
+    assert isinstance(outcome, JobResult)
     print(f"shoal: {outcome.reason}", file=sys.stderr if outcome.status else sys.stdout)
     return outcome.status

@@ -20,7 +20,7 @@ _ERROR_BYTES = 4096
 _SSH_FAILED = 255
 
 
-class Node:
+class DaemonProcess:
     def __init__(
         self, starter: Starter, process: asyncio.subprocess.Process, errors: IO[bytes]
     ) -> None:
@@ -33,7 +33,7 @@ class Node:
         self._errors = errors
 
     @classmethod
-    async def start(cls, starter: Starter, bootstrap: Bootstrap) -> "Node":
+    async def start(cls, starter: Starter, bootstrap: Bootstrap) -> "DaemonProcess":
         # Not a pipe, which ssh's shared connection would hold open long after the daemon's end.
         errors = tempfile.TemporaryFile()  # noqa: SIM115
         process = await asyncio.create_subprocess_exec(

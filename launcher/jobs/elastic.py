@@ -15,7 +15,7 @@ from shoal.launcher.jobs.steering import Steering
 from shoal.runtime import _core
 from shoal.runtime.membership import events
 from shoal.runtime.membership.fixed_coordinator import Signalled
-from shoal.runtime.protocol.control import Bootstrap, Credentials, Outcome
+from shoal.runtime.protocol.control import Bootstrap, Credentials, JobResult
 from shoal.runtime.protocol.stdio import Notice
 
 _DISCOVERY_PAUSE = 1.0
@@ -43,7 +43,7 @@ class ElasticJob(Job):
         self._remote: set[int] = set()
         self._start_failures: dict[str, str] = {}
 
-    async def _supervise(self) -> Outcome:
+    async def _supervise(self) -> JobResult:
         credentials = await self._steering.channel.open(self._limits.is_one_machine)
         self._in_background(self._steering.run())
         self._pool.relist(self._hosts.listed)
@@ -144,7 +144,7 @@ class ElasticJob(Job):
         node = self._steering.coordinator.nodes.get(id)
         return node is None or node.status is not None
 
-    def _conclude(self, outcome: Outcome) -> Outcome:
+    def _conclude(self, outcome: JobResult) -> JobResult:
         self._steering.channel.close()
         observatory = self._steering.observatory
         for each in self._legacies:

@@ -10,7 +10,7 @@ from shoal.launcher.watch import remote
 from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.membership import fixed_coordinator as control
-from shoal.runtime.protocol.control import Bootstrap, Generation, Outcome, Report
+from shoal.runtime.protocol.control import Bootstrap, Generation, JobResult, Report
 from shoal.runtime.protocol.inspection import Sighting
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.transport.channel import CoordinatorChannel
@@ -30,7 +30,7 @@ class FixedJob(Job):
         self._channel = CoordinatorChannel[Report](Report, self._on_silence)
         self._observatory = Observatory(spec.watch, self._hosts, self._channel.send)
 
-    async def _supervise(self) -> Outcome:
+    async def _supervise(self) -> JobResult:
         loopback = not any(starter.is_remote for starter in self._starters)
         credentials, nodes = await self._channel.open(loopback), len(self._starters)
         for id, starter in enumerate(self._starters):
@@ -54,7 +54,7 @@ class FixedJob(Job):
                             self._observatory.record("generation", number=order.number, **facts)
                     case Notice():
                         self._screen.announce(action)
-                    case Outcome():
+                    case JobResult():
                         self._observatory.record("end", status=action.status, reason=action.reason)
                         return action
 
@@ -69,7 +69,7 @@ class FixedJob(Job):
     async def _obey(self, command: remote.Command) -> remote.Reply:
         if isinstance(command, remote.Look):
             return await self._observatory.survey()
-        return Outcome(1, "the job has a fixed size")
+        return JobResult(1, "the job has a fixed size")
 
     def _hosts(self) -> dict[int, str]:
         return {id: each.host for id, each in enumerate(self._starters) if self._is_in_touch(id)}
@@ -88,6 +88,6 @@ class FixedJob(Job):
     def _is_in_touch(self, id: int) -> bool:
         return self._coordinator.is_in_touch(id)
 
-    def _conclude(self, outcome: Outcome) -> Outcome:
+    def _conclude(self, outcome: JobResult) -> JobResult:
         self._channel.close()
         return outcome

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from shoal.launcher.hosts.daemon_process import Node
+from shoal.launcher.hosts.daemon_process import DaemonProcess
 from shoal.launcher.hosts.starters import Starter
 from shoal.launcher.jobs import run_folder
 from shoal.launcher.jobs.spec import JobSpec
@@ -21,7 +21,7 @@ from shoal.launcher.output.screen import Screen
 from shoal.runtime.base.machine import allow_descriptors
 from shoal.runtime.membership.fixed_coordinator import FORWARDED_SIGNALS, STOP_SIGNALS, STOP_WAIT
 from shoal.runtime.protocol import control, stdio
-from shoal.runtime.protocol.control import Bootstrap, Outcome
+from shoal.runtime.protocol.control import Bootstrap, JobResult
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.wire import ProtocolError
 
@@ -50,7 +50,7 @@ class Job(ABC):
         self._stop_requested = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._chores: set[asyncio.Task[None]] = set()
-        self._nodes: dict[int, tuple[Node, asyncio.Task[None]]] = {}
+        self._nodes: dict[int, tuple[DaemonProcess, asyncio.Task[None]]] = {}
         # The node of each worker that has asked something.
         self._askers: dict[int, int] = {}
         self._legacies: list[stdio.Legacy] = []
@@ -73,7 +73,7 @@ class Job(ABC):
         return outcome.status
 
     @abstractmethod
-    async def _supervise(self) -> Outcome: ...
+    async def _supervise(self) -> JobResult: ...
 
     @abstractmethod
     def _on_signal(self, number: int) -> None: ...
@@ -86,7 +86,7 @@ class Job(ABC):
         return True
 
     @abstractmethod
-    def _conclude(self, outcome: Outcome) -> Outcome:
+    def _conclude(self, outcome: JobResult) -> JobResult:
         """The last word, once the daemons have gone."""
 
     def _in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -110,14 +110,14 @@ class Job(ABC):
         allow_descriptors(0, len(self._nodes) + 1)
         id = bootstrap.node
         try:
-            node = await Node.start(starter, bootstrap)
+            node = await DaemonProcess.start(starter, bootstrap)
         except OSError as error:
             self._on_node_ended(id, f"cannot run {starter.command[0]}: {error.strerror}")
             return
         self._nodes[id] = node, self._tasks.create_task(self._relay(id, node))
         self._in_background(self._watch(id, node))
 
-    async def _relay(self, id: int, node: Node) -> None:
+    async def _relay(self, id: int, node: DaemonProcess) -> None:
         async def show(received: list[stdio.Display]) -> None:
             await self._show(id, received)
 
@@ -127,7 +127,7 @@ class Job(ABC):
             self._on_node_ended(id, str(error))
             node.cut_off()
 
-    async def _watch(self, id: int, node: Node) -> None:
+    async def _watch(self, id: int, node: DaemonProcess) -> None:
         self._on_node_ended(id, await node.wait())
         await asyncio.shield(self._nodes[id][1])
         del self._nodes[id]

@@ -11,7 +11,7 @@ from shoal.launcher.jobs import legacy
 from shoal.launcher.jobs.job import Job
 from shoal.launcher.jobs.spec import JobSpec
 from shoal.runtime.protocol import control, stdio
-from shoal.runtime.protocol.control import Bootstrap, Credentials, Outcome
+from shoal.runtime.protocol.control import Bootstrap, Credentials, JobResult
 from shoal.runtime.protocol.elastic import UNFINISHED, Farewell, Release
 from shoal.runtime.transport.channel import DaemonChannel
 
@@ -24,10 +24,10 @@ class JoinedJob(Job):
         self._credentials = credentials
         self._slots = slots
         self._ended: asyncio.Queue[str] = asyncio.Queue()
-        self._outcome: Outcome | None = None
-        self._stop: Outcome | None = None
+        self._outcome: JobResult | None = None
+        self._stop: JobResult | None = None
 
-    async def _supervise(self) -> Outcome:
+    async def _supervise(self) -> JobResult:
         settings = self._spec.settings
         while not self._stop:
             id, self._outcome = secrets.randbits(48), None
@@ -41,14 +41,14 @@ class JoinedJob(Job):
             )
             await self._start_node(here(socket.gethostname()), bootstrap)
             if id not in self._nodes:
-                return Outcome(1, f"{socket.gethostname()}: {self._ended.get_nowait()}")
+                return JobResult(1, f"{socket.gethostname()}: {self._ended.get_nowait()}")
             relay = self._nodes[id][1]
             if self._stop:
                 self._nodes[id][0].abandon()
             reason = await self._ended.get()
             await self._say_farewell(id, reason if self._stop is None else self._stop.reason)
             await asyncio.wait([relay], timeout=settings.grace_period if self._stop else None)
-            outcome = self._outcome or self._stop or Outcome(1, reason)
+            outcome = self._outcome or self._stop or JobResult(1, reason)
             if not outcome.is_eviction:
                 return outcome
             self._screen.announce(stdio.Notice(f"{outcome.reason}; joining again"))
@@ -65,18 +65,18 @@ class JoinedJob(Job):
 
     async def _show(self, id: int, received: list[stdio.Display]) -> None:
         self._outcome = next(
-            (each for each in received if isinstance(each, Outcome)), self._outcome
+            (each for each in received if isinstance(each, JobResult)), self._outcome
         )
         await super()._show(id, received)
 
     def _on_signal(self, number: int) -> None:
         status = UNFINISHED if number == signal.SIGTERM else 128 + number
-        self._stop = self._stop or Outcome(status, f"stopped by {control.signal_name(number)}")
+        self._stop = self._stop or JobResult(status, f"stopped by {control.signal_name(number)}")
         # Every way to stop it drains the node, so that the others lose nothing.
         for node, _ in self._nodes.values():
             node.signal(signal.SIGTERM)
 
-    def _conclude(self, outcome: Outcome) -> Outcome:
+    def _conclude(self, outcome: JobResult) -> JobResult:
         """Only the node that writes the snapshots knows how far they have come."""
         own = [each for each in self._legacies[-1:] if each.is_in_charge or each.problem]
         return legacy.with_legacy(outcome, own, own[0].saved if own else None)

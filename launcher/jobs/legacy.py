@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from shoal.runtime.protocol.commits import Saved
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.elastic import UNFINISHED
 from shoal.runtime.protocol.stdio import Legacy
 from shoal.runtime.storage.store import UNSAVED
 
 
-def with_legacy(outcome: Outcome, legacies: Sequence[Legacy], saved: Saved | None) -> Outcome:
+def with_legacy(outcome: JobResult, legacies: Sequence[Legacy], saved: Saved | None) -> JobResult:
     """`saved` is the newest snapshot. What nodes said that left earlier is out of date."""
     generation = max((each.generation for each in legacies), default=0)
     last = [each for each in legacies if each.generation == generation]

@@ -9,7 +9,7 @@ from shoal.launcher.watch.observatory import Observatory, WatchSpec
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
 from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.elastic import ElasticReport, Farewell, Formation, News, Noted, Release
 from shoal.runtime.protocol.inspection import Vitals
 from shoal.runtime.protocol.stdio import NodeLoss, Notice
@@ -36,7 +36,7 @@ class Steering:
         self._has_events = asyncio.Event()
         self.coordinator = ElasticCoordinator(limits, settings, incarnation, self._loop.time())
         self.channel = CoordinatorChannel[ElasticReport](ElasticReport)
-        self.outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self.outcome: asyncio.Future[JobResult] = self._loop.create_future()
         self.observatory = Observatory(watch, self._hosts, self.channel.send)
         self._recorded_generation = 0
         self._next_news: dict[int, int] = {}
@@ -113,37 +113,37 @@ class Steering:
 
     async def _obey(self, command: remote.Command) -> remote.Reply:
         if self.outcome.done():
-            return Outcome(1, "the job has ended")
+            return JobResult(1, "the job has ended")
         if isinstance(command, remote.Look):
             return await self.observatory.survey()
         if isinstance(command, remote.Resize):
             return self._resize(command.size)
         return await self._drain(command.host)
 
-    def _resize(self, size: int) -> Outcome:
+    def _resize(self, size: int) -> JobResult:
         limits = self._limits
         if size < limits.minimum:
-            return Outcome(1, f"{size} is below the job's --min-np of {limits.minimum}")
+            return JobResult(1, f"{size} is below the job's --min-np of {limits.minimum}")
         if limits.maximum and size > limits.maximum:
-            return Outcome(1, f"{size} is above the job's --max-np of {limits.maximum}")
+            return JobResult(1, f"{size} is above the job's --max-np of {limits.maximum}")
         room = sum(node.capacity for node in self.coordinator.nodes.values() if not node.is_leaving)
         self.post(events.Resize(size))
-        return Outcome(
+        return JobResult(
             0, f"resizing to {size}" + f"; the hosts have {room} slots now" * (room < size)
         )
 
-    async def _drain(self, host: str) -> Outcome:
+    async def _drain(self, host: str) -> JobResult:
         nodes = self.coordinator.nodes
         chosen = {id for id, node in nodes.items() if node.host.lower() == host.lower()}
         if not chosen:
             known = ", ".join(sorted({node.host for node in nodes.values()})) or "none yet"
-            return Outcome(1, f"the job has no host {host!r}; it has {known}")
+            return JobResult(1, f"the job has no host {host!r}; it has {known}")
         room = sum(n.capacity for id, n in nodes.items() if id not in chosen and not n.is_leaving)
         if room < self._limits.minimum and not self._limits.is_open:
-            return Outcome(1, f"without {host}, the job would be below its --min-np")
+            return JobResult(1, f"without {host}, the job would be below its --min-np")
         for id in chosen:
             self.on_drain_command(id)
             self.post(events.Drain(id))
         while chosen & nodes.keys() and not self.outcome.done():
             await asyncio.sleep(_POLL_SECONDS)
-        return Outcome(0, f"{host} has left the job")
+        return JobResult(0, f"{host} has left the job")

@@ -11,7 +11,7 @@ from shoal.launcher.output.blocking import BlockingThread
 from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
 from shoal.launcher.output.files import OutputFiles
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.stdio import Answer, Display, Notice, Output, Prompt
 
 # A write that takes this many seconds has a reader that is not reading.
@@ -86,7 +86,7 @@ class Screen:
         for write in self._writes:
             write.cancel()
 
-    async def close(self, outcome: Outcome) -> None:
+    async def close(self, outcome: JobResult) -> None:
         """Ends with the job's first failure, if it had one."""
         self._debugging.cancel()
         writes = [self._write(self._console.finish)]

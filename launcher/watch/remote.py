@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal.launcher.base import values
 from shoal.launcher.watch.survey import Survey
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.wire import Decoder, Message, ProtocolError, encode
 from shoal.runtime.transport.link import is_own_user
 
@@ -33,7 +33,7 @@ class Look(Message, frozen=True):
 
 
 Command = Drain | Resize | Look
-Reply = Outcome | Survey
+Reply = JobResult | Survey
 
 
 def _address(pid: object) -> str:
@@ -88,15 +88,15 @@ def ask(address: str, command: Command) -> Reply:
         try:
             job.connect("\0" + address)
             if not is_own_user(job):
-                return Outcome(1, "that job belongs to another user")
+                return JobResult(1, "that job belongs to another user")
             job.sendall(encode(command))
             while data := job.recv(4096):
                 for outcome in decoder.feed(data):
                     return outcome
         except TimeoutError:
-            return Outcome(1, f"not done after {_PATIENCE:g} s; the job is still working on it")
+            return JobResult(1, f"not done after {_PATIENCE:g} s; the job is still working on it")
         except ProtocolError as error:
-            return Outcome(1, str(error))
+            return JobResult(1, str(error))
         except ConnectionError:
             pass
-    return Outcome(1, "the job ended before it answered")
+    return JobResult(1, "the job ended before it answered")

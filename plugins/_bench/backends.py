@@ -44,7 +44,7 @@ class Backend(Protocol):
         """From rank 0, in place."""
 
     def allgather(self, tensor: Tensor) -> Call:
-        """The call returns the joined tensor."""
+        """The call returns the concatenated tensor."""
 
     def reducescatter(self, tensor: Tensor) -> Call:
         """The call returns this rank's share of the sum."""

@@ -6,7 +6,7 @@ from typing import Any
 from shoal._collectives import p2p
 from shoal._collectives.framework import dtype_name
 from shoal._collectives.ops import Reducing, Sum
-from shoal._collectives.p2p import Leg, Message, Operand
+from shoal._collectives.p2p import Message, Operand, Round
 from shoal._collectives.team import team_of
 from shoal.runtime import _core
 from shoal.runtime.base.errors import UnsupportedOpError
@@ -28,8 +28,8 @@ def start(
     output, write = operand.output(in_place), operand.finisher(in_place)
 
     def merge(gathered: _core.Gathered) -> Any:
-        joined = operand.flat(operand.framework.wrap(gathered, data))
-        parts = list(joined.reshape(len(ranks), len(joined) // len(ranks)))
+        concatenated = operand.flat(operand.framework.wrap(gathered, data))
+        parts = list(concatenated.reshape(len(ranks), len(concatenated) // len(ranks)))
         while len(parts) > 1:
             for a, b in zip(parts[::2], parts[1::2], strict=False):
                 overlap = dot(a, b)
@@ -40,8 +40,8 @@ def start(
         return write(output) if write else output
 
     everyone = dict.fromkeys(ranks, 1.0)
-    legs = [Leg([Message(data, everyone)], everyone)]
+    rounds = [Round([Message(data, everyone)], everyone)]
     channel, edges, summing = f"adasum {list(ranks)}", team_of(ranks).edges, how._replace(op=Sum)
     return p2p.submit(
-        _core.Kind.ALLREDUCE, operand, legs, channel, name, merge, blocking, edges, summing
+        _core.Kind.ALLREDUCE, operand, rounds, channel, name, merge, blocking, edges, summing
     )

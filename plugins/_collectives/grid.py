@@ -4,7 +4,7 @@ from typing import Any
 
 from shoal._collectives import p2p, session
 from shoal._collectives.ops import Average, Reducing
-from shoal._collectives.p2p import JOIN, REDUCE, Leg, Message, Operand
+from shoal._collectives.p2p import CONCATENATE, REDUCE, Message, Operand, Round
 from shoal.runtime._core import Kind
 
 
@@ -37,22 +37,22 @@ class Grid:
     def reducescatter_(self, flat: Any, op: int, name: str) -> int:
         """Within nodes, and then between them. The result is this rank's shard of `flat`."""
         operand = Operand(flat)
-        legs = []
+        rounds = []
         for ranks, parts, own in self._stages(operand.data):
             everyone = dict.fromkeys(ranks, 1.0)
-            legs.append(
-                Leg([Message(parts, everyone, shares=[1] * len(ranks))], everyone, REDUCE, own)
+            rounds.append(
+                Round([Message(parts, everyone, shares=[1] * len(ranks))], everyone, REDUCE, own)
             )
-        return _submit(Kind.REDUCESCATTER, operand, legs, op, name)
+        return _submit(Kind.REDUCESCATTER, operand, rounds, op, name)
 
     def allgather_(self, flat: Any, name: str) -> int:
         """Between nodes, and then within them."""
         operand = Operand(flat)
-        legs = []
+        rounds = []
         for ranks, parts, own in reversed(self._stages(operand.data)):
             everyone = dict.fromkeys(ranks, 1.0)
-            legs.append(Leg([Message(own, everyone)], everyone, JOIN, parts))
-        return _submit(Kind.ALLGATHER, operand, legs, Average, name)
+            rounds.append(Round([Message(own, everyone)], everyone, CONCATENATE, parts))
+        return _submit(Kind.ALLGATHER, operand, rounds, Average, name)
 
     def _stages(self, whole: Any) -> list[tuple[Any, Any, Any]]:
         stages = []
@@ -63,6 +63,6 @@ class Grid:
         return stages
 
 
-def _submit(kind: Kind, operand: Operand, legs: list[Leg], op: int, name: str) -> int:
+def _submit(kind: Kind, operand: Operand, rounds: list[Round], op: int, name: str) -> int:
     finish = operand.finisher(in_place=True)
-    return int(p2p.submit(kind, operand, legs, "shards", name, finish, how=Reducing(op)))
+    return int(p2p.submit(kind, operand, rounds, "shards", name, finish, how=Reducing(op)))

@@ -63,4 +63,4 @@ def synchronize(handle: int) -> Any:
 
 
 session.after_shutdown.append(_groups.clear)
-session.after_rejoining.append(_groups.clear)
+session.after_rendezvous.append(_groups.clear)

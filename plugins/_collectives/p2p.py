@@ -1,4 +1,4 @@
-"""Requests that go straight from rank to rank. cpp/post/leg.h says how the core runs them."""
+"""Requests that go straight from rank to rank. cpp/p2p/round.h says how the core runs them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from shoal._collectives.framework import Framework, T, framework_of
 from shoal._collectives.ops import Reducing
 from shoal.runtime import _core
 
-# What a leg makes of the messages that it receives.
-JOIN, MIX, REDUCE = range(3)
+# What a round makes of the messages that it receives.
+CONCATENATE, MIX, REDUCE = range(3)
 
 # From here on, the core's memory is faster than a framework's fresh pages.
 _RECYCLED_BYTES = 256 << 10
@@ -25,11 +25,11 @@ class Message(NamedTuple):
     shares: Sequence[int] | None = None
 
 
-class Leg(NamedTuple):
+class Round(NamedTuple):
     messages: Sequence[Message]
     sources: Mapping[int, float]
-    mode: int = JOIN
-    # None joins into new memory, which is then the result.
+    mode: int = CONCATENATE
+    # None concatenates into new memory, which is then the result.
     output: Any = None
 
 
@@ -86,7 +86,7 @@ def empty_like(framework: Framework[T], data: Any) -> T:
 def submit(
     kind: _core.Kind,
     like: Any,
-    legs: Sequence[Leg],
+    rounds: Sequence[Round],
     channel: str,
     name: str | None = None,
     finish: Callable[[Any], Any] | None = None,
@@ -105,6 +105,6 @@ def submit(
     """
     if isinstance(like, Operand):
         like, alias = like.data, like.alias
-    return (queue or session.queue).post(
-        kind, like, legs, channel, edges, *how, root, name, alias, finish, blocking
+    return (queue or session.queue).p2p(
+        kind, like, rounds, channel, edges, *how, root, name, alias, finish, blocking
     )

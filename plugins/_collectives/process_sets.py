@@ -8,7 +8,7 @@ from shoal._collectives import session
 
 
 class ProcessSet:
-    """From ranks, or an mpi4py communicator. Register it with `init` or `add_process_set`.
+    """From ranks, or an mpi4py communicator. RegisterDaemon it with `init` or `add_process_set`.
 
     A resize gives ranks new numbers, and so unregisters every set but the global one.
     """
@@ -124,4 +124,4 @@ def _unregister_all() -> None:
 
 
 session.after_shutdown.append(_unregister_all)
-session.after_rejoining.append(_unregister_all)
+session.after_rendezvous.append(_unregister_all)

@@ -10,7 +10,7 @@ from shoal.runtime import _core
 from shoal.runtime.base.errors import NotInitializedError
 from shoal.runtime.base.ranks import Position, RankTable
 from shoal.runtime.base.settings import Settings, read_settings
-from shoal.runtime.client.arena import CommonsClient
+from shoal.runtime.client.arena import ArenaClient
 from shoal.runtime.client.commits import CommitClient
 from shoal.runtime.client.runtime import Runtime, expected_position
 from shoal.runtime.protocol.inspection import Cause
@@ -52,11 +52,11 @@ host_uses_queue = True
 _position: Position | None = None
 _has_joined = False
 _commits: CommitClient | None = None
-_commons: CommonsClient | None = None
+_arena: ArenaClient | None = None
 _lock = threading.RLock()
 # What other modules want done at those moments.
 before_barrier: list[Callable[[], None]] = []
-after_rejoining: list[Callable[[], None]] = []
+after_rendezvous: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
 on_urgency: list[Callable[[], None]] = []
 
@@ -68,7 +68,7 @@ def init() -> None:
         if _position is None and is_late():
             _position, queue = expected_position(), cast(_core.Queue, _NoQueue(_LATE))
         elif _position is None:
-            rejoin()
+            rendezvous()
 
 
 def shutdown() -> None:
@@ -94,7 +94,7 @@ def resume() -> None:
     queue = _require_runtime().queue
 
 
-def rejoin() -> None:
+def rendezvous() -> None:
     """Joins the next generation. Until that succeeds, the rank functions stay as they are."""
     global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue
     with _lock:
@@ -103,7 +103,7 @@ def rejoin() -> None:
         _position, queue = _runtime.position, _runtime.queue
         engine_devices = _runtime.engine_devices
         host_uses_queue = "cpu" not in engine_devices
-        for callback in after_rejoining:
+        for callback in after_rendezvous:
             callback()
 
 
@@ -252,14 +252,14 @@ def commits() -> CommitClient:
     return _commits
 
 
-def commons() -> CommonsClient:
-    global _commons
+def arena() -> ArenaClient:
+    global _arena
     address = _require_runtime().daemon_address
-    if _commons is None or _commons.daemon_address != address:
-        if _commons:
-            _commons.close()
-        _commons = CommonsClient(address)
-    return _commons
+    if _arena is None or _arena.daemon_address != address:
+        if _arena:
+            _arena.close()
+        _arena = ArenaClient(address)
+    return _arena
 
 
 def report(stage: StageName, mark: int = 0) -> None:

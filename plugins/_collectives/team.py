@@ -1,4 +1,4 @@
-"""Collectives by post, among any ranks.
+"""Collectives of point-to-point messages, among any ranks.
 
 Every member sends to every other, if only an empty message. So all see each other's description of
 a request, and raise together if they differ.
@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal._collectives import p2p, session
 from shoal._collectives.ops import Reducing
-from shoal._collectives.p2p import JOIN, REDUCE, Leg, Message, Operand
+from shoal._collectives.p2p import CONCATENATE, REDUCE, Message, Operand, Round
 from shoal.runtime import _core
 from shoal.runtime._core import Kind
 
@@ -19,7 +19,7 @@ Finish = Callable[[Any], Any] | None
 
 
 class Team:
-    """`ranks` are in the order in which data is joined. Teams with other channels never mix.
+    """`ranks` are in the order in which data is concatenated. Teams with other channels never mix.
 
     With `calls_roll`, a request first goes through the queue, where a rank in `join()` refuses it.
     """
@@ -36,17 +36,17 @@ class Team:
     ) -> Any:
         operand = Operand(tensor)
         data, output = operand.data, operand.output(in_place)
-        if len(self.ranks) <= 2 or data.nbytes <= _core.PARCEL_BYTES // len(self.ranks):
-            legs = [Leg([Message(data, self._everyone)], self._everyone, REDUCE, output)]
+        if len(self.ranks) <= 2 or data.nbytes <= _core.CHUNK_BYTES // len(self.ranks):
+            rounds = [Round([Message(data, self._everyone)], self._everyone, REDUCE, output)]
         else:
             counts = even_shares(math.prod(data.shape), len(self.ranks))
             own = operand.flat(output)[sum(counts[: self.index]) : sum(counts[: self.index + 1])]
-            legs = [
-                Leg(self._deal(operand.flat(data), counts), self._everyone, REDUCE, own),
-                Leg([Message(own, self._everyone)], self._everyone, JOIN, output),
+            rounds = [
+                Round(self._deal(operand.flat(data), counts), self._everyone, REDUCE, own),
+                Round([Message(own, self._everyone)], self._everyone, CONCATENATE, output),
             ]
         finish = operand.finisher(in_place)
-        return self._submit(Kind.ALLREDUCE, operand, legs, name, finish, blocking, how)
+        return self._submit(Kind.ALLREDUCE, operand, rounds, name, finish, blocking, how)
 
     def broadcast(
         self, tensor: Any, root: int, name: str | None, in_place: bool, blocking: bool
@@ -57,16 +57,18 @@ class Team:
             )
         operand = Operand(tensor, reducing=False)
         message = Message(operand.data if root == session.rank() else b"", self._everyone)
-        legs = [Leg([message], self._everyone, JOIN, operand.output(in_place))]
+        rounds = [Round([message], self._everyone, CONCATENATE, operand.output(in_place))]
         finish = operand.finisher(in_place)
-        return self._submit(Kind.BROADCAST, operand, legs, name, finish, blocking, root=root)
+        return self._submit(Kind.BROADCAST, operand, rounds, name, finish, blocking, root=root)
 
     def allgather(self, tensor: Any, name: str | None, blocking: bool, into: Any = None) -> Any:
         """`into` takes the result in place of new memory. The tensor may be a part of it."""
         operand = Operand(tensor, reducing=False)
         output, finish = _target(into, operand.from_rows)
-        legs = [Leg([Message(operand.data, self._everyone)], self._everyone, JOIN, output)]
-        return self._submit(Kind.ALLGATHER, operand, legs, name, finish, blocking)
+        rounds = [
+            Round([Message(operand.data, self._everyone)], self._everyone, CONCATENATE, output)
+        ]
+        return self._submit(Kind.ALLGATHER, operand, rounds, name, finish, blocking)
 
     def alltoall(
         self, tensor: Any, counts: Sequence[int], name: str | None, blocking: bool, into: Any = None
@@ -74,8 +76,8 @@ class Team:
         """Without `into`, the result is a tensor and the rows that came from each member."""
         operand = Operand(tensor, reducing=False)
         output, finish = _target(into, lambda got: (operand.from_rows(got), got.rows_by_source))
-        legs = [Leg(self._deal(operand.data, counts), self._everyone, JOIN, output)]
-        return self._submit(Kind.ALLTOALL, operand, legs, name, finish, blocking)
+        rounds = [Round(self._deal(operand.data, counts), self._everyone, CONCATENATE, output)]
+        return self._submit(Kind.ALLTOALL, operand, rounds, name, finish, blocking)
 
     def reducescatter(
         self,
@@ -91,24 +93,24 @@ class Team:
         output, finish = _target(into, operand.restore, reducing=True)
         if into is None:
             output = p2p.empty_like(operand.framework, operand.data[: counts[self.index]])
-        legs = [Leg(messages, self._everyone, REDUCE, output)]
-        return self._submit(Kind.REDUCESCATTER, operand, legs, name, finish, blocking, how)
+        rounds = [Round(messages, self._everyone, REDUCE, output)]
+        return self._submit(Kind.REDUCESCATTER, operand, rounds, name, finish, blocking, how)
 
     def barrier(self, blocking: bool = True) -> Any:
-        legs = [Leg([Message(b"", self._everyone)], self._everyone, JOIN, bytearray())]
-        return p2p.submit(Kind.BARRIER, b"", legs, f"{self._channel} barrier", blocking=blocking)
+        rounds = [Round([Message(b"", self._everyone)], self._everyone, CONCATENATE, bytearray())]
+        return p2p.submit(Kind.BARRIER, b"", rounds, f"{self._channel} barrier", blocking=blocking)
 
     def exchange(self, sent: Mapping[int, Any], into: Mapping[int, Any]) -> list[int]:
         """Starts sending a tensor to each of some ranks, and receiving one from each of others."""
         handles = []
         for rank, tensor in into.items():
             operand = Operand(tensor, reducing=False)
-            leg = Leg([], {rank: 1.0}, JOIN, operand.data)
-            handles.append(self._pass(operand, leg, operand.finisher(in_place=True)))
+            round_ = Round([], {rank: 1.0}, CONCATENATE, operand.data)
+            handles.append(self._pass(operand, round_, operand.finisher(in_place=True)))
         for rank, tensor in sent.items():
             operand = Operand(tensor, reducing=False)
-            leg = Leg([Message(operand.data, {rank: 1.0})], {}, JOIN, bytearray())
-            handles.append(self._pass(operand, leg, None))
+            round_ = Round([Message(operand.data, {rank: 1.0})], {}, CONCATENATE, bytearray())
+            handles.append(self._pass(operand, round_, None))
         return handles
 
     def senders(self) -> list[int]:
@@ -116,13 +118,15 @@ class Team:
         return session.queue.senders(f"{self._channel} pairs")
 
     def gather_bytes(self, data: bytes, name: str | None, alias: str) -> Any:
-        legs = [Leg([Message(data, self._everyone)], self._everyone)]
+        rounds = [Round([Message(data, self._everyone)], self._everyone)]
         kind = Kind.ALLGATHER
-        return p2p.submit(kind, data, legs, self._channel, name, blocking=True, alias=alias)
+        return p2p.submit(kind, data, rounds, self._channel, name, blocking=True, alias=alias)
 
-    def _pass(self, operand: Operand, leg: Leg, finish: Finish) -> int:
+    def _pass(self, operand: Operand, round_: Round, finish: Finish) -> int:
         flat, channel = operand.flat(operand.data), f"{self._channel} pairs"
-        return int(p2p.submit(Kind.SEND, flat, [leg], channel, finish=finish, alias=operand.alias))
+        return int(
+            p2p.submit(Kind.SEND, flat, [round_], channel, finish=finish, alias=operand.alias)
+        )
 
     def _deal(self, data: Any, counts: Sequence[int]) -> list[Message]:
         return [Message(data, self._everyone, b"", counts)]
@@ -131,7 +135,7 @@ class Team:
         self,
         kind: Kind,
         operand: Operand,
-        legs: list[Leg],
+        rounds: list[Round],
         name: str | None,
         finish: Finish,
         blocking: bool,
@@ -139,7 +143,7 @@ class Team:
         root: int = 0,
     ) -> Any:
         return p2p.submit(
-            kind, operand, legs, self._channel, name, finish, blocking, self.edges, how, root
+            kind, operand, rounds, self._channel, name, finish, blocking, self.edges, how, root
         )
 
 

@@ -185,4 +185,4 @@ def _disown() -> None:
 
 atexit.register(_core.stop_timeline)
 os.register_at_fork(after_in_child=_disown)
-session.after_rejoining.append(_align_clock)
+session.after_rendezvous.append(_align_clock)

@@ -65,11 +65,11 @@ class _StandIn:
                 self._queue.wait(handle)
 
     def _fill(self) -> bool:
-        vacancies = self._queue.vacancies(self._joins)
-        for vacancy in vacancies:
+        missing_contributions = self._queue.missing_contributions(self._joins)
+        for contribution in missing_contributions:
             with contextlib.suppress(ValueError):  # The name's last use is still finishing here.
-                if work := vacancy.for_engine():
-                    self.handles.append(session.engines().fill(vacancy, *work))
+                if work := contribution.for_engine():
+                    self.handles.append(session.engines().fill(contribution, *work))
                 else:
-                    self.handles.append(self._queue.fill(vacancy, None, None))
-        return bool(vacancies)
+                    self.handles.append(self._queue.fill(contribution, None, None))
+        return bool(missing_contributions)

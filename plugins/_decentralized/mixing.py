@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal._collectives import p2p, session
 from shoal._collectives.framework import dtype_name
-from shoal._collectives.p2p import JOIN, MIX, REDUCE, Leg, Message, Operand
+from shoal._collectives.p2p import CONCATENATE, MIX, REDUCE, Message, Operand, Round
 from shoal._decentralized import topology
 from shoal._decentralized.weights import Weights, read_weights, require_pair
 from shoal.runtime._core import Kind
@@ -27,28 +27,28 @@ class Mixing(NamedTuple):
         operand = floating(tensor)
         output = operand.output(in_place)
         if self.is_hierarchical:
-            kind, legs = Kind.HIERARCHICAL_NEIGHBOR_ALLREDUCE, self._by_machine(operand, output)
+            kind, rounds = Kind.HIERARCHICAL_NEIGHBOR_ALLREDUCE, self._by_machine(operand, output)
         else:
             message = Message(operand.data, self.destinations)
-            kind, legs = Kind.NEIGHBOR_ALLREDUCE, [Leg([message], self.sources, MIX, output)]
-        edges = edges_of(legs[-1]) if self.is_checked else None
+            kind, rounds = Kind.NEIGHBOR_ALLREDUCE, [Round([message], self.sources, MIX, output)]
+        edges = edges_of(rounds[-1]) if self.is_checked else None
         finish = operand.finisher(in_place)
-        return p2p.submit(kind, operand, legs, CHANNEL, name, finish, blocking, edges)
+        return p2p.submit(kind, operand, rounds, CHANNEL, name, finish, blocking, edges)
 
-    def _by_machine(self, operand: Operand, output: Any) -> list[Leg]:
+    def _by_machine(self, operand: Operand, output: Any) -> list[Round]:
         """Each machine's first rank takes its mean, and sends that to every rank that needs it."""
         machines = session.machines().nodes
         own = machines[session.machine_rank()]
         sources = {machines[each][0]: weight for each, weight in self.sources.items()}
         to_first = [Message(operand.data, {own[0]: 1.0})]
         if session.rank() != own[0]:
-            return [Leg(to_first, {}, JOIN, bytearray()), Leg([], sources, MIX, output)]
+            return [Round(to_first, {}, CONCATENATE, bytearray()), Round([], sources, MIX, output)]
         recipients = {
             rank: weight for each, weight in self.destinations.items() for rank in machines[each]
         }
         return [
-            Leg(to_first, dict.fromkeys(own, 1.0), REDUCE, output),
-            Leg([Message(output, recipients)], sources, MIX, output),
+            Round(to_first, dict.fromkeys(own, 1.0), REDUCE, output),
+            Round([Message(output, recipients)], sources, MIX, output),
         ]
 
 
@@ -96,9 +96,9 @@ def floating(tensor: Any) -> Operand:
     return operand
 
 
-def edges_of(leg: Leg) -> Any:
-    """What this rank claims to send and to expect, as in cpp/post/edges.h."""
+def edges_of(round_: Round) -> Any:
+    """What this rank claims to send and to expect, as in cpp/p2p/edges.h."""
     own = session.rank()
-    sent: Iterable[int] = leg.messages[0].recipients if leg.messages else ()
-    claims = [(own, peer, 1) for peer in sent] + [(peer, own, -1) for peer in leg.sources]
+    sent: Iterable[int] = round_.messages[0].recipients if round_.messages else ()
+    claims = [(own, peer, 1) for peer in sent] + [(peer, own, -1) for peer in round_.sources]
     return np.array(claims, np.int32).reshape(-1, 3)

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal._collectives import p2p, session
 from shoal._collectives.framework import T
-from shoal._collectives.p2p import MIX, Leg, Message, Operand
+from shoal._collectives.p2p import MIX, Message, Operand, Round
 from shoal._decentralized import mixing, topology
 from shoal._decentralized.mixing import plan_mixing
 from shoal._decentralized.weights import Peers, either, read_weight, read_weights
@@ -163,11 +163,11 @@ def _gather(tensor: Any, src: Any, dst: Any, check: bool, name: str | None, bloc
         destinations = read_weights(dst, "dst_ranks", range(session.size()), "a rank of this job")
         mixing.require_both_ends(session.rank(), sources, destinations, "rank")
     operand = Operand(tensor, reducing=False)
-    leg = Leg([Message(operand.data, destinations)], sources)
+    round_ = Round([Message(operand.data, destinations)], sources)
     is_checked = check and src is not None and not topology.get_skip_negotiate_stage()
-    edges = mixing.edges_of(leg) if is_checked else None
+    edges = mixing.edges_of(round_) if is_checked else None
     kind, finish = Kind.NEIGHBOR_ALLGATHER, operand.from_rows
-    return p2p.submit(kind, operand, [leg], mixing.CHANNEL, name, finish, blocking, edges)
+    return p2p.submit(kind, operand, [round_], mixing.CHANNEL, name, finish, blocking, edges)
 
 
 def _gossip(
@@ -182,6 +182,6 @@ def _gossip(
     sources[partner] = sources.get(partner, 0.0) + weight
     operand = mixing.floating(tensor)
     message = Message(operand.data, dict.fromkeys(sources, 1.0))
-    legs = [Leg([message], sources, MIX, operand.output(in_place=False))]
+    rounds = [Round([message], sources, MIX, operand.output(in_place=False))]
     finish = operand.finisher(in_place=False)
-    return p2p.submit(Kind.PAIR_GOSSIP, operand, legs, "pairs", name, finish, blocking)
+    return p2p.submit(Kind.PAIR_GOSSIP, operand, rounds, "pairs", name, finish, blocking)

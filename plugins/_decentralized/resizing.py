@@ -45,11 +45,11 @@ class Resizer:
             window.settle()
         mass = {}
         for window in self._with_mass():
-            if window.keeper:
-                window.keeper.load(window)
+            if window.owner:
+                window.owner.load(window)
             window.collect(is_guarded=False, with_p=True)
-            if window.keeper:
-                window.keeper.store(window)
+            if window.owner:
+                window.owner.store(window)
             mass[window.name] = _totals(window, takes_part=True)
         self._mass = mass
 
@@ -83,8 +83,8 @@ class Resizer:
         mass, self._mass, survivors = self._mass, {}, self._survivors
         with_mass = self._with_mass() if self._windows() else []
         for window in self._windows():
-            if window.keeper:
-                window.keeper.load(window)
+            if window.owner:
+                window.owner.load(window)
             p = 1.0
             if survivors and window in with_mass and self._is_orderly:
                 p = _restore_mass(window, mass.get(window.name), survivors)
@@ -93,12 +93,12 @@ class Resizer:
             window.has_mass = window in with_mass
             window.open()
             window.p = p
-            if window.keeper:
-                window.keeper.store(window)
+            if window.owner:
+                window.owner.store(window)
 
     def refill(self) -> None:
         """The optimizers' buffers are copies of parameters that the first sync has replaced."""
-        if kept := [each for each in self._windows() if each.keeper and not each.zero_init]:
+        if kept := [each for each in self._windows() if each.owner and not each.zero_init]:
             for window in kept:
                 window.site.fill(Operand(window.tensor).data)
             allgather_object(None, "elastic windows")

@@ -13,13 +13,13 @@ import numpy as np
 from shoal._collectives import p2p, session
 from shoal._collectives.framework import dtype_name
 from shoal._collectives.objects import allgather_object
-from shoal._collectives.p2p import JOIN, MIX, Leg, Message, Operand
+from shoal._collectives.p2p import CONCATENATE, MIX, Message, Operand, Round
 from shoal._decentralized import homes, topology
 from shoal.runtime import _core
 from shoal.runtime._core import Lock
 from shoal.runtime.base.errors import MismatchError, PeerLost
 from shoal.runtime.p2p.window_service import Action, Request
-from shoal.runtime.storage.mailbox import Mailbox, Plot
+from shoal.runtime.storage.mailbox import Allocation, Mailbox
 
 # How often a wait for a mutex looks for faults and signals, in seconds.
 _LOOK_INTERVAL = 0.05
@@ -33,8 +33,8 @@ class _Listing(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    mailbox: Plot
-    home: Plot
+    mailbox: Allocation
+    home: Allocation
 
 
 class Site:
@@ -52,13 +52,13 @@ class Site:
         self.nearby = range(
             self.rank - self._local_index, self.rank - self._local_index + local_size
         )
-        self._commons = session.commons()
+        self._arena = session.arena()
         self._like = operand.framework.wrap(_core.Gathered(0, 0), operand.data)
-        self.home = homes.settle(operand, self._commons)
+        self.home = homes.settle(operand, self._arena)
         self._home_address = _core.address_of(self.home.memory)
         size = Mailbox.bytes_for(self._size, len(self.sources), self.bytes)
-        plot = self._commons.allocate(size, outlasts_generation=False)
-        self.own = Mailbox(self._commons.map(plot), self._size, self.dtype, self.bytes)
+        allocation = self._arena.allocate(size, outlasts_generation=False)
+        self.own = Mailbox(self._arena.map(allocation), self._size, self.dtype, self.bytes)
         self.buffers = {peer: self.own.buffer(index) for index, peer in enumerate(self.sources)}
         self._mailboxes = {self.rank: self.own}
         self._homes: dict[int, memoryview] = {}
@@ -70,14 +70,16 @@ class Site:
         self.publish(operand.data)
         if not zero_init:
             self.fill(operand.data)
-        listing = _Listing(name, operand.alias or self.dtype, self.shape, plot, self.home.plot)
+        listing = _Listing(
+            name, operand.alias or self.dtype, self.shape, allocation, self.home.allocation
+        )
         self._listings = _agreed(allgather_object(listing, "win_create"))
 
     def is_home(self, data: Any) -> bool:
         return _core.address_of(data) == self._home_address
 
     def as_moved(self, tensor: Any) -> Operand | None:
-        """Only for the window's own tensor, while it lies in the commons. That needs no checks."""
+        """Only for the window's own tensor, while it lies in the arena. That needs no checks."""
         moved = self._moved
         is_moved = moved and tensor is moved.tensor and tensor.data_ptr() == self._home_address
         return moved if is_moved else None
@@ -104,14 +106,16 @@ class Site:
 
     def mailbox(self, host: int) -> Mailbox:
         if host not in self._mailboxes:
-            memory = self._commons.map(self._listings[host].mailbox)
+            memory = self._arena.map(self._listings[host].mailbox)
             self._mailboxes[host] = Mailbox(memory, self._size, self.dtype, self.bytes)
         return self._mailboxes[host]
 
     def tensor_of(self, host: int) -> memoryview:
         if host not in self._homes:
-            plot = self._listings[host].home
-            self._homes[host] = memoryview(self._commons.map(plot))[plot.start :][: self.bytes]
+            allocation = self._listings[host].home
+            self._homes[host] = memoryview(self._arena.map(allocation))[allocation.start :][
+                : self.bytes
+            ]
         return self._homes[host]
 
     def ask(
@@ -125,11 +129,15 @@ class Site:
             Request(action, listing.mailbox, self.dtype, self.bytes, **details)
         )
         if action == "get":
-            leg = Leg([Message(data, {host: 1.0}, note)], {host: weight}, MIX, self.buffers[host])
+            round_ = Round(
+                [Message(data, {host: 1.0}, note)], {host: weight}, MIX, self.buffers[host]
+            )
         else:
-            leg = Leg([Message(data, {host: weight}, note)], {host: 1.0}, JOIN, bytearray())
+            round_ = Round(
+                [Message(data, {host: weight}, note)], {host: 1.0}, CONCATENATE, bytearray()
+            )
         kind, name = _core.Kind.WINDOW, f"{action} {next(_numbers)} of {self.name}"
-        return int(p2p.submit(kind, self._like, [leg], "windows", name, queue=self.queue))
+        return int(p2p.submit(kind, self._like, [round_], "windows", name, queue=self.queue))
 
     @contextlib.contextmanager
     def locked(self, locks: Iterable[tuple[int, int, Lock]]) -> Iterator[None]:

@@ -28,7 +28,7 @@ def _spans(action: str) -> list[str]:
     return [f"ENQUEUE_WIN_{action}", f"WIN_{action}", f"MPI_WIN_{action}", "COMMUNICATE"]
 
 
-class Keeper(Protocol):
+class WindowOwner(Protocol):
     """An optimizer that keeps a window's tensor in step with a parameter."""
 
     def load(self, window: "Window") -> None: ...
@@ -47,7 +47,7 @@ class Window:
             raise ValueError(f"a window needs floating-point numbers, int32 or int64, not {dtype}")
         operand.finisher(in_place=True)  # Raises if the tensor cannot be written.
         self.name, self.tensor, self.zero_init = name, tensor, zero_init
-        self.keeper: Keeper | None = None
+        self.owner: WindowOwner | None = None
         # Whether it has been used with its associated p, as in push-sum.
         self.has_mass = False
         self.p = 1.0

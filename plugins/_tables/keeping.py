@@ -40,22 +40,24 @@ def quiesce() -> None:
         user._refresh()
 
 
-def copy_to_keepers(
-    keepers: Sequence[set[int]], held: Sequence[Commit | None]
+def replicate(
+    replica_holders: Sequence[set[int]], held: Sequence[Commit | None]
 ) -> tuple[ShardName, ...]:
-    """Given each node's keepers and newest commit, returns the shards that this node then has."""
+    """Given each node's replica holders and newest commit, returns this node's shards."""
     tables = servers.current()
     shards = {node: (tables.layout, number) for number, node in enumerate(tables.nodes)}
     own = shards[tables.own_node]
     if session.place_in_node()[0] == 0:
         followers: dict[bool, list[int]] = {}
-        for keeper in keepers[tables.own_node]:
-            has_copy = (commit := held[keeper]) is not None and own in commit.shards
-            followers.setdefault(has_copy, []).append(keeper)
+        for holder in replica_holders[tables.own_node]:
+            has_copy = (commit := held[holder]) is not None and own in commit.shards
+            followers.setdefault(has_copy, []).append(holder)
         for has_copy, nodes in followers.items():
             _send_rows(own, nodes, only_fresh=has_copy)
     meet("the copies of the tables")
-    return own, *(shards[node] for node, each in enumerate(keepers) if tables.own_node in each)
+    return own, *(
+        shards[node] for node, each in enumerate(replica_holders) if tables.own_node in each
+    )
 
 
 def _send_rows(shard: ShardName, nodes: list[int], only_fresh: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._collectives import handles, p2p, session
-from shoal._collectives.p2p import JOIN, Leg, Message
+from shoal._collectives.p2p import CONCATENATE, Message, Round
 from shoal.runtime import _core
 from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.protocol.tables import MARK, Request, Rule, ShardName, Spec
@@ -132,9 +132,11 @@ class Servers:
 
     def _ask(self, node: int, request: Request, data: Any, reply: Any) -> int:
         host = {self._hosts[node]: 1.0}
-        leg = Leg([Message(data, host, MARK + msgspec.msgpack.encode(request))], host, JOIN, reply)
+        round_ = Round(
+            [Message(data, host, MARK + msgspec.msgpack.encode(request))], host, CONCATENATE, reply
+        )
         name = f"{request.action} {next(_numbers)} of {request.spec.name}"
-        return int(p2p.submit(_core.Kind.TABLE, b"", [leg], "tables", name, queue=self._queue))
+        return int(p2p.submit(_core.Kind.TABLE, b"", [round_], "tables", name, queue=self._queue))
 
     def _in_turn(self, spec: Spec, work: Callable[[float], R]) -> R:
         segment, place, identity = self._queue.segment, session.place_in_node()[0], 0
@@ -170,5 +172,5 @@ def _forget() -> None:
     _current = None
 
 
-session.after_rejoining.append(_forget)
+session.after_rendezvous.append(_forget)
 session.after_shutdown.append(_forget)

@@ -5,22 +5,22 @@ import os
 
 from shoal.runtime import _core
 from shoal.runtime.protocol.requests import Allocate, Allocated
-from shoal.runtime.storage.arena import Commons, map_plot
-from shoal.runtime.storage.mailbox import Plot
+from shoal.runtime.storage.arena import SharedArena, map_allocation
+from shoal.runtime.storage.mailbox import Allocation
 from shoal.runtime.transport.link import DaemonLink
 
 
-class CommonsClient:
-    """Outlasts generations, as the tensors that have been moved into the commons do."""
+class ArenaClient:
+    """Outlasts generations, as the tensors that have been moved into the arena do."""
 
     def __init__(self, daemon_address: str | None) -> None:
         self.daemon_address = daemon_address
-        self._own = None if daemon_address else Commons()
+        self._own = None if daemon_address else SharedArena()
         self._descriptor = self._own.descriptor if self._own else -1
 
-    def allocate(self, size: int, outlasts_generation: bool) -> Plot:
+    def allocate(self, size: int, outlasts_generation: bool) -> Allocation:
         if self._own:
-            return Plot(self._own.allocate(size, None), size)
+            return Allocation(self._own.allocate(size, None), size)
         assert self.daemon_address
         with contextlib.closing(DaemonLink(self.daemon_address, rank=-1)) as link:
             reply, descriptors = link.ask(Allocate(size, outlasts_generation))
@@ -29,11 +29,11 @@ class CommonsClient:
         self.close()
         (self._descriptor,) = descriptors
         os.set_inheritable(self._descriptor, False)
-        return Plot(reply.offset, size)
+        return Allocation(reply.offset, size)
 
-    def map(self, plot: Plot) -> _core.Mapping:
+    def map(self, allocation: Allocation) -> _core.Mapping:
         """The whole allocation. This process must have made one of its own before."""
-        return map_plot(self._descriptor, plot.offset, plot.size)
+        return map_allocation(self._descriptor, allocation.offset, allocation.size)
 
     def close(self) -> None:
         if self._descriptor >= 0:

@@ -23,7 +23,7 @@ from shoal.runtime.protocol import control
 from shoal.runtime.protocol.wire import Decoder, Message, encode
 from shoal.runtime.storage.store import UNSAVED
 
-M = TypeVar("M", control.Register, control.Ready)
+M = TypeVar("M", control.RegisterDaemon, control.Ready)
 
 # A little more than the daemon may spend on its farewell.
 _FAREWELL_WAIT = 35.0
@@ -78,7 +78,7 @@ class Attachment:
                 end_as_unsaved()
 
     def _introduce_daemons(self, bootstrap: control.Bootstrap, hosts: tuple[str, ...]) -> str:
-        registered = self._ask_all(bootstrap, control.Register, hosts)
+        registered = self._ask_all(bootstrap, control.RegisterDaemon, hosts)
         contacts = [each.contact for each in registered if each.contact]
         ready = self._ask_all(control.Prepare(contacts), control.Ready, hosts)
         try:

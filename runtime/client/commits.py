@@ -15,22 +15,22 @@ import msgspec
 from shoal.runtime import _core
 from shoal.runtime.base.errors import HorovodInternalError, MismatchError, PeerLost, StateError
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.protocol.commits import Denied, Held, Name, VaultQuestion
+from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Name
 from shoal.runtime.protocol.control import Refusal
 from shoal.runtime.protocol.inspection import Recovered
-from shoal.runtime.protocol.requests import Question, Reply, Stage
+from shoal.runtime.protocol.requests import Reply, Stage, WorkerRequest
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import (
     ListTables,
     Opened,
     OpenTable,
     SettleTables,
+    ShardListing,
     ShardName,
-    Shelved,
     Spec,
 )
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.shard_store import Shelf, map_table
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.shard_store import ShardStore, map_table
 from shoal.runtime.storage.store import UNSAVED, CommitStore
 from shoal.runtime.transport.link import DaemonLink
 
@@ -46,10 +46,10 @@ class CommitClient:
         self._mappings: dict[int, mmap.mmap] = {}
         self._turn = threading.RLock()
         if daemon_address is None:
-            self._commons = Commons()
+            self._arena = SharedArena()
             # An id in the environment would be that of a job whose worker started this process.
             settings = msgspec.structs.replace(settings, job_id="")
-            self._store = CommitStore(settings, _warn, Shelf(self._commons))
+            self._store = CommitStore(settings, _warn, ShardStore(self._arena))
             try:
                 self._store.check()
             except OSError as error:
@@ -59,9 +59,9 @@ class CommitClient:
             if settings.state_dir:
                 self._flush_at_exit(settings.elastic_timeout)
 
-    def ask(self, question: VaultQuestion | SettleTables) -> tuple[Held, memoryview]:
+    def ask(self, request: CommitRequest | SettleTables) -> tuple[Held, memoryview]:
         """The answer, and the memory of its buffer, which is empty if it has none."""
-        reply, descriptors = self._exchange(question)
+        reply, descriptors = self._exchange(request)
         try:
             assert isinstance(reply, Held)
             if reply.buffer is None:
@@ -78,7 +78,7 @@ class CommitClient:
     def open_table(self, shard: ShardName, spec: Spec) -> _core.Table:
         if self.daemon_address is None:
             return map_table(
-                self._commons.descriptor, self._store.shelf.open(shard, spec).plots, spec
+                self._arena.descriptor, self._store.shard_store.open(shard, spec).allocations, spec
             )
         reply, (descriptor,) = self._exchange(OpenTable(shard, spec))
         try:
@@ -89,9 +89,11 @@ class CommitClient:
 
     def list_tables(self) -> dict[ShardName, list[Spec]]:
         reply = (
-            self._exchange(ListTables())[0] if self.daemon_address else self._store.shelf.listing()
+            self._exchange(ListTables())[0]
+            if self.daemon_address
+            else self._store.shard_store.listing()
         )
-        assert isinstance(reply, Shelved)
+        assert isinstance(reply, ShardListing)
         return dict(reply.shards)
 
     def tell(self, message: Stage | Notice | Recovered) -> None:
@@ -120,10 +122,10 @@ class CommitClient:
                 if not is_saved:
                     end_as_unsaved()
 
-    def _exchange(self, question: Question) -> tuple[Reply, list[int]]:
+    def _exchange(self, request: WorkerRequest) -> tuple[Reply, list[int]]:
         with self._turn:
             reply, descriptors = (
-                self._ask_daemon(question) if self.daemon_address else self._ask_self(question)
+                self._ask_daemon(request) if self.daemon_address else self._ask_self(request)
             )
         if isinstance(reply, Denied):
             raise _ERRORS.get(reply.error, StateError)(reply.reason)
@@ -131,18 +133,20 @@ class CommitClient:
             raise HorovodInternalError(f"the daemon refused: {reply.reason}")
         return reply, descriptors
 
-    def _ask_self(self, question: Any) -> tuple[Reply, list[int]]:
-        answer = self._store.answer(question)
+    def _ask_self(self, request: Any) -> tuple[Reply, list[int]]:
+        answer = self._store.answer(request)
         buffer = answer.buffer if isinstance(answer, Held) else None
-        return answer, [] if buffer is None else [os.dup(self._store.vault.descriptors[buffer])]
+        return answer, [] if buffer is None else [
+            os.dup(self._store.checkpoints.descriptors[buffer])
+        ]
 
-    def _ask_daemon(self, question: Question) -> tuple[Reply, list[int]]:
+    def _ask_daemon(self, request: WorkerRequest) -> tuple[Reply, list[int]]:
         assert self.daemon_address
         self._link = self._link or DaemonLink(self.daemon_address, rank=-1)
         try:
-            return self._link.ask(question)
+            return self._link.ask(request)
         except BaseException:
-            self.close()  # Or the next question would get this one's answer.
+            self.close()  # Or the next request would get this one's answer.
             raise
 
 

@@ -135,24 +135,24 @@ class Runtime:
         return frozenset(on_host if self.settings.gpu_through_host else on_host | {"cuda"})
 
     def _open_engine(self, device: "torch.device") -> "Engine":
-        from shoal.runtime.engines.store import BoardStore
+        from shoal.runtime.engines.store import DaemonStore
 
         assert self._link
         rank, size = self.position.rank, self.position.size
-        board, address = (self._link.address, self.generation.number), self.generation.address
+        key_values, address = (self._link.address, self.generation.number), self.generation.address
         if device.type == "cuda":
             from shoal.runtime.engines.nccl import NcclEngine
 
             if interface := local_addresses().get(address):
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-            return NcclEngine(BoardStore(*board, "nccl/"), rank, size)
+            return NcclEngine(DaemonStore(*key_values, "nccl/"), rank, size)
         if self.settings.engine == "mpi":
             from shoal.runtime.engines.mpi import MpiEngine
 
             return MpiEngine(self._communicator)
         from shoal.runtime.engines.gloo import GlooEngine
 
-        return GlooEngine(BoardStore(*board, "workers/"), rank, size, address, GlooSockets())
+        return GlooEngine(DaemonStore(*key_values, "workers/"), rank, size, address, GlooSockets())
 
     def _watch_daemon(self) -> None:
         assert self._link
@@ -185,7 +185,7 @@ def _main_stack() -> str:
 
 def _join(link: DaemonLink) -> tuple[control.Generation, list[int]]:
     try:
-        reply, descriptors = link.ask(control.Joined(link.rank))
+        reply, descriptors = link.ask(control.RegisterWorker(link.rank))
         if isinstance(reply, control.Refusal):
             raise PeerLost(reply.reason)
         if isinstance(reply, control.Dismissal):

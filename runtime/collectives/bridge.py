@@ -16,9 +16,9 @@ from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.collectives.pipeline import Pipeline
 from shoal.runtime.collectives.sequencer import batches
 from shoal.runtime.protocol import collectives
-from shoal.runtime.protocol.collectives import Announcement, Holdup, Letter
+from shoal.runtime.protocol.collectives import Announcement, HubMessage, Stall
 from shoal.runtime.protocol.control import Generation
-from shoal.runtime.protocol.requests import Post
+from shoal.runtime.protocol.requests import Set
 from shoal.runtime.transport.star import HUB, Star
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class BridgeHooks:
     abort_engine: Callable[[], None]
     # Raises if one of that engine's connections has broken.
     check_engine: Callable[[], None]
-    on_post: Callable[[Post], None]
+    on_set: Callable[[Set], None]
     on_departure: Callable[[collectives.Departed], None]
     on_abort: Callable[[], None]
     on_failure: Callable[[Exception], None]
@@ -77,7 +77,7 @@ class Bridge:
             self._hub = Hub(generation.table, fusion_bytes, star.send, self._obey)
         self._announced: dict[bytes, _core.Matched] = {}
         # An empty announcement tells the hub that this node is listening.
-        self._outgoing: deque[Letter] = deque([collectives.Announce([])])
+        self._outgoing: deque[HubMessage] = deque([collectives.Announce([])])
         self._was_waiting = False
         self._coming_abort: tuple[collectives.Aborted, float] | None = None
         # The engine's call at the last look, and when to look again.
@@ -92,8 +92,8 @@ class Bridge:
         """Call this after aborting the segment."""
         self.doorbell.ring()
 
-    def post(self, letter: Letter) -> None:
-        self._outgoing.append(letter)
+    def send_to_hub(self, message: HubMessage) -> None:
+        self._outgoing.append(message)
         self.wake()
 
     def wait_signature(self) -> tuple[int, bytes] | None:
@@ -101,7 +101,7 @@ class Bridge:
         calls, requests = self._pipeline.network_calls, list(self._announced)
         return (calls, b"".join(requests[:1])) if calls % 2 or requests else None
 
-    def holdups(self, own: list[Holdup]) -> list[Holdup]:
+    def stalls(self, own: list[Stall]) -> list[Stall]:
         """On the hub, those of the whole job. The other nodes pass theirs on, and have none."""
         if self._segment.ending():
             return []
@@ -109,11 +109,11 @@ class Bridge:
             others = [
                 rank for rank in range(self._generation.table.size) if rank not in self._ranks
             ]
-            own = [*own, Holdup(-calls, bytes(16), "a transfer between nodes", others)]
+            own = [*own, Stall(-calls, bytes(16), "a transfer between nodes", others)]
         if self._hub:
-            return self._hub.holdups(own)
+            return self._hub.stalls(own)
         if own or self._was_waiting:
-            self.post(collectives.Waiting(own))
+            self.send_to_hub(collectives.Waiting(own))
         self._was_waiting = bool(own)
         return []
 
@@ -145,11 +145,11 @@ class Bridge:
         self._announce()
         while self._outgoing:
             self._tell_hub(self._outgoing.popleft())
-        for node, letter in self._star.receive():
+        for node, message in self._star.receive():
             if self._hub:
-                self._hub.handle(node, letter)
+                self._hub.handle(node, message)
             else:
-                self._obey(letter)
+                self._obey(message)
         pipeline = self._pipeline
         while self._hub and pipeline.accepted - pipeline.delivered < _TRANSFERS_AHEAD:
             if not self._hub.start_next_transfer():
@@ -179,33 +179,33 @@ class Bridge:
         ):
             self._tell_hub(collectives.Announce(batch))
 
-    def _obey(self, letter: Letter) -> None:
+    def _obey(self, message: HubMessage) -> None:
         take = self._announced.pop
         # After an abort the ranks take no more records, but the other nodes still need the hub.
         with contextlib.suppress(PeerLost):
-            match letter:
-                case collectives.Outcomes(outcomes):
-                    self._inbox.deliver([(take(outcome.key), outcome) for outcome in outcomes])
+            match message:
+                case collectives.ReducedBatch(results):
+                    self._inbox.deliver([(take(result.key), result) for result in results])
                 case collectives.Delegate(keys):
                     windows = [(take(key), 0, 0, 0, 0, 0, True) for key in keys]
                     self._gateway.append(_core.Route.DELEGATED, windows)
                 case collectives.Transfer(items):
-                    self._pipeline.submit(letter, [take(item.key) for item in items])
+                    self._pipeline.submit(message, [take(item.key) for item in items])
                 case collectives.Wanted(requests, nodes) if self._node in nodes:
-                    self._open_vacancies(requests)
-                case Post():
-                    self._hooks.on_post(letter)
+                    self._ask_for_contributions(requests)
+                case Set():
+                    self._hooks.on_set(message)
                 case collectives.Aborted():
-                    self._coming_abort = (letter, time.monotonic() + _DRAIN_LIMIT)
+                    self._coming_abort = (message, time.monotonic() + _DRAIN_LIMIT)
                 case collectives.Departed():
-                    self._hooks.on_departure(letter)
+                    self._hooks.on_departure(message)
                 case collectives.Dismissed():
                     self._hooks.on_dismissed()
 
-    def _open_vacancies(self, requests: list[tuple[bytes, bytes]]) -> None:
+    def _ask_for_contributions(self, requests: list[tuple[bytes, bytes]]) -> None:
         for key, submission in requests:
             if key not in self._announced:
-                self._gateway.open_vacancy(key, submission)
+                self._gateway.add_missing_contribution(key, submission)
 
     def _follow_aborts(self) -> None:
         if self._coming_abort:
@@ -219,11 +219,11 @@ class Bridge:
             self._hooks.on_abort()
             self._tell_hub(collectives.Aborted(int(ending[0]), ending[1], self._pipeline.exchanged))
 
-    def _tell_hub(self, letter: Letter) -> None:
+    def _tell_hub(self, message: HubMessage) -> None:
         if self._hub:
-            self._hub.handle(HUB, letter)
+            self._hub.handle(HUB, message)
         else:
-            self._star.send([HUB], letter)
+            self._star.send([HUB], message)
 
     def _fail(self, error: Exception) -> None:
         if not self._segment.ending():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.runtime import _core
-from shoal.runtime.protocol.collectives import Outcome, Transfer
+from shoal.runtime.protocol.collectives import ReducedData, Transfer
 
 # A transfer moves in rounds, each through one slot. While one slot is on the network, the ranks
 # fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait
@@ -97,7 +97,7 @@ class Inbox:
         # The log position at which each tray has been read.
         self._read_at = [0, 0]
 
-    def deliver(self, outcomes: list[tuple[_core.Matched, Outcome]]) -> None:
+    def deliver(self, results: list[tuple[_core.Matched, ReducedData]]) -> None:
         windows: dict[bool, list[tuple[_core.Matched, int, int, int, int, int, bool]]]
         windows = {False: [], True: []}
 
@@ -107,14 +107,14 @@ class Inbox:
                     self._read_at[self._tray] = self._gateway.append(route, windows[refused])
                     windows[refused] = []
 
-        for matched, outcome in outcomes:
-            size = len(outcome.data)
+        for matched, result in results:
+            size = len(result.data)
             if self._used + size > _TRAY_BYTES:
                 flush()
                 self._tray, self._used = 1 - self._tray, 0
                 self._gateway.wait_until_run(self._read_at[self._tray])
             start = SLOTS * SLOT_BYTES + self._tray * _TRAY_BYTES + self._used
-            self._memory[start : start + size] = outcome.data
+            self._memory[start : start + size] = result.data
             self._used += _aligned(size)
-            windows[outcome.refused].append((matched, 0, size, start, size, outcome.rows, True))
+            windows[result.refused].append((matched, 0, size, start, size, result.rows, True))
         flush()

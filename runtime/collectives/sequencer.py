@@ -11,12 +11,12 @@ from typing import TypeVar
 from shoal.runtime import _core
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.protocol import collectives
-from shoal.runtime.protocol.collectives import Announcement, Holdup, Item, Outcome, Transfer
+from shoal.runtime.protocol.collectives import Announcement, Item, ReducedData, Stall, Transfer
 
 T = TypeVar("T")
 
 # A larger result goes through the engine, since the hub would have to send it to every node.
-MAX_OUTCOME_BYTES = 256 << 10
+MAX_RESULT_BYTES = 256 << 10
 _BATCH_BYTES = 2 << 20
 _NO_KEY = bytes(16)
 _EAGER, _DELEGATED = int(_core.Route.EAGER), int(_core.Route.DELEGATED)
@@ -41,11 +41,11 @@ class Sequencer:
         self._pending: dict[bytes, _Pending] = {}
         # Large requests wait here while the engine is busy, which is what lets them fuse.
         self._large: dict[tuple[str, int | None], list[Item]] = {}
-        self._waiting: dict[int, list[Holdup]] = {}
+        self._waiting: dict[int, list[Stall]] = {}
         self._joined: set[int] = set()
 
     def announce(self, node: int, announcements: list[Announcement]) -> list[collectives.Decision]:
-        outcomes, delegated = [], []
+        results, delegated = [], []
         for announcement in announcements:
             key = announcement.key
             if key not in self._pending:
@@ -61,15 +61,16 @@ class Sequencer:
             del self._pending[key]
             parts = [part for _, part in sorted(nodes.items())]
             if refusal := self._refusal(parts):
-                outcomes.append(Outcome(key, refusal, refused=True))
+                results.append(ReducedData(key, refusal, refused=True))
             elif announcement.route == _DELEGATED:
                 delegated.append(announcement)
-            elif outcome := _outcome(parts):
-                outcomes.append(outcome)
+            elif result := _outcome(parts):
+                results.append(result)
             else:
                 self._hold(parts)
         decisions: list[collectives.Decision] = [
-            collectives.Outcomes(batch) for batch in batches(outcomes, lambda each: len(each.data))
+            collectives.ReducedBatch(batch)
+            for batch in batches(results, lambda each: len(each.data))
         ]
         for plan in batches(delegated, lambda each: each.size, self._fusion_bytes):
             decisions.append(collectives.Delegate([each.key for each in plan]))
@@ -86,10 +87,10 @@ class Sequencer:
             self._large[group] = rest
         return Transfer(plan, dtype, op)
 
-    def note_waiting(self, node: int, holdups: list[Holdup]) -> None:
-        self._waiting[node] = holdups
+    def note_waiting(self, node: int, stalls: list[Stall]) -> None:
+        self._waiting[node] = stalls
 
-    def holdups(self) -> list[Holdup]:
+    def stalls(self) -> list[Stall]:
         """What the whole job waits for, from the announcements and each node's latest waits."""
         found = []
         requests = {
@@ -97,14 +98,14 @@ class Sequencer:
             for key, pending in self._pending.items()
         }
         partial: dict[tuple[bytes, int], list[int]] = {}
-        for node, holdups in sorted(self._waiting.items()):
-            for holdup in holdups:
-                identity = hash((node, holdup.identity))
-                if holdup.key == _NO_KEY:
-                    found.append(holdup._replace(identity=identity))
+        for node, stalls in sorted(self._waiting.items()):
+            for stall in stalls:
+                identity = hash((node, stall.identity))
+                if stall.key == _NO_KEY:
+                    found.append(stall._replace(identity=identity))
                 else:
-                    requests.setdefault(holdup.key, (identity, holdup.what))
-                    partial[holdup.key, node] = holdup.missing
+                    requests.setdefault(stall.key, (identity, stall.what))
+                    partial[stall.key, node] = stall.missing
         for key, (identity, what) in requests.items():
             arrived = self._pending[key].nodes if key in self._pending else {}
             missing = [
@@ -113,7 +114,7 @@ class Sequencer:
                 if node not in arrived
                 for rank in partial.get((key, node), ranks)
             ]
-            found.append(Holdup(identity, key, what, missing))
+            found.append(Stall(identity, key, what, missing))
         return found
 
     def _invitations(self) -> list[collectives.Decision]:
@@ -150,7 +151,7 @@ class Sequencer:
         self._large.setdefault(group, []).append(item)
 
 
-def _outcome(parts: list[Announcement]) -> Outcome | None:
+def _outcome(parts: list[Announcement]) -> ReducedData | None:
     """The result, if the data came with the announcements."""
     first = parts[0]
     if any(part.route != _EAGER for part in parts):
@@ -159,10 +160,10 @@ def _outcome(parts: list[Announcement]) -> Outcome | None:
     if first.kind == _ALLREDUCE:
         result = bytearray(first.size)
         _core.combine(first.dtype, first.op, payloads, result)
-        return Outcome(first.key, bytes(result))
-    if sum(map(len, payloads)) > MAX_OUTCOME_BYTES:
+        return ReducedData(first.key, bytes(result))
+    if sum(map(len, payloads)) > MAX_RESULT_BYTES:
         return None
-    return Outcome(first.key, b"".join(payloads), sum(part.rows for part in parts))
+    return ReducedData(first.key, b"".join(payloads), sum(part.rows for part in parts))
 
 
 def batches(

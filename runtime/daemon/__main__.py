@@ -1,4 +1,4 @@
-"""Starts a daemon under a keeper, which cleans up if the daemon itself is killed."""
+"""Starts a daemon under a supervisor, which cleans up if the daemon itself is killed."""
 
 import os
 import signal
@@ -35,7 +35,7 @@ def main() -> int:
 
 
 def serve() -> int:
-    # Imported after the fork, so that the keeper stays small.
+    # Imported after the fork, so that the supervisor stays small.
     from shoal.runtime.daemon.elastic import ElasticDaemon
     from shoal.runtime.daemon.fixed import FixedDaemon
     from shoal.runtime.daemon.standard_input import run_daemon

@@ -11,7 +11,7 @@ import sys
 
 from shoal.runtime._core import AbortCause
 from shoal.runtime.base import failures
-from shoal.runtime.daemon.services import Event, Node
+from shoal.runtime.daemon.services import Event, NodeServices
 from shoal.runtime.daemon.standard_input import read_message, run_daemon
 from shoal.runtime.protocol import control, stdio
 from shoal.runtime.protocol.control import Bootstrap
@@ -26,7 +26,7 @@ _LOOK_INTERVAL = 0.02
 class AttachedDaemon:
     def __init__(self, bootstrap: Bootstrap) -> None:
         self._bootstrap = bootstrap
-        self._node = Node(bootstrap, self._on_event)
+        self._node = NodeServices(bootstrap, self._on_event)
         self._joined = asyncio.Semaphore(0)
 
     async def run(self) -> bool:
@@ -44,16 +44,16 @@ class AttachedDaemon:
                     await self._joined.acquire()
         except TimeoutError:
             raise OSError("not all of this node's ranks reached their daemon") from None
-        term = self._node.form(control.Generation(1, start.table), self._bootstrap.node)
+        current = self._node.form(control.Generation(1, start.table), self._bootstrap.node)
         watching = failures.in_background(self._node.watch_for_stalls())
-        await term.wait_for_abort()
+        await current.wait_for_abort()
         store.hurry()  # Whoever started the workers may kill what is left, or start them again.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._bootstrap.settings.elastic_timeout):
-                while term.is_post_needed():
+                while current.is_p2p_needed():
                     await asyncio.sleep(_LOOK_INTERVAL)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(term.dismissed.wait(), FAREWELL_LIMIT)
+            await asyncio.wait_for(current.dismissed.wait(), FAREWELL_LIMIT)
         watching.cancel()
         is_saved = await asyncio.to_thread(store.flush, self._bootstrap.settings.elastic_timeout)
         self._node.close()
@@ -61,7 +61,7 @@ class AttachedDaemon:
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case control.Joined():
+            case control.RegisterWorker():
                 self._joined.release()
             case stdio.Notice(text, level) if level >= self._bootstrap.settings.log_level:
                 print("shoal:", text, file=sys.stderr)

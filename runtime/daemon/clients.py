@@ -8,13 +8,13 @@ import socket
 from collections.abc import Callable, Sequence
 
 from shoal.runtime.protocol.control import Refusal
-from shoal.runtime.protocol.requests import Question, Reply
+from shoal.runtime.protocol.requests import Reply, WorkerRequest
 from shoal.runtime.protocol.wire import Decoder, ProtocolError, encode
 from shoal.runtime.transport.link import is_own_user, peer_credentials
 
 _SEND_TIMEOUT = 1.0
 
-OnMessage = Callable[["Client", Question], None]
+OnMessage = Callable[["Client", WorkerRequest], None]
 
 
 class Client:
@@ -27,7 +27,7 @@ class Client:
         self.pid = peer_credentials(connection)[0]
         self._connection = connection
         self._on_message = on_message
-        self._decoder = Decoder[Question](Question)
+        self._decoder = Decoder[WorkerRequest](WorkerRequest)
         asyncio.get_running_loop().add_reader(connection, self._read)
 
     def is_connected(self) -> bool:

@@ -9,11 +9,11 @@ from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.failures import in_background
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.protocol.commits import Denied, Held, Load, Newest, Obtain, Source, VaultQuestion
+from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Load, Newest, Obtain, Source
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import SettleTables
-from shoal.runtime.storage.shard_store import Shelf
-from shoal.runtime.storage.state_transfer import Courier
+from shoal.runtime.storage.shard_store import ShardStore
+from shoal.runtime.storage.state_transfer import StateTransfer
 from shoal.runtime.storage.store import CommitStore
 
 
@@ -23,14 +23,14 @@ class CommitService:
         settings: Settings,
         warn: Callable[[Notice], None],
         on_cut_off: Callable[[str], None],
-        shelf: Shelf,
+        shard_store: ShardStore,
     ) -> None:
         loop = asyncio.get_running_loop()
 
         def warn_from_any_thread(text: str) -> None:
             loop.call_soon_threadsafe(warn, Notice(text))
 
-        self.store = CommitStore(settings, warn_from_any_thread, shelf)
+        self.store = CommitStore(settings, warn_from_any_thread, shard_store)
         self._patience = 2 * settings.heartbeat_timeout
         self._on_cut_off = on_cut_off
         # Only one of loading and fetching may fill a buffer at a time.
@@ -40,14 +40,14 @@ class CommitService:
     def ask(
         self,
         client: Client,
-        question: VaultQuestion | SettleTables,
-        courier: Courier | None,
+        request: CommitRequest | SettleTables,
+        state_transfer: StateTransfer | None,
         at: str,
     ) -> None:
-        if isinstance(question, Newest | Obtain | Load | SettleTables):
-            in_background(self._answer_slowly(client, question, courier, at))
+        if isinstance(request, Newest | Obtain | Load | SettleTables):
+            in_background(self._answer_slowly(client, request, state_transfer, at))
         else:
-            self._reply(client, self.store.answer(question))
+            self._reply(client, self.store.answer(request))
 
     def cancel_fetch(self) -> None:
         if self._fetch:
@@ -56,26 +56,26 @@ class CommitService:
     async def _answer_slowly(
         self,
         client: Client,
-        question: Newest | Obtain | Load | SettleTables,
-        courier: Courier | None,
+        request: Newest | Obtain | Load | SettleTables,
+        state_transfer: StateTransfer | None,
         address: str,
     ) -> None:
         async with self._turn:
-            if isinstance(question, Obtain):
-                assert courier
-                reply = await self._obtain(question, courier)
-            elif isinstance(question, Load | SettleTables):
-                reply = await asyncio.to_thread(self.store.answer, question)
+            if isinstance(request, Obtain):
+                assert state_transfer
+                reply = await self._obtain(request, state_transfer)
+            elif isinstance(request, Load | SettleTables):
+                reply = await asyncio.to_thread(self.store.answer, request)
             else:
-                reply = self.store.answer(question)
-        if isinstance(reply, Held) and courier:
-            source = Source(address, courier.port, courier.public_key)
+                reply = self.store.answer(request)
+        if isinstance(reply, Held) and state_transfer:
+            source = Source(address, state_transfer.port, state_transfer.public_key)
             reply = msgspec.structs.replace(reply, source=source)
         self._reply(client, reply)
 
-    async def _obtain(self, obtain: Obtain, courier: Courier) -> Held | Denied:
+    async def _obtain(self, obtain: Obtain, state_transfer: StateTransfer) -> Held | Denied:
         self._fetch = asyncio.create_task(
-            courier.fetch(obtain.commit, obtain.source, self._patience)
+            state_transfer.fetch(obtain.commit, obtain.source, self._patience)
         )
         try:
             await self._fetch
@@ -92,4 +92,4 @@ class CommitService:
 
     def _reply(self, client: Client, reply: Held | Denied) -> None:
         buffer = reply.buffer if isinstance(reply, Held) else None
-        client.send(reply, [] if buffer is None else [self.store.vault.descriptors[buffer]])
+        client.send(reply, [] if buffer is None else [self.store.checkpoints.descriptors[buffer]])

@@ -17,9 +17,9 @@ from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.peer_watch import PeerWatch
 from shoal.runtime.daemon.services import Event
 from shoal.runtime.daemon.step_ledger import StepLedger
-from shoal.runtime.membership.worker_slots import Slot, Staff
+from shoal.runtime.membership.worker_slots import Slot, WorkerSlots
 from shoal.runtime.protocol import control, requests
-from shoal.runtime.protocol.control import Bootstrap, Contact, Dismissal, Outcome
+from shoal.runtime.protocol.control import Bootstrap, Contact, Dismissal, JobResult
 from shoal.runtime.protocol.elastic import (
     BEATS,
     UNFINISHED,
@@ -47,7 +47,7 @@ class ElasticDaemon(LaunchedDaemon):
         assert self._node.peers
         self._peers = self._node.peers
         self._channel = DaemonChannel[ElasticOrder](ElasticOrder, bootstrap.node)
-        self._staff = Staff(bootstrap.host)
+        self._worker_slots = WorkerSlots(bootstrap.host)
         self._peer_watch = PeerWatch(self._on_unexplained_failure)
         self._node.on_network_failure = self._on_network_failure
         self._directive = Directive(self._settings.heartbeat_timeout, lease=None)
@@ -67,7 +67,7 @@ class ElasticDaemon(LaunchedDaemon):
         self._retry: asyncio.TimerHandle | None = None
         self._is_preempted = self._is_input_closed = False
         self._ledger = StepLedger(self._node.commits.store)
-        self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self._outcome: asyncio.Future[JobResult] = self._loop.create_future()
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         async def until_the_end() -> None:
@@ -115,7 +115,7 @@ class ElasticDaemon(LaunchedDaemon):
             if self._is_input_closed and silence >= timeout:
                 self._abandoned.set()
             elif self._must_quit(silence):
-                self._quit(Outcome(UNFINISHED if self._heard_at else 1, problem))
+                self._quit(JobResult(UNFINISHED if self._heard_at else 1, problem))
             elif silence >= timeout and now - warned_at >= 12 * timeout:
                 warned_at = now
                 self._relay.send(Notice(f"{self._bootstrap.host}: {problem}"))
@@ -130,7 +130,11 @@ class ElasticDaemon(LaunchedDaemon):
     def _must_quit(self, silence: float) -> bool:
         directive, patience = self._directive, self._settings.elastic_timeout
         # With no coordinator to arrange a handover, a drain is over after the commit.
-        if self._is_preempted and self._settings.state_dir and not self._staff.in_phase("member"):
+        if (
+            self._is_preempted
+            and self._settings.state_dir
+            and not self._worker_slots.in_phase("member")
+        ):
             return silence >= directive.heartbeat_timeout
         if not self._heard_at:
             return silence >= patience
@@ -143,12 +147,14 @@ class ElasticDaemon(LaunchedDaemon):
         lease = self._directive.lease
         if lease is not None and silence >= lease:
             self._node.abort(AbortCause.MEMBER_LOST)
-            self._staff.is_broken |= bool(self._staff.in_phase("member"))
+            self._worker_slots.is_broken |= bool(self._worker_slots.in_phase("member"))
             if silence >= lease + self._directive.heartbeat_timeout:
                 self._ledger.take_charge(saves=False)
 
     def _urge_workers(self) -> None:
-        self._ledger.awaits_word = any(slot.is_training for slot in self._staff.in_phase("member"))
+        self._ledger.awaits_word = any(
+            slot.is_training for slot in self._worker_slots.in_phase("member")
+        )
         self._node.ask_to_regroup(is_urgent=True)
 
     def _tell(self, sighting: Fault | Recovered) -> None:
@@ -157,8 +163,8 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _obey(self, directive: Directive) -> None:
         earlier, self._directive = self._directive, directive
-        self._staff.want(directive.slots)
-        self._staff.is_finishing = directive.is_finishing
+        self._worker_slots.want(directive.slots)
+        self._worker_slots.is_finishing = directive.is_finishing
         allow_descriptors(len(directive.slots), directive.job_size)
         self._node.share_cores(len(directive.slots), directive.nearby)
         is_leaving = self._is_preempted or directive.leave or not directive.slots
@@ -190,9 +196,11 @@ class ElasticDaemon(LaunchedDaemon):
         index = next((i for i, seat in enumerate(formation.seats) if seat.node == own), None)
         self._node.end_generation()
         if own in formation.members and index is None:
-            self._staff.is_broken = True
+            self._worker_slots.is_broken = True
             return
-        seated, stale = self._staff.seat([] if index is None else formation.seats[index].slots)
+        seated, stale = self._worker_slots.seat(
+            [] if index is None else formation.seats[index].slots
+        )
         for slot in stale:
             self._dismiss(slot)
         self._ledger.take_charge(saves=index == 0)
@@ -207,45 +215,51 @@ class ElasticDaemon(LaunchedDaemon):
         self._peers.hub = formation.hub, formation.seats[0].address
         key = formation.hub.public_key  # All nodes have the job's.
         self._peers.endpoints = [
-            Endpoint(seat.address, seat.post_port, key, seat.host) for seat in formation.seats
+            Endpoint(seat.address, seat.p2p_port, key, seat.host) for seat in formation.seats
         ]
         self._peer_watch.begin(formation.seats, index)
         generation = control.Generation(
             formation.number, table, cause=formation.cause, drained=formation.drained
         )
-        term = self._node.form(generation, index, labels)
-        term.watch_lives(lambda rank: self._on_death(labels[rank - table.nodes[index][0]]))
+        current = self._node.form(generation, index, labels)
+        current.watch_lives(lambda rank: self._on_death(labels[rank - table.nodes[index][0]]))
 
     def _refresh(self) -> None:
         """Starts and dismisses workers as needed, and reports any change."""
-        staff = self._staff
-        for slot in staff.in_phase("waiting") if self._stopped_at else staff.surplus():
+        worker_slots = self._worker_slots
+        for slot in (
+            worker_slots.in_phase("waiting") if self._stopped_at else worker_slots.surplus()
+        ):
             self._dismiss(slot)
-        for slot in staff.in_phase("waiting") if staff.is_finishing else ():
+        for slot in worker_slots.in_phase("waiting") if worker_slots.is_finishing else ():
             reason = "other ranks have finished, so there is no job to join"
             self._node.reply(slot.label, control.Refusal(slot.label, reason))
         if self._retry:
             self._retry.cancel()
         if not self._stopped_at and not self._outcome.done():
-            for slot in staff.hire(self._loop.time()):
+            for slot in worker_slots.fill(self._loop.time()):
                 self._start_worker(slot)
-            if (due := staff.next_retry) is not None:
+            if (due := worker_slots.next_retry) is not None:
                 self._retry = self._loop.call_at(due, self._refresh)
         if self._contact and (status := self._status(self._contact)) != self._sent:
             self._sent = status
             self._channel.send(status)
 
     def _status(self, contact: Contact) -> Status:
-        staff, directive, store = self._staff, self._directive, self._node.commits.store
-        commit, _ = store.vault.newest or (None, None)
+        worker_slots, directive, store = (
+            self._worker_slots,
+            self._directive,
+            self._node.commits.store,
+        )
+        commit, _ = store.checkpoints.newest or (None, None)
         return Status(
             host=self._bootstrap.host,
             capacity=self._bootstrap.capacity or 0,
             contact=contact,
-            workers=staff.report(),
+            workers=worker_slots.report(),
             generation=self._formation.number,
             members=self._formation.members if directive.wants_members else [],
-            is_broken=staff.is_broken,
+            is_broken=worker_slots.is_broken,
             address=self._address,
             commit=store.newest_name,
             parts=[part.owner for part in commit.parts] if commit else [],
@@ -253,15 +267,15 @@ class ElasticDaemon(LaunchedDaemon):
             saved=store.saved,
             has_state_dir=bool(self._settings.state_dir),
             has_engine=self._peers.has_engine,
-            is_training=staff.has_trained,
+            is_training=worker_slots.has_trained,
             is_leaving=self._is_preempted or directive.leave,
             is_preempted=self._is_preempted,
             has_short_lease=directive.has_short_lease,
             reached={node: task.result() for node, task in self._probes.items() if task.done()},
             unreachable=self._peer_watch.unreachable,
-            failure=staff.failure,
-            stumbling=staff.stumbling,
-            fatal=staff.fatal,
+            failure=worker_slots.failure,
+            start_failure=worker_slots.start_failure,
+            fatal=worker_slots.fatal,
         )
 
     def _start_worker(self, slot: Slot) -> None:
@@ -295,13 +309,13 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case control.Joined(label) if slot := self._staff.find(label):
+            case control.RegisterWorker(label) if slot := self._worker_slots.find(label):
                 was_member = slot.phase == "member"
                 slot.phase = "exiting" if slot.phase == "exiting" else "waiting"
-                if was_member and self._staff.in_phase("member"):
+                if was_member and self._worker_slots.in_phase("member"):
                     return  # Nothing can be decided before the last has left.
             case requests.Stage():
-                self._staff.note(event, self._formation.number)
+                self._worker_slots.note(event, self._formation.number)
                 self._ledger.note(event)
                 if event.name in ("committed", "stopping"):
                     return  # The next heartbeat is soon enough.
@@ -310,12 +324,12 @@ class ElasticDaemon(LaunchedDaemon):
             case _ if isinstance(event, Request) and self._is_input_closed:
                 self._abandoned.set()  # No answer could come.
             case control.Stalled(description):
-                self._staff.fatal = Outcome(1, description)
+                self._worker_slots.fatal = JobResult(1, description)
         super()._on_event(event)
         self._refresh()
 
     def _on_death(self, label: int) -> None:
-        if label in self._ranks and self._staff.note_death(label):
+        if label in self._ranks and self._worker_slots.note_death(label):
             self._deaths[label] = self._loop.time()
             self._workers.demote(label)
             self._node.abort(AbortCause.RANK_DIED, self._ranks[label])
@@ -328,7 +342,7 @@ class ElasticDaemon(LaunchedDaemon):
         if rank in self._ranks and status:
             culprit = self._node.abort(AbortCause.RANK_DIED, self._ranks[rank])
         is_first = culprit is not None and culprit == self._ranks[rank]
-        failure = self._staff.note_exit(rank, status, last_words, now, is_first)
+        failure = self._worker_slots.note_exit(rank, status, last_words, now, is_first)
         if failure and was_member and not self._stopped_at:
             self._tell(Fault(self._bootstrap.host, failure.reason, silence))
         if rank in self._ranks:
@@ -346,14 +360,14 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _on_network_failure(self, reason: str) -> None:
         self._relay.send(Notice(reason, logging.INFO))
-        self._staff.is_broken = True
+        self._worker_slots.is_broken = True
         self._peer_watch.explain(reason, self._directive.heartbeat_timeout)
         self._refresh()
 
     def _on_unexplained_failure(self, reason: str) -> None:
         self._relay.send(Notice(reason))
         self._tell(Fault(self._bootstrap.host, reason))
-        self._staff.note_network_failure(reason)
+        self._worker_slots.note_network_failure(reason)
 
     def _on_input_closed(self) -> None:
         """If only ssh's connection has broken, the coordinator still answers, and drains this."""
@@ -363,7 +377,7 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _on_sigterm(self) -> None:
         now, grace_period = self._loop.time(), self._settings.grace_period
-        outcome = Outcome(UNFINISHED, "stopped by SIGTERM before training had finished")
+        outcome = JobResult(UNFINISHED, "stopped by SIGTERM before training had finished")
         self._loop.call_later(_DRAIN_SHARE * grace_period, self._quit, outcome, now)
         self._on_preemption_notice("SIGTERM")
 
@@ -378,18 +392,18 @@ class ElasticDaemon(LaunchedDaemon):
 
     def _stop_workers(self, number: int, with_children: bool = True) -> None:
         # Workers that train need their loaders' processes for one more step.
-        is_suspension = number == signal.SIGTERM and self._staff.has_trained
+        is_suspension = number == signal.SIGTERM and self._worker_slots.has_trained
         super()._stop_workers(number, with_children and not is_suspension)
         if is_suspension:  # Python runs no signal handler in the middle of a long operation.
             self._urge_workers()
         self._refresh()
 
-    def _quit(self, outcome: Outcome, told_at: float | None = None) -> None:
+    def _quit(self, outcome: JobResult, told_at: float | None = None) -> None:
         if self._outcome.done():
             return
         self._outcome.set_result(outcome)
         self._stopped_at = self._stopped_at or told_at
-        for slot in self._staff.in_phase("starting", "waiting", "member"):
+        for slot in self._worker_slots.in_phase("starting", "waiting", "member"):
             self._dismiss(slot)
         self._node.abort(AbortCause.MEMBER_LOST)
         if not self._workers.all_exited.is_set():

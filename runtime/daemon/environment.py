@@ -14,7 +14,7 @@ from shoal.runtime.protocol.requests import DAEMON_VARIABLE, RANK_VARIABLE
 from shoal.runtime.transport.beacon import local_addresses
 
 if TYPE_CHECKING:
-    from shoal.runtime.daemon.services import Node
+    from shoal.runtime.daemon.services import NodeServices
 
 Variables = Mapping[str, object]
 
@@ -52,7 +52,7 @@ def fixed_job_variables(
 def worker_environment(
     program: Program,
     host: str,
-    node: "Node",
+    node: "NodeServices",
     position: Position,
     unless_set: Variables,
     always: Variables,

@@ -63,7 +63,7 @@ class FixedDaemon(LaunchedDaemon):
             self._workers.start(rank, self._program.command, environment)
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, control.Joined | control.Stalled):
+        if isinstance(event, control.RegisterWorker | control.Stalled):
             self._channel.send(event)
         super()._on_event(event)
 

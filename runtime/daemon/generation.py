@@ -14,14 +14,14 @@ from shoal.runtime._core import AbortCause
 from shoal.runtime.collectives.bridge import Bridge, BridgeHooks
 from shoal.runtime.collectives.exchange import EXCHANGE_BYTES
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.daemon.key_values import Board
+from shoal.runtime.daemon.key_values import KeyValueStore
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.p2p.forwarder import Forwarder
-from shoal.runtime.protocol.collectives import Departed, Holdup
+from shoal.runtime.protocol.collectives import Departed, Stall
 from shoal.runtime.protocol.control import Generation, Regroup
-from shoal.runtime.protocol.requests import Post
+from shoal.runtime.protocol.requests import Set
 
 _DEPARTURES = (AbortCause.RANK_LEFT, AbortCause.RANK_DIED)
 
@@ -33,8 +33,8 @@ class _Links(NamedTuple):
     forwarder: Forwarder
 
 
-class Term:
-    """Owns the segment, the board and the links. Use it on the event loop.
+class NodeGeneration:
+    """Owns the segment, the key-value store and the links. Use it on the event loop.
 
     `generation.address` is this node's. Nothing calls back once `end` has been called.
     Both callbacks get the other end's name first.
@@ -67,12 +67,12 @@ class Term:
             self.ranks, generation.table.size, cores, fusion_bytes, exchange_bytes
         )
         self.segment = _core.Segment(self._descriptor)
-        self.board = Board()
+        self.key_values = KeyValueStore()
         self.seated: dict[int, Client] = {}
         # Set once it has aborted and no other node needs this one for it.
         self.dismissed = asyncio.Event()
 
-    def connect(self, peers: Peers, board_address: str) -> None:
+    def connect(self, peers: Peers, store_address: str) -> None:
         assert peers.hub
         generation, node = self._generation, self._node
         self._hosts = [each.host for each in peers.endpoints]
@@ -80,13 +80,13 @@ class Term:
         peers.star.connect(self.number, node, peers.hub, on_silence)
         peers.mesh.begin(self.number, node, peers.endpoints, on_silence)
         open_engine, connections = peers.new_engine(
-            (board_address, self.number), node, generation.address
+            (store_address, self.number), node, generation.address
         )
         hooks = BridgeHooks(
             open_engine=open_engine,
             abort_engine=connections.cut,
             check_engine=connections.check,
-            on_post=self._on_loop(self.board.put),
+            on_set=self._on_loop(self.key_values.put),
             on_departure=self._on_loop(self._on_departure),
             on_abort=self._on_loop(self._pass_abort_on),
             on_failure=self._on_loop(functools.partial(self._explain, connections)),
@@ -98,10 +98,10 @@ class Term:
             node,
             generation,
             self._descriptor,
-            self._memory.commons,
-            self._memory.shelf,
-            bridge.post,
-            self._on_loop(self._on_post_failure),
+            self._memory.arena,
+            self._memory.shard_store,
+            bridge.send_to_hub,
+            self._on_loop(self._on_p2p_failure),
         )
         self._links = _Links(bridge, forwarder)
 
@@ -127,18 +127,18 @@ class Term:
         for place, rank in enumerate(self.ranks):
             threading.Thread(target=watch, args=(self.segment, place, rank), daemon=True).start()
 
-    def post(self, post: Post) -> None:
-        (self._links.bridge.post if self._links else self.board.put)(post)
+    def share(self, entry: Set) -> None:
+        (self._links.bridge.send_to_hub if self._links else self.key_values.put)(entry)
 
     def ask_to_regroup(self, request: Regroup) -> None:
         for client in self.seated.values() if request not in self._asked else ():
             client.send(request)
         self._asked.add(request)
 
-    def holdups(self) -> list[Holdup]:
-        holdups = [Holdup(*each) for each in self.segment.holdups()]
-        holdups = self._links.bridge.holdups(holdups) if self._links else holdups
-        return holdups + [Holdup(*each) for each in self.segment.noticed_waits()]
+    def stalls(self) -> list[Stall]:
+        stalls = [Stall(*each) for each in self.segment.stalls()]
+        stalls = self._links.bridge.stalls(stalls) if self._links else stalls
+        return stalls + [Stall(*each) for each in self.segment.noticed_waits()]
 
     def wait_signature(self) -> tuple[int, bytes] | None:
         if not self._links or self.segment.ending():
@@ -158,14 +158,14 @@ class Term:
         await asyncio.to_thread(self.segment.wait_for_abort)
         self._pass_abort_on()
 
-    def is_post_needed(self) -> bool:
+    def is_p2p_needed(self) -> bool:
         """Whether ranks that are still at work, after others have left, may need this daemon."""
         if self.segment.is_broken():
             return False
-        own = self.ranks if self.segment.is_post_used() else ()
+        own = self.ranks if self.segment.is_p2p_used() else ()
         has_unread = self._links and self._links.forwarder.wait_signature()
         everyone = range(self._generation.table.size)
-        users = everyone if self._memory.commons.size or has_unread else own
+        users = everyone if self._memory.arena.size or has_unread else own
         return not all(map(self.segment.has_left, users))
 
     def end(self) -> None:
@@ -189,7 +189,7 @@ class Term:
         return schedule
 
     def _pass_abort_on(self) -> None:
-        self.board.close()
+        self.key_values.close()
         self._memory.commits.cancel_fetch()
         if self._links:
             self._links.bridge.wake()
@@ -214,7 +214,7 @@ class Term:
     def _others(self) -> str:
         return self._hosts[1 - self._node] if len(self._hosts) == 2 else "the other nodes"
 
-    def _on_post_failure(self, error: Exception) -> None:
+    def _on_p2p_failure(self, error: Exception) -> None:
         self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")
         self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
 

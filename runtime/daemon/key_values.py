@@ -4,23 +4,23 @@ from collections import defaultdict
 
 from shoal.runtime.daemon.clients import Client
 from shoal.runtime.protocol.control import Refusal
-from shoal.runtime.protocol.requests import Post
+from shoal.runtime.protocol.requests import Set
 
 
-class Board:
+class KeyValueStore:
     def __init__(self) -> None:
-        self._posts: dict[str, Post] = {}
+        self._entries: dict[str, Set] = {}
         self._waiting: dict[str, list[Client]] = defaultdict(list)
         self._closed = False
 
-    def put(self, post: Post) -> None:
-        self._posts[post.key] = post
-        for client in self._waiting.pop(post.key, []):
-            client.send(post)
+    def put(self, entry: Set) -> None:
+        self._entries[entry.key] = entry
+        for client in self._waiting.pop(entry.key, []):
+            client.send(entry)
 
     def look_up(self, key: str, client: Client) -> None:
-        if key in self._posts:
-            client.send(self._posts[key])
+        if key in self._entries:
+            client.send(self._entries[key])
         elif self._closed:
             client.send(Refusal(-1, "the generation has ended"))
         else:

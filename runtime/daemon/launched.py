@@ -12,7 +12,7 @@ from shoal.runtime.base import failures
 from shoal.runtime.daemon import standard_input
 from shoal.runtime.daemon.environment import localize
 from shoal.runtime.daemon.relay import Relay
-from shoal.runtime.daemon.services import Event, Node
+from shoal.runtime.daemon.services import Event, NodeServices
 from shoal.runtime.daemon.workers import Workers
 from shoal.runtime.protocol import stdio
 from shoal.runtime.protocol.control import Bootstrap
@@ -33,7 +33,7 @@ class LaunchedDaemon(ABC):
         self._loop = asyncio.get_running_loop()
         self._relay = Relay(sys.stdout.fileno())
         self._workers = Workers(self._relay, self._settings.preload, self._on_worker_exit)
-        self._node = Node(bootstrap, self._on_event)
+        self._node = NodeServices(bootstrap, self._on_event)
         self._abandoned = asyncio.Event()
         # When the workers were first told to stop.
         self._stopped_at: float | None = None

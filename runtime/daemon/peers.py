@@ -16,8 +16,8 @@ from shoal.runtime.base.failures import DaemonFailure
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
 from shoal.runtime.protocol.control import Bootstrap, Contact
-from shoal.runtime.storage.checkpoints import Vault
-from shoal.runtime.storage.state_transfer import Courier
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
+from shoal.runtime.storage.state_transfer import StateTransfer
 from shoal.runtime.transport import beacon, sockets
 from shoal.runtime.transport.mesh import Endpoint, Mesh
 from shoal.runtime.transport.star import Star
@@ -30,7 +30,7 @@ _LEAST_CALL_TIMEOUT = 120.0
 
 
 class Peers:
-    def __init__(self, bootstrap: Bootstrap, vault: Vault) -> None:
+    def __init__(self, bootstrap: Bootstrap, checkpoints: InMemoryCheckpoints) -> None:
         self._bootstrap = bootstrap
         # With the job's own keys, a node that comes later needs no introduction.
         job = bootstrap.credentials
@@ -40,11 +40,13 @@ class Peers:
         self._doorkeeper.keys.add(self._keys[0])
         self.star = Star(self._context, self._keys, bootstrap.loopback)
         self.mesh = Mesh(self._context, self._keys, bootstrap.loopback)
-        self.courier = Courier(self._context, self._keys, bootstrap.loopback, vault)
+        self.state_transfer = StateTransfer(
+            self._context, self._keys, bootstrap.loopback, checkpoints
+        )
         self.contacts: list[Contact] = []
-        # Node 0 of the next generation, and its address.
+        # NodeServices 0 of the next generation, and its address.
         self.hub: tuple[Contact, str] | None = None
-        # Where each node of the next generation takes parcels.
+        # Where each node of the next generation takes chunks.
         self.endpoints: list[Endpoint] = []
         self._loading: threading.Thread | None = None
         self.has_engine = False
@@ -54,7 +56,7 @@ class Peers:
         contact, self._beacon = await beacon.open_beacon(
             self.star.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
         )
-        return msgspec.structs.replace(contact, post_port=self.mesh.port, host=bootstrap.host)
+        return msgspec.structs.replace(contact, p2p_port=self.mesh.port, host=bootstrap.host)
 
     async def probe(self, contacts: list[Contact]) -> list[list[str]]:
         self.contacts = contacts
@@ -81,7 +83,7 @@ class Peers:
             self._loading.start()
 
     def new_engine(
-        self, board: tuple[str, int], node: int, address: str
+        self, store_at: tuple[str, int], node: int, address: str
     ) -> tuple[Callable[[], "Engine"], GlooSockets]:
         """What opens a generation's engine, and that engine's sockets."""
         settings, nodes = self._bootstrap.settings, len(self.endpoints)
@@ -92,9 +94,9 @@ class Peers:
 
         def open_engine() -> "Engine":
             from shoal.runtime.engines.gloo import GlooEngine
-            from shoal.runtime.engines.store import BoardStore
+            from shoal.runtime.engines.store import DaemonStore
 
-            store = BoardStore(*board, "daemons/")
+            store = DaemonStore(*store_at, "daemons/")
             return GlooEngine(store, node, nodes, address, connections, timeout)
 
         return open_engine, connections
@@ -107,7 +109,7 @@ class Peers:
     def close(self) -> None:
         """Waits briefly for what is still to be sent."""
         self._doorkeeper.stop()
-        self.courier.close()
+        self.state_transfer.close()
         self.star.close()
         self.mesh.close()
         self._context.term()

@@ -24,7 +24,7 @@ _LEAD_SECONDS = 120.0
 _PREEMPTION = "a preemption notice"
 
 # Returns what has been announced, if that calls for a drain now.
-Question = Callable[[], str | None]
+WorkerRequest = Callable[[], str | None]
 
 
 def watch(
@@ -38,7 +38,7 @@ def watch(
         with contextlib.suppress(RuntimeError):  # The loop has closed, and the node is gone.
             loop.call_soon_threadsafe(callback, argument)
 
-    def poll(topic: str, ask: Question) -> None:
+    def poll(topic: str, ask: WorkerRequest) -> None:
         is_failing = False
         while not loop.is_closed():
             try:
@@ -55,7 +55,7 @@ def watch(
             time.sleep(_POLL_SECONDS)
 
     # A thread each, so that one which fails or is stuck does not hide another's notice.
-    for each in cloud.questions().items():
+    for each in cloud.requests().items():
         threading.Thread(target=poll, args=each, daemon=True).start()
 
 
@@ -67,7 +67,7 @@ class _Cloud:
         self._lead = _LEAD_SECONDS + settings.grace_period
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def questions(self) -> dict[str, Question]:
+    def requests(self) -> dict[str, WorkerRequest]:
         raise NotImplementedError
 
     def _request(
@@ -84,7 +84,7 @@ class _Cloud:
 class _Aws(_Cloud):
     _token = ""
 
-    def questions(self) -> dict[str, Question]:
+    def requests(self) -> dict[str, WorkerRequest]:
         return {"preemption notices": self._spot, "maintenance notices": self._maintenance}
 
     def _spot(self) -> str | None:
@@ -121,7 +121,7 @@ class _Aws(_Cloud):
 class _Gcp(_Cloud):
     ADDRESS = "http://metadata.google.internal"
 
-    def questions(self) -> dict[str, Question]:
+    def requests(self) -> dict[str, WorkerRequest]:
         return {"preemption notices": self._spot, "maintenance notices": self._maintenance}
 
     def _spot(self) -> str | None:
@@ -142,7 +142,7 @@ class _Azure(_Cloud):
     # The restarts that had begun at the first answer. One stays listed after the machine is back.
     _past: set[str] | None = None
 
-    def questions(self) -> dict[str, Question]:
+    def requests(self) -> dict[str, WorkerRequest]:
         return {"preemption notices": self._scheduled}
 
     def _scheduled(self) -> str | None:

@@ -10,14 +10,14 @@ from shoal.runtime._core import AbortCause
 from shoal.runtime.base.machine import usable_cores
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.daemon.clients import Client, Listener
-from shoal.runtime.daemon.generation import Term
+from shoal.runtime.daemon.generation import NodeGeneration
 from shoal.runtime.daemon.memory import Memory
 from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.daemon.vitals import Examiner
 from shoal.runtime.membership.stalls import StallWatch
 from shoal.runtime.protocol import control, requests, stdio
-from shoal.runtime.protocol.commits import Denied, Held, Obtain, VaultQuestion
-from shoal.runtime.protocol.control import Bootstrap, Generation, Joined, Refusal
+from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Obtain
+from shoal.runtime.protocol.control import Bootstrap, Generation, Refusal, RegisterWorker
 from shoal.runtime.protocol.inspection import Inspect, Recovered, Stack, Vitals
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import ListTables, OpenTable, SettleTables
@@ -25,10 +25,10 @@ from shoal.runtime.transport.beacon import LOOPBACK
 from shoal.runtime.transport.mesh import Endpoint
 from shoal.runtime.transport.star import HUB
 
-Event = Joined | control.Stalled | requests.Stage | Notice | stdio.Request | Recovered
+Event = RegisterWorker | control.Stalled | requests.Stage | Notice | stdio.Request | Recovered
 
 
-class Node:
+class NodeServices:
     """Answers the workers, and owns what outlasts a generation.
 
     `on_event` gets what it cannot decide. Workers are known by the rank that they started with.
@@ -39,16 +39,16 @@ class Node:
         self._settings = bootstrap.settings
         self._on_event = on_event
         self._loop = asyncio.get_running_loop()
-        self._listener = Listener(self._on_question)
-        self._memory = Memory(self._settings, on_event, self._on_courier_failure)
+        self._listener = Listener(self._on_request)
+        self._memory = Memory(self._settings, on_event, self._on_transfer_failure)
         self.commits = self._memory.commits
         may_have_peers = bootstrap.nodes > 1 or bootstrap.capacity is not None
-        self.peers = Peers(bootstrap, self.commits.store.vault) if may_have_peers else None
+        self.peers = Peers(bootstrap, self.commits.store.checkpoints) if may_have_peers else None
         self._members: dict[int, Client] = {}
         self._examiner = Examiner(bootstrap.host)
         self._joining: set[int] = set()
         self._requesters: dict[int, Client] = {}
-        self._term: Term | None = None
+        self._generation: NodeGeneration | None = None
         self._last_number = 0
         self.workers_address = self._listener.address
         self.address = LOOPBACK
@@ -57,9 +57,9 @@ class Node:
         self.on_network_failure: Callable[[str], None]
         self.on_network_failure = lambda reason: on_event(Notice(reason, logging.ERROR))
 
-    async def register(self) -> control.Register:
+    async def register(self) -> control.RegisterDaemon:
         contact = await self.peers.open() if self.peers else None
-        return control.Register(contact, self.workers_address)
+        return control.RegisterDaemon(contact, self.workers_address)
 
     async def prepare(self, prepare: control.Prepare) -> list[list[str]]:
         self.end_generation()
@@ -75,7 +75,7 @@ class Node:
         if self.peers:
             self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
             self.peers.endpoints = [
-                Endpoint(address, contact.post_port, contact.public_key, contact.host)
+                Endpoint(address, contact.p2p_port, contact.public_key, contact.host)
                 for address, contact in zip(addresses, self.peers.contacts, strict=True)
             ]
             self.peers.load_engine()
@@ -85,12 +85,14 @@ class Node:
     def share_cores(self, own_ranks: int, ranks_on_machine: int) -> None:
         self.cores = self._machine_cores * own_ranks // max(1, own_ranks, ranks_on_machine)
 
-    def form(self, generation: Generation, node: int, workers: Sequence[int] = ()) -> Term:
+    def form(
+        self, generation: Generation, node: int, workers: Sequence[int] = ()
+    ) -> NodeGeneration:
         """`workers` are in the order of their new ranks. Leave them out if those are the same."""
         self.end_generation()
         self._memory.sweep()
         self._last_number = generation.number
-        self._term = term = Term(
+        self._generation = current = NodeGeneration(
             msgspec.structs.replace(generation, address=self.address),
             node,
             self.cores,
@@ -101,14 +103,14 @@ class Node:
         )
         if len(generation.table.nodes) > 1:
             assert self.peers
-            term.connect(self.peers, self.workers_address)
-        self._joining.difference_update(workers or term.ranks)
-        term.seat([self._members[worker] for worker in workers or term.ranks])
-        return term
+            current.connect(self.peers, self.workers_address)
+        self._joining.difference_update(workers or current.ranks)
+        current.seat([self._members[worker] for worker in workers or current.ranks])
+        return current
 
     def ask_to_regroup(self, is_urgent: bool = False) -> None:
-        if self._term:
-            self._term.ask_to_regroup(control.Regroup(is_urgent))
+        if self._generation:
+            self._generation.ask_to_regroup(control.Regroup(is_urgent))
 
     def reply(self, worker: int, reply: Refusal | control.Dismissal | stdio.Answer) -> None:
         if isinstance(reply, stdio.Answer):
@@ -123,10 +125,10 @@ class Node:
         return self._members.pop(worker, None)
 
     def wait_signature(self) -> tuple[int, bytes] | None:
-        return self._term.wait_signature() if self._term else None
+        return self._generation.wait_signature() if self._generation else None
 
     def abort(self, cause: AbortCause, rank: int = -1) -> int | None:
-        return self._term.abort(cause, rank) if self._term else None
+        return self._generation.abort(cause, rank) if self._generation else None
 
     def close(self) -> None:
         self.end_generation()
@@ -137,22 +139,22 @@ class Node:
         watch, number = StallWatch(self._settings), self._last_number
         while True:
             await (asyncio.sleep(watch.interval) if watch.interval else asyncio.Event().wait())
-            if self._term and self._term.number != number:
-                watch, number = StallWatch(self._settings), self._term.number
-            holdups = self._term.holdups() if self._term else []
-            if finding := watch.observe(holdups, self._loop.time()):
+            if self._generation and self._generation.number != number:
+                watch, number = StallWatch(self._settings), self._generation.number
+            stalls = self._generation.stalls() if self._generation else []
+            if finding := watch.observe(stalls, self._loop.time()):
                 self._on_event(finding)
 
     async def examine(self, order: Inspect) -> Vitals:
-        term = self._term
-        seated, counters = (term.seated, term.segment.counters()) if term else ({}, [])
-        holdups = term.holdups() if term and order.with_waits else []
-        return await self._examiner.examine(order, self._last_number, seated, counters, holdups)
+        current = self._generation
+        seated, counters = (current.seated, current.segment.counters()) if current else ({}, [])
+        stalls = current.stalls() if current and order.with_waits else []
+        return await self._examiner.examine(order, self._last_number, seated, counters, stalls)
 
     def end_generation(self) -> None:
-        if self._term:
-            self._term.end()
-            self._term = None
+        if self._generation:
+            self._generation.end()
+            self._generation = None
 
     def note_silence(self, peer: str, seconds: float) -> None:
         """An elastic job's coordinator sees to that."""
@@ -163,40 +165,40 @@ class Node:
     def _on_network_failure(self, peer: str, reason: str) -> None:
         self.on_network_failure(f"{self._bootstrap.host} lost its connection to {peer}: {reason}")
 
-    def _on_courier_failure(self, reason: str) -> None:
+    def _on_transfer_failure(self, reason: str) -> None:
         self.abort(AbortCause.MEMBER_LOST)
         self._on_network_failure("the node that has the state", reason)
 
-    def _on_question(self, client: Client, question: requests.Question) -> None:
-        match question:
-            case Joined():
-                self._note_joined(client, question)
+    def _on_request(self, client: Client, request: requests.WorkerRequest) -> None:
+        match request:
+            case RegisterWorker():
+                self._register_worker(client, request)
             case Stack(text):
                 self._examiner.note_stack(client, text)
-            case requests.Post() | requests.Lookup():
-                self._use_board(client, question)
-            case _ if isinstance(question, VaultQuestion | SettleTables):
-                self._ask_vault(client, question)
+            case requests.Set() | requests.Lookup():
+                self._use_key_values(client, request)
+            case _ if isinstance(request, CommitRequest | SettleTables):
+                self._ask_checkpoints(client, request)
             case requests.Allocate() | OpenTable() | ListTables():
-                self._memory.answer(client, question)
+                self._memory.answer(client, request)
             case requests.Stage() | Notice() | Recovered():
-                self._on_event(question)
+                self._on_event(request)
                 client.send(Held())
             case _:
-                self._requesters[question.rank] = client
-                self._on_event(question)
+                self._requesters[request.rank] = client
+                self._on_event(request)
 
-    def _use_board(self, client: Client, question: requests.Post | requests.Lookup) -> None:
-        if not self._term or question.generation != self._term.number:
+    def _use_key_values(self, client: Client, request: requests.Set | requests.Lookup) -> None:
+        if not self._generation or request.generation != self._generation.number:
             client.send(Refusal(-1, "the generation has ended"))
-        elif isinstance(question, requests.Post):
-            self._term.post(question)
-            client.send(question)
+        elif isinstance(request, requests.Set):
+            self._generation.share(request)
+            client.send(request)
         else:
-            self._term.board.look_up(question.key, client)
+            self._generation.key_values.look_up(request.key, client)
 
-    def _note_joined(self, client: Client, joined: Joined) -> None:
-        rank = joined.rank
+    def _register_worker(self, client: Client, registration: RegisterWorker) -> None:
+        rank = registration.rank
         if rank in self._members and self._members[rank].is_connected():
             reason = f"rank {rank} is in the job already; its subprocess cannot call init()"
             client.send(Refusal(rank, reason))
@@ -204,11 +206,11 @@ class Node:
         self._members[rank] = client
         if rank not in self._joining:
             self._joining.add(rank)
-            self._on_event(joined)
+            self._on_event(registration)
 
-    def _ask_vault(self, client: Client, question: VaultQuestion | SettleTables) -> None:
-        if isinstance(question, Obtain) and (not self._term or self._term.segment.ending()):
+    def _ask_checkpoints(self, client: Client, request: CommitRequest | SettleTables) -> None:
+        if isinstance(request, Obtain) and (not self._generation or self._generation.segment.ending()):
             client.send(Denied("PeerLost", "the generation has ended"))
         else:
-            courier = self.peers.courier if self.peers else None
-            self.commits.ask(client, question, courier, self.address)
+            state_transfer = self.peers.state_transfer if self.peers else None
+            self.commits.ask(client, request, state_transfer, self.address)

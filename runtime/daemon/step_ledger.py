@@ -28,7 +28,7 @@ class StepLedger:
 
     def legacy(self, generation: int, is_saved: bool) -> Legacy | None:
         """None if the node has never had a commit."""
-        if not (newest := self._store.vault.newest):
+        if not (newest := self._store.checkpoints.newest):
             return None
         return Legacy(
             generation,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.protocol.collectives import Holdup
+from shoal.runtime.protocol.collectives import Stall
 from shoal.runtime.protocol.inspection import Inspect, RankVitals, Vitals, WantStack
 
 # Seconds for a worker to send its stack, which it cannot while it is stopped or holds the GIL.
@@ -31,7 +31,7 @@ class Examiner:
         generation: int,
         members: Mapping[int, Client],
         counters: Sequence[tuple[int, int]],
-        holdups: list[Holdup],
+        stalls: list[Stall],
     ) -> Vitals:
         now, ranks = time.monotonic(), []
         stacks = {rank: self._ask(members[rank]) for rank in members if rank in order.stacks}
@@ -48,7 +48,7 @@ class Examiner:
                 ranks.append(
                     RankVitals(rank, client.pid, steps, waited_ns / 1e9, *usage, is_stopped, stack)
                 )
-        waits = [(each.identity, each.what, each.missing) for each in holdups[:_MOST_WAITS]]
+        waits = [(each.identity, each.what, each.missing) for each in stalls[:_MOST_WAITS]]
         return Vitals(order.number, self._host, generation, now, ranks, waits)
 
     def _ask(self, client: Client) -> "asyncio.Future[str]":

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.runtime import _core
 from shoal.runtime.engines.engine import Engine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
-from shoal.runtime.engines.store import BoardStore
+from shoal.runtime.engines.store import DaemonStore
 
 # Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
 FOREVER = timedelta(days=7).total_seconds()
@@ -24,7 +24,7 @@ class GlooEngine(Engine):
 
     def __init__(
         self,
-        store: BoardStore,
+        store: DaemonStore,
         rank: int,
         size: int,
         address: str,

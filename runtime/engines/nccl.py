@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.runtime.engines import engine
-from shoal.runtime.engines.store import BoardStore
+from shoal.runtime.engines.store import DaemonStore
 
 _OPS = {
     engine.AVERAGE: dist.ReduceOp.SUM,
@@ -20,7 +20,7 @@ _OPS = {
 
 
 class NcclEngine(engine.Engine):
-    def __init__(self, store: BoardStore, rank: int, size: int) -> None:
+    def __init__(self, store: DaemonStore, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._store = store
         self._group: Any = self._open_group()

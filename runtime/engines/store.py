@@ -6,12 +6,15 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from shoal.runtime.base.errors import PeerLost
-from shoal.runtime.protocol.requests import Lookup, Post
+from shoal.runtime.protocol.requests import Lookup, Set
 from shoal.runtime.transport.link import DaemonLink
 
 
-class BoardStore(Store):
-    """Uses the daemons' board, which opens no port, and fails a wait when the generation ends."""
+class DaemonStore(Store):
+    """Uses the daemons' key-value store, which opens no port.
+
+    A wait fails when the generation ends.
+    """
 
     def __init__(self, daemon_address: str, generation: int, prefix: str) -> None:
         super().__init__()
@@ -21,7 +24,7 @@ class BoardStore(Store):
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        self._ask(Post(self._prefix + key, data, self._generation))
+        self._ask(Set(self._prefix + key, data, self._generation))
 
     def get(self, key: str) -> bytes:
         return self._ask(Lookup(self._prefix + key, self._generation))
@@ -37,8 +40,8 @@ class BoardStore(Store):
     def close(self) -> None:
         self._link.close()
 
-    def _ask(self, question: Post | Lookup) -> bytes:
-        reply, _ = self._link.ask(question)
-        if not isinstance(reply, Post):
+    def _ask(self, request: Set | Lookup) -> bytes:
+        reply, _ = self._link.ask(request)
+        if not isinstance(reply, Set):
             raise PeerLost("the job ended while its engines were connecting")
         return reply.value

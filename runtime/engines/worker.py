@@ -99,7 +99,7 @@ class WorkerEngines:
                 self._jobs.pop(ticket, None)
             raise
 
-    def fill(self, vacancy: _core.Vacancy, alias: str, size: int, op: int) -> int:
+    def fill(self, contribution: _core.MissingContribution, alias: str, size: int, op: int) -> int:
         """Adds zeros to another rank's allreduce, and returns the handle."""
         dtype_name, device, _ = alias.split()
         zeros = torch.zeros(size, dtype=torch.uint8, device=device.removeprefix("("))
@@ -109,7 +109,7 @@ class WorkerEngines:
         ticket = next(self._tickets)
         self._jobs[ticket] = job = _Job(operation, lambda _: None)
         try:
-            return self._queue.fill(vacancy, ticket, job)
+            return self._queue.fill(contribution, ticket, job)
         except ValueError:
             del self._jobs[ticket]
             raise

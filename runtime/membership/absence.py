@@ -7,7 +7,7 @@ evicted at once only if the job can go on without it, and is otherwise waited fo
 from dataclasses import dataclass, field
 
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.membership.node_table import NodeRecord, Roster
+from shoal.runtime.membership.node_table import NodeRecord, NodeTable
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Findings:
 
 
 class Absence:
-    def __init__(self, roster: Roster, settings: Settings, minimum: int) -> None:
-        self._roster = roster
+    def __init__(self, node_table: NodeTable, settings: Settings, minimum: int) -> None:
+        self._node_table = node_table
         self._timeout = settings.heartbeat_timeout
         self._patience = max(settings.elastic_timeout, self._timeout)
         self._period = settings.stall_warning
@@ -33,7 +33,7 @@ class Absence:
             return ""
         # Those that fell silent with it get time to return too, and what they say of each other
         # may date from the outage.
-        for other in self._roster.nodes.values():
+        for other in self._node_table.nodes.values():
             if abs(other.heard - node.heard) < self._timeout / 2:
                 other.excused_until = now + self._timeout
         was_awaited, node.is_awaited = node.is_awaited, False
@@ -53,7 +53,7 @@ class Absence:
     def _judge_silence(
         self, findings: Findings, now: float, may_wait: bool, needs_holders: bool
     ) -> None:
-        silent = [n for n in self._roster.nodes.values() if n.status and now >= self.due(n)]
+        silent = [n for n in self._node_table.nodes.values() if n.status and now >= self.due(n)]
         need = self._need(now, needs_holders) if silent and may_wait else ""
         awaited = []
         for node in silent:
@@ -75,7 +75,9 @@ class Absence:
 
     def _need(self, now: float, needs_holders: bool) -> str:
         """Why the nodes that are in touch cannot go on by themselves, if they cannot."""
-        present = [n for n in self._roster.nodes.values() if n.status and self._is_in_touch(n, now)]
+        present = [
+            n for n in self._node_table.nodes.values() if n.status and self._is_in_touch(n, now)
+        ]
         if needs_holders and not _hold_the_whole_state(present):
             return "no other node has the training state"
         if sum(node.capacity for node in present if not node.is_leaving) < self._minimum:
@@ -83,12 +85,12 @@ class Absence:
         return ""
 
     def _judge_pairs(self, findings: Findings, now: float) -> None:
-        nodes = self._roster.nodes
+        nodes = self._node_table.nodes
         # A node that has just died, or has just come back, is not its accuser's fault.
         trusted = {
             id for id, n in nodes.items() if self._is_in_touch(n, now) and now >= n.excused_until
         }
-        pairs = [p for p in self._roster.settle_addresses() if {p[0].id, p[1].id} <= trusted]
+        pairs = [p for p in self._node_table.settle_addresses() if {p[0].id, p[1].id} <= trusted]
         for node in map(nodes.__getitem__, sorted(trusted)):
             for id, spares in node.status.unreachable.items() if node.status else ():
                 if id not in trusted or nodes[id].address in spares:
@@ -104,7 +106,7 @@ class Absence:
                 else:
                     pairs.append((node, nodes[id]))
         if pairs:
-            culprit = self._roster.blame(pairs)
+            culprit = self._node_table.blame(pairs)
             first, second = next(pair for pair in pairs if any(n is culprit for n in pair))
             findings.evictions.append((culprit, f"{first.host} cannot reach {second.host}"))
 

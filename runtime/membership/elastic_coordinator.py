@@ -11,9 +11,9 @@ from shoal.runtime.membership.absence import Absence, name_hosts
 from shoal.runtime.membership.causes import Causes
 from shoal.runtime.membership.events import Action, Event, Limits, Send
 from shoal.runtime.membership.fixed_coordinator import STOP_WAIT, Signalled
-from shoal.runtime.membership.node_table import NodeRecord, Roster
+from shoal.runtime.membership.node_table import NodeRecord, NodeTable
 from shoal.runtime.membership.succession import SHORT_LEASE, Succession, describe_generation
-from shoal.runtime.protocol.control import Outcome, signal_name
+from shoal.runtime.protocol.control import JobResult, signal_name
 from shoal.runtime.protocol.elastic import (
     ALIVE,
     BEATS,
@@ -44,8 +44,8 @@ class ElasticCoordinator:
         lease = SHORT_LEASE * self._timeout if limits.needs_lease else None
         lease = settings.elastic_timeout if incarnation else lease
         self._succession = Succession(incarnation, limits.has_begun, self._timeout, lease, now)
-        self._roster = Roster()
-        self._absence = Absence(self._roster, settings, limits.minimum)
+        self._node_table = NodeTable()
+        self._absence = Absence(self._node_table, settings, limits.minimum)
         self._causes = Causes()
         self._gone: dict[int, Release] = {}
         self._actions: list[Action] = []
@@ -56,17 +56,17 @@ class ElasticCoordinator:
         self._regroup = self._abort = 0
         self._is_training = self._had_state = self._has_state_dir = self._is_finishing = False
         # What went wrong in this generation, and how the last node went.
-        self._failure: Outcome | None = None
-        self._last_loss = Outcome(1)
+        self._failure: JobResult | None = None
+        self._last_loss = JobResult(1)
         # How the job ends, the signal for its workers, and how long they get.
-        self._ending: tuple[Outcome, int, float] | None = None
-        self.outcome: Outcome | None = None
+        self._ending: tuple[JobResult, int, float] | None = None
+        self.outcome: JobResult | None = None
         # When `handle` must be called again, even with no event.
         self.deadline = now
 
     @property
     def nodes(self) -> dict[int, NodeRecord]:
-        return self._roster.nodes
+        return self._node_table.nodes
 
     @property
     def has_started(self) -> bool:
@@ -106,7 +106,7 @@ class ElasticCoordinator:
                 self._target = size
                 self._causes.note_resize()
             case events.Abandon(reason):
-                self._end(Outcome(1, reason), now)
+                self._end(JobResult(1, reason), now)
             case Signalled(number):
                 self._on_signal(number, now)
         return True
@@ -146,11 +146,11 @@ class ElasticCoordinator:
             self._suspend(reason, now)
         else:
             passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
-            self._end(Outcome(128 + number, reason), now, passed_on)
+            self._end(JobResult(128 + number, reason), now, passed_on)
 
     def _decide(self, now: float) -> None:
         self._evict(now)
-        self._roster.allot(self._target)
+        self._node_table.allot(self._target)
         statuses = [node.status for node in self.nodes.values() if node.status]
         self._look_for_an_ending(statuses, now)
         if self.is_ending:
@@ -176,10 +176,10 @@ class ElasticCoordinator:
 
     def _lose(self, node: NodeRecord, reason: str, has_exited: bool) -> None:
         succession = self._succession
-        self._last_loss = Outcome(UNFINISHED if node.is_leaving else 1, f"{node.host}: {reason}")
+        self._last_loss = JobResult(UNFINISHED if node.is_leaving else 1, f"{node.host}: {reason}")
         has_work = any(worker.phase != "done" for worker in node.workers)
         if succession.includes(node.id) and (has_work or not node.workers):
-            self._failure = self._failure or Outcome(1, self._last_loss.reason)
+            self._failure = self._failure or JobResult(1, self._last_loss.reason)
             self._abort = succession.formation.number
             self._causes.note_member(node, has_failed=True)
         succession.lose(node.id, node.heard, has_exited)
@@ -188,7 +188,7 @@ class ElasticCoordinator:
             silence = 0.0 if has_exited else self._last_event - node.heard
             text = f"lost {node.host}: {reason}"
             self._actions.append(NodeLoss(text, host=node.host, reason=reason, silence=silence))
-        self._release(node, Release(Outcome(UNFINISHED, f"evicted: {reason}", is_eviction=True)))
+        self._release(node, Release(JobResult(UNFINISHED, f"evicted: {reason}", is_eviction=True)))
 
     def _release(self, node: NodeRecord, release: Release) -> None:
         del self.nodes[node.id]
@@ -199,15 +199,15 @@ class ElasticCoordinator:
         number = self._succession.formation.number
         workers = [worker for status in statuses for worker in status.workers]
         self._is_finishing |= any(worker.phase == "done" for worker in workers)
-        sound = sum(worker.phase in ALIVE and not worker.stumbled for worker in workers)
+        sound = sum(worker.phase in ALIVE and not worker.failed_start for worker in workers)
         for status in statuses:
             if status.generation == number:
                 self._failure = self._failure or status.failure
                 self._abort = number if status.is_broken else self._abort
             if status.fatal:
                 self._end(status.fatal, now)
-            if status.stumbling and sound < self._limits.minimum:
-                self._end(status.stumbling, now)
+            if status.start_failure and sound < self._limits.minimum:
+                self._end(status.start_failure, now)
         if self._is_finishing:
             if self._failure:
                 self._abort = number
@@ -222,7 +222,7 @@ class ElasticCoordinator:
                 "the training state is lost, since no node holds it and there is no --state-dir"
             )
             last = self._last_loss if self._last_loss.reason else self._failure or self._last_loss
-            self._end(Outcome(last.status, f"{reason}; {last.reason}", last.last_words), now)
+            self._end(JobResult(last.status, f"{reason}; {last.reason}", last.last_words), now)
 
     def _advance(self, now: float) -> None:
         succession = self._succession
@@ -244,7 +244,7 @@ class ElasticCoordinator:
     def _succeed(self, now: float) -> None:
         """Ends the generation if there is a reason to, and forms the next once that is possible."""
         succession, number = self._succession, self._succession.formation.number
-        seats = self._roster.plan(number, self._target)
+        seats = self._node_table.plan(number, self._target)
         members = [node for node in self.nodes.values() if succession.includes(node.id)]
         for node in members:
             status = node.status
@@ -277,7 +277,9 @@ class ElasticCoordinator:
         self, seats: list[Seat], seated: set[tuple[int, int]], now: float
     ) -> bool:
         planned = {(seat.node, slot) for seat in seats for slot in seat.slots}
-        if not self._is_training or (self._roster.carrier and len(planned) < self._limits.minimum):
+        if not self._is_training or (
+            self._node_table.carrier and len(planned) < self._limits.minimum
+        ):
             return False
         if planned <= seated:
             self._gathering_since = None
@@ -288,16 +290,16 @@ class ElasticCoordinator:
 
     def _are_more_coming(self, planned: set[tuple[int, int]]) -> bool:
         for node in self.nodes.values():
-            stumbled = {worker.slot for worker in node.workers if worker.stumbled}
-            if any((node.id, slot) not in planned for slot in node.slots.keys() - stumbled):
+            failed_start = {worker.slot for worker in node.workers if worker.failed_start}
+            if any((node.id, slot) not in planned for slot in node.slots.keys() - failed_start):
                 return True
         return False
 
     def _shortfall(self, seats: list[Seat]) -> str:
         planned = {(seat.node, slot) for seat in seats for slot in seat.slots}
-        has_stumbled = any(w.stumbled for node in self.nodes.values() for w in node.workers)
+        has_failed_start = any(w.failed_start for node in self.nodes.values() for w in node.workers)
         is_first = not self.has_started
-        needed = self._start_size if is_first and not has_stumbled else self._limits.minimum
+        needed = self._start_size if is_first and not has_failed_start else self._limits.minimum
         needed = min(needed, self._target or needed)
         if len(planned) < needed:
             return f"{needed} workers; {len(planned)} can train"
@@ -310,7 +312,7 @@ class ElasticCoordinator:
         # A coordinator that gives up must outlast the leases, since its successor knows nothing.
         if now >= since + limit + 2 * self._timeout * bool(self._limits.is_alone):
             status = UNFINISHED if self._has_state_dir and self._is_training else 1
-            self._end(Outcome(status, f"gave up after waiting {limit:g} s for {what}"), now)
+            self._end(JobResult(status, f"gave up after waiting {limit:g} s for {what}"), now)
 
     def _warn(self, what: str, now: float, is_urgent: bool = True) -> None:
         waited, period = now - self._waiting_since, self._settings.stall_warning
@@ -321,9 +323,9 @@ class ElasticCoordinator:
     def _form(self, seats: list[Seat], now: float) -> None:
         self._resets += 1
         if (limit := self._limits.resets) is not None and self._resets > limit:
-            cause = self._failure or Outcome(1, "the hosts changed")
+            cause = self._failure or JobResult(1, "the hosts changed")
             reason = f"the limit of {limit} resets is used up: {cause.reason}"
-            self._end(Outcome(1, reason, cause.last_words), now)
+            self._end(JobResult(1, reason, cause.last_words), now)
             return
         hub = self.nodes[seats[0].node].status
         assert hub
@@ -332,7 +334,7 @@ class ElasticCoordinator:
         formation = Formation(number, members, seats, hub.contact, *self._causes.explain(size))
         self._succession.begin(formation, now)
         self._failure = self._gathering_since = None
-        self._last_loss = Outcome(1)
+        self._last_loss = JobResult(1)
         self._waiting_since, self._warn_after = now, _FIRST_WARNING
         # The lease goes first, since it may have to be short before the generation trains.
         self._direct(now)
@@ -344,7 +346,7 @@ class ElasticCoordinator:
         succession, nodes = self._succession, list(self.nodes.values())
         is_stepping = any(worker.phase == "member" for node in nodes for worker in node.workers)
         for node in nodes:
-            if not node.is_leaving or self._roster.wanted_of(node):
+            if not node.is_leaving or self._node_table.wanted_of(node):
                 continue
             # A member must know that it is leaving, and the others may need it for their last step.
             status = node.status
@@ -353,25 +355,25 @@ class ElasticCoordinator:
             )
             if not succession.includes(node.id) or (knows and not is_stepping):
                 self._actions.append(Notice(f"{node.host} has been drained"))
-                self._release(node, Release(Outcome(UNFINISHED, "this node has been drained")))
+                self._release(node, Release(JobResult(UNFINISHED, "this node has been drained")))
 
     def _direct(self, now: float) -> None:
-        roster, succession = self._roster, self._succession
-        probes = roster.choose_witnesses()
+        node_table, succession = self._node_table, self._succession
+        probes = node_table.choose_witnesses()
         known = [(node, node.status) for node in self.nodes.values() if node.status]
         nearby: Counter[str] = Counter()
         for node, status in known:
             nearby[status.contact.machine] += len(node.slots)
         size = sum(len(node.slots) for node in self.nodes.values())
         has_hub = any(id in self.nodes for id in succession.formation.members[:1])
-        saver = None if has_hub else next(iter(roster.best_stocked()), None)
+        saver = None if has_hub else next(iter(node_table.best_stocked()), None)
         for node, status in known:
             directive = Directive(
                 heartbeat_timeout=self._timeout,
                 lease=succession.lease(now),
                 has_short_lease=succession.has_short_lease(now),
                 may_pause=not self._limits.is_alone,
-                slots=roster.wanted_of(node),
+                slots=node_table.wanted_of(node),
                 job_size=size,
                 nearby=size if self._limits.is_one_machine else nearby[status.contact.machine],
                 has_peers=len(self.nodes) > 1,
@@ -391,9 +393,9 @@ class ElasticCoordinator:
 
     def _suspend(self, cause: str, now: float) -> None:
         loss = "" if self._has_state_dir else "; nothing is saved without --state-dir"
-        self._end(Outcome(UNFINISHED, f"{cause} before training had finished{loss}"), now)
+        self._end(JobResult(UNFINISHED, f"{cause} before training had finished{loss}"), now)
 
-    def _end(self, outcome: Outcome, now: float, stop_signal: int = signal.SIGTERM) -> None:
+    def _end(self, outcome: JobResult, now: float, stop_signal: int = signal.SIGTERM) -> None:
         if not self._ending:
             self._ending = (outcome, stop_signal, now + self._settings.grace_period + STOP_WAIT)
 
@@ -401,5 +403,5 @@ class ElasticCoordinator:
         is_busy = any(worker.phase in ALIVE for status in statuses for worker in status.workers)
         if is_busy and not (self._ending and now >= self._ending[2]):
             return
-        self.outcome = self._ending[0] if self._ending else self._failure or Outcome(0)
+        self.outcome = self._ending[0] if self._ending else self._failure or JobResult(0)
         self._actions += [Send(id, Release(self.outcome)) for id in self.nodes]

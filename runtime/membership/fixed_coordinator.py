@@ -13,7 +13,14 @@ from shoal.runtime.base.ranks import RankTable, describe_ranks
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership.routes import NoRouteError, choose_addresses
 from shoal.runtime.protocol import control
-from shoal.runtime.protocol.control import Exited, Joined, Outcome, Ready, Register, Stalled
+from shoal.runtime.protocol.control import (
+    Exited,
+    JobResult,
+    Ready,
+    RegisterDaemon,
+    RegisterWorker,
+    Stalled,
+)
 from shoal.runtime.protocol.stdio import Notice
 
 # A rank that fails because a peer left may exit before that peer does. The peer gets this many
@@ -57,8 +64,8 @@ class Send:
     order: control.Order
 
 
-# An Outcome is the last.
-Action = Send | Notice | Outcome
+# An JobResult is the last.
+Action = Send | Notice | JobResult
 
 
 class Coordinator:
@@ -72,7 +79,7 @@ class Coordinator:
         self._settings = settings
         self._run_id = run_id
         self._start_deadline: float | None = now + settings.start_timeout
-        self._registered: dict[int, Register] = {}
+        self._registered: dict[int, RegisterDaemon] = {}
         self._unheard = set(range(len(hosts)))
         self._ready: dict[int, Ready] = {}
         self._lost: dict[int, str] = {}
@@ -85,7 +92,7 @@ class Coordinator:
         self._join_warnings = 0
         # A failure that may only be the consequence of another, and how long to wait for that one.
         self._suspect: tuple[Exited, float] | None = None
-        self._failure: Outcome | None = None
+        self._failure: JobResult | None = None
         self._stop_deadline: float | None = None
         self._ended = False
 
@@ -113,24 +120,24 @@ class Coordinator:
         if self._failure and self._may_restart and self._restarts < self._settings.max_restarts:
             return actions + self._restart(self._failure, now)
         self._ended = True
-        return [*actions, *self._to_all(control.Finish()), self._failure or Outcome(0)]
+        return [*actions, *self._to_all(control.Finish()), self._failure or JobResult(0)]
 
     def _react(self, event: Event, now: float) -> list[Action]:
         starting = self._start_deadline is not None
         match event:
-            case Reported(node, Register() as register) if node in self._unheard:
+            case Reported(node, RegisterDaemon() as register) if node in self._unheard:
                 self._registered[node] = register
                 self._unheard.remove(node)
                 return self._prepare_when_all_are_heard()
             case Reported(node, Ready() as ready) if starting and node in self._registered:
                 self._ready[node] = ready
                 return self._start() if len(self._ready) == len(self._hosts) else []
-            case Reported(_, Joined(rank)) if rank in self._running:
+            case Reported(_, RegisterWorker(rank)) if rank in self._running:
                 return self._join(rank, now)
             case Reported(_, Exited() as exited) if exited.rank in self._running:
                 return self._exit(exited, now)
             case Reported(_, Stalled(description) | control.Fatal(description)) if not starting:
-                return self._fail(Outcome(1, description))
+                return self._fail(JobResult(1, description))
             case NodeLost(node, reason):
                 return self._lose(node, f"{self._hosts[node]}: {reason}")
             case Signalled(number):
@@ -164,7 +171,7 @@ class Coordinator:
         places = ", ".join(map("{} at {}".format, self._hosts, addresses))
         return [Notice(f"starting on {places}", logging.INFO), *self._to_all(start)]
 
-    def _restart(self, failure: Outcome, now: float) -> list[Action]:
+    def _restart(self, failure: JobResult, now: float) -> list[Action]:
         self._restarts += 1
         self._failure, self._start_deadline = None, now + self._settings.start_timeout
         self._stop_deadline = None
@@ -184,7 +191,7 @@ class Coordinator:
 
     def _give_up(self, reason: str) -> list[Action]:
         self._may_restart = False
-        return self._fail(Outcome(1, reason))
+        return self._fail(JobResult(1, reason))
 
     def _join(self, rank: int, now: float) -> list[Action]:
         if not self._joined:
@@ -225,7 +232,7 @@ class Coordinator:
         if self._failure:
             # Only the user's own impatience cuts the grace period short.
             return self._to_all(control.Stop(signal.SIGKILL)) if number == signal.SIGINT else []
-        outcome = Outcome(128 + number, f"stopped by {control.signal_name(number)}")
+        outcome = JobResult(128 + number, f"stopped by {control.signal_name(number)}")
         return self._fail(outcome, number if number in STOP_SIGNALS else signal.SIGTERM)
 
     def _tick(self, now: float) -> list[Action]:
@@ -243,7 +250,7 @@ class Coordinator:
         missing = describe_ranks(self._running - self._joined)
         stall = f"init() has waited {now - self._joining_since:.0f} s for {missing}"
         if (limit := self._join_limit()) is not None and now >= limit:
-            return self._fail(Outcome(1, stall))
+            return self._fail(JobResult(1, stall))
         if (warning := self._next_join_warning()) is not None and now >= warning:
             self._join_warnings += 1
             return [Notice(stall)]
@@ -266,7 +273,7 @@ class Coordinator:
         wait = self._settings.stall_limit
         return self._joining_since + wait if self._joined and wait else None
 
-    def _fail(self, outcome: Outcome, stop_signal: int = signal.SIGTERM) -> list[Action]:
+    def _fail(self, outcome: JobResult, stop_signal: int = signal.SIGTERM) -> list[Action]:
         self._suspect = None
         if self._failure:
             return []
@@ -276,9 +283,9 @@ class Coordinator:
     def _to_all(self, order: control.Order) -> list[Action]:
         return [Send(node, order) for node in self._registered]
 
-    def _outcome_of(self, exited: Exited) -> Outcome:
+    def _outcome_of(self, exited: Exited) -> JobResult:
         status, how = control.describe_exit(exited.status)
         host = self._hosts[self._table.node_of(exited.rank)]
         where = f" on {host}" if len(self._hosts) > 1 else ""
         reason = f"rank {exited.rank} failed first{where}: it {how}"
-        return Outcome(status, reason, exited.last_words)
+        return JobResult(status, reason, exited.last_words)

@@ -39,10 +39,10 @@ class NodeRecord:
     @property
     def holds_state(self) -> bool:
         has_commit = self.status is not None and self.status.commit != NO_COMMIT
-        return has_commit or any(worker.seasoned_in for worker in self.workers)
+        return has_commit or any(worker.has_state_since for worker in self.workers)
 
 
-class Roster:
+class NodeTable:
     """Nodes are kept in order of age."""
 
     def __init__(self) -> None:
@@ -100,14 +100,16 @@ class Roster:
             first = min(ready, key=_seniority)[0]
             reachable = [(node, worker) for node, worker in ready if node.address]
             ready = reachable if first.address else [each for each in ready if each[0] is first]
-        keepers = {(node.id, worker.slot) for node, worker in self._keepers()}
-        if keepers and not any((node.id, worker.slot) in keepers for node, worker in ready):
+        state_holders = {(node.id, worker.slot) for node, worker in self._state_holders()}
+        if state_holders and not any(
+            (node.id, worker.slot) in state_holders for node, worker in ready
+        ):
             return []
         seats: dict[int, Seat] = {}
         for node, worker in sorted(ready, key=_seniority):
             assert node.status
             contact = node.status.contact
-            ports = (contact.beacon_port, contact.post_port)
+            ports = (contact.beacon_port, contact.p2p_port)
             seat = Seat(node.id, [], node.address, *ports, node.host, node.spares)
             seats.setdefault(node.id, seat).slots.append(worker.slot)
         return list(seats.values())
@@ -140,7 +142,7 @@ class Roster:
         counts = Counter(node.id for pair in pairs for node in pair)
         return max(reversed(self.nodes.values()), key=lambda node: counts[node.id])
 
-    def _keepers(self) -> list[tuple[NodeRecord, Worker]]:
+    def _state_holders(self) -> list[tuple[NodeRecord, Worker]]:
         """The workers that have the state, or else those whose nodes have the newest commit."""
         everyone = [
             (node, worker)
@@ -148,8 +150,8 @@ class Roster:
             for worker in node.workers
             if worker.phase != "exiting"
         ]
-        if seasoned := [each for each in everyone if each[1].seasoned_in]:
-            return seasoned
+        if with_state := [each for each in everyone if each[1].has_state_since]:
+            return with_state
         # A node with no worker gets a stand-in, so that it still counts.
         return [
             (node, worker)
@@ -164,10 +166,10 @@ class Roster:
         return [self.nodes[id] for id, commit in commits.items() if commit == best != NO_COMMIT]
 
     def _find_carrier(self, spare_label: int) -> tuple[NodeRecord, Worker] | None:
-        keepers = self._keepers()
-        if not keepers or any(worker.slot in node.slots for node, worker in keepers):
+        state_holders = self._state_holders()
+        if not state_holders or any(worker.slot in node.slots for node, worker in state_holders):
             return None
-        node, worker = min(keepers, key=_seniority)
+        node, worker = min(state_holders, key=_seniority)
         if worker.label >= 0:
             return node, worker
         label = self.carrier[1].label if self.carrier and self.carrier[0] is node else spare_label
@@ -175,4 +177,4 @@ class Roster:
 
 
 def _seniority(entry: tuple[NodeRecord, Worker]) -> tuple[bool, int]:
-    return not entry[1].seasoned_in, entry[1].seasoned_in
+    return not entry[1].has_state_since, entry[1].has_state_since

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal.runtime.base.ranks import describe_ranks
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.protocol.collectives import JOIN_BEGINS, Holdup, allreduce_named
+from shoal.runtime.protocol.collectives import JOIN_BEGINS, Stall, allreduce_named
 from shoal.runtime.protocol.control import Stalled
 from shoal.runtime.protocol.stdio import Notice
 
@@ -31,9 +31,9 @@ class StallWatch:
         # How often to call `observe`. None if both limits are off.
         self.interval = min(periods) / _LOOKS_PER_PERIOD if periods else None
 
-    def observe(self, holdups: list[Holdup], now: float) -> Notice | Stalled | None:
+    def observe(self, stalls: list[Stall], now: float) -> Notice | Stalled | None:
         earlier, self._waits = self._waits, {}
-        for identity, _, what, missing in holdups:
+        for identity, _, what, missing in stalls:
             since = earlier[identity].since if identity in earlier else now
             self._waits[identity] = _Wait(since, what, tuple(missing))
         # A rank may wait in `join()` for as long as the others have work.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.runtime.protocol.control import Outcome, describe_exit
+from shoal.runtime.protocol.control import JobResult, describe_exit
 from shoal.runtime.protocol.elastic import ALIVE, Phase, Worker
 from shoal.runtime.protocol.requests import Stage
 
@@ -18,7 +18,7 @@ class Slot:
     number: int
     label: int
     phase: Phase = "down"
-    seasoned_in: int = 0
+    has_state_since: int = 0
     # Whether the job has begun without its worker, and so does not depend on it.
     is_late: bool = False
     is_training: bool = False
@@ -28,11 +28,11 @@ class Slot:
     # Whether a later generation has begun while its worker was dying.
     is_outlived: bool = False
     retry_at: float = 0.0
-    stumbles: int = 0
+    failed_starts: int = 0
     strikes: int = 0
 
 
-class Staff:
+class WorkerSlots:
     def __init__(self, host: str) -> None:
         self._host = host
         self._slots: dict[int, Slot] = {}
@@ -44,13 +44,15 @@ class Staff:
         self.has_trained = False
         # Whether the current generation has lost a member here.
         self.is_broken = False
-        self.failure: Outcome | None = None
-        self.stumbling: Outcome | None = None
-        self.fatal: Outcome | None = None
+        self.failure: JobResult | None = None
+        self.start_failure: JobResult | None = None
+        self.fatal: JobResult | None = None
 
     def report(self) -> list[Worker]:
         return [
-            Worker(slot.number, slot.label, slot.phase, slot.seasoned_in, slot.stumbles > 0)
+            Worker(
+                slot.number, slot.label, slot.phase, slot.has_state_since, slot.failed_starts > 0
+            )
             for _, slot in sorted(self._slots.items())
         ]
 
@@ -63,7 +65,7 @@ class Staff:
     def want(self, labels: dict[int, int]) -> None:
         self._wanted = labels
 
-    def hire(self, now: float) -> list[Slot]:
+    def fill(self, now: float) -> list[Slot]:
         """The slots in which to start a worker now."""
         for slot in self.in_phase("down"):
             if self._wanted.get(slot.number) != slot.label or self.is_finishing:
@@ -93,7 +95,7 @@ class Staff:
         stale = [
             slot
             for slot in self.in_phase("waiting", "member")
-            if slot.phase == "member" or (slot.seasoned_in and slot.number not in numbers)
+            if slot.phase == "member" or (slot.has_state_since and slot.number not in numbers)
         ]
         waiting = {slot.number: slot for slot in self.in_phase("waiting")}
         for slot in self._slots.values():
@@ -103,8 +105,10 @@ class Staff:
         self.is_broken = not waiting.keys() >= set(numbers)
         seated = [] if self.is_broken else [waiting[number] for number in numbers]
         for slot in seated:
-            slot.phase, slot.stumbles, slot.is_late = "member", 0, False
-        self.stumbling = self.stumbling if any(s.stumbles for s in self._slots.values()) else None
+            slot.phase, slot.failed_starts, slot.is_late = "member", 0, False
+        self.start_failure = (
+            self.start_failure if any(s.failed_starts for s in self._slots.values()) else None
+        )
         return seated, stale
 
     def note(self, stage: Stage, generation: int) -> None:
@@ -115,7 +119,7 @@ class Staff:
                 slot.is_training = self.has_trained = True
                 slot.has_erred = slot.has_returned = False
             case "synced":
-                slot.seasoned_in = slot.seasoned_in or generation
+                slot.has_state_since = slot.has_state_since or generation
             case "committed" if stage.mark != self._progress:
                 self._progress, self._network_strikes = stage.mark, 0
                 for each in self._slots.values():
@@ -136,11 +140,11 @@ class Staff:
     def note_network_failure(self, reason: str) -> None:
         self._network_strikes += 1
         if self._network_strikes >= _STRIKES:
-            self.fatal = self.fatal or Outcome(1, f"{reason}, again and again without progress")
+            self.fatal = self.fatal or JobResult(1, f"{reason}, again and again without progress")
 
     def note_exit(
         self, label: int, status: int, last_words: bytes, now: float, is_first: bool = True
-    ) -> Outcome | None:
+    ) -> JobResult | None:
         """Returns the failure, if it is one. Unless it `is_first`, it may follow from another."""
         slot = self.find(label)
         assert slot
@@ -153,22 +157,22 @@ class Staff:
             return None
         code, how = describe_exit(status)
         how += "" if status else " before training had finished"
-        failure = Outcome(code or 1, f"worker {label} on {self._host} {how}", last_words)
-        has_joined = was in ("member", "dying") or slot.seasoned_in
+        failure = JobResult(code or 1, f"worker {label} on {self._host} {how}", last_words)
+        has_joined = was in ("member", "dying") or slot.has_state_since
         if (has_joined or not slot.is_late) and not slot.is_outlived:
             self.failure = self.failure or failure
         self.is_broken |= was == "member"
         # Training again would only lead to the same error, and count as progress.
         slot.has_erred |= slot.has_returned and status > 0 and is_first
         self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
-        delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.stumbles, 20))
+        delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.failed_starts, 20))
         slot.phase, slot.retry_at = "down", now + delay
-        slot.seasoned_in = 0
+        slot.has_state_since = 0
         slot.is_training = slot.has_returned = slot.has_erred = slot.is_outlived = False
         return failure
 
-    def _count(self, slot: Slot, failure: Outcome, weight: int, has_joined: bool) -> None:
-        repeated = Outcome(
+    def _count(self, slot: Slot, failure: JobResult, weight: int, has_joined: bool) -> None:
+        repeated = JobResult(
             failure.status,
             f"{failure.reason}, after repeated failures without progress",
             failure.last_words,
@@ -176,10 +180,10 @@ class Staff:
         if has_joined:
             slot.strikes += weight
         else:
-            slot.stumbles += 1
+            slot.failed_starts += 1
         if slot.has_erred:
             self.fatal = self.fatal or failure
         elif slot.strikes >= _STRIKES:
             self.fatal = self.fatal or repeated
-        elif slot.stumbles * weight >= _STRIKES:
-            self.stumbling = repeated
+        elif slot.failed_starts * weight >= _STRIKES:
+            self.start_failure = repeated

@@ -7,9 +7,9 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime.base.errors import MismatchError
-from shoal.runtime.protocol.p2p import Label, Parcel, reply_to
+from shoal.runtime.protocol.p2p import Chunk, Label, reply_to
 from shoal.runtime.protocol.tables import MARK, Request
-from shoal.runtime.storage.shard_store import Shelf, change
+from shoal.runtime.storage.shard_store import ShardStore, change
 
 _ID_BYTES = 8
 # Seconds to wait for a rank of this node to let go of a table, before seeing to other things.
@@ -28,8 +28,8 @@ class _Task:
 class TableService:
     """Requests run in the order in which they have arrived whole."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, shard_store: ShardStore) -> None:
+        self._shard_store = shard_store
         self._arriving: dict[tuple[int, int], _Task] = {}
         self._whole: deque[_Task] = deque()
         self._receipts: list[tuple[int, int | None]] = []
@@ -41,22 +41,22 @@ class TableService:
     def wants(self, label: Label) -> bool:
         return label.note.startswith(MARK) or (label.source, label.serial) in self._arriving
 
-    def accept(self, parcel: Parcel) -> None:
-        label = parcel.label
+    def accept(self, chunk: Chunk) -> None:
+        label = chunk.label
         key = (label.source, label.serial)
         task = (
-            _Task(label, next(iter(parcel.recipients))) if label.opens else self._arriving.pop(key)
+            _Task(label, next(iter(chunk.recipients))) if label.opens else self._arriving.pop(key)
         )
-        task.data += parcel.data
-        self._receipts.append((label.source, parcel.number))
+        task.data += chunk.data
+        self._receipts.append((label.source, chunk.number))
         if len(task.data) < label.total_bytes:
             self._arriving[key] = task
         else:
             self._whole.append(task)
 
-    def advance(self) -> tuple[list[tuple[int, Parcel]], list[tuple[int, int | None]]]:
+    def advance(self) -> tuple[list[tuple[int, Chunk]], list[tuple[int, int | None]]]:
         """As the window service's."""
-        replies: list[tuple[int, Parcel]] = []
+        replies: list[tuple[int, Chunk]] = []
         while self._whole:
             task, problem = self._whole[0], ""
             try:
@@ -72,14 +72,14 @@ class TableService:
 
     def _run(self, task: _Task) -> bytearray:
         request = _DECODER.decode(task.label.note.removeprefix(MARK))
-        table = self._shelf.open(request.shard, request.spec).table
+        table = self._shard_store.open(request.shard, request.spec).table
         if request.action == "list":
             return table.ids(request.start, request.count, _PATIENCE)
         data, end = memoryview(task.data), request.count * _ID_BYTES
         ids = data[:end].cast("q")
         if not task.has_changed:
             spec = request.rule.state_of(request.spec)
-            state = self._shelf.open(request.shard, spec).table if spec else None
+            state = self._shard_store.open(request.shard, spec).table if spec else None
             change(request, table, state, ids, data[end:], _PATIENCE)
             task.has_changed = True
         rows = bytearray(request.count * request.spec.row_bytes * request.reads)

@@ -9,9 +9,9 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import Lock
-from shoal.runtime.protocol.p2p import Label, Parcel, reply_to
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.mailbox import Mailbox, Plot
+from shoal.runtime.protocol.p2p import Chunk, Label, reply_to
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.mailbox import Allocation, Mailbox
 
 Action = Literal["put", "accumulate", "get", "lock", "unlock"]
 
@@ -22,7 +22,7 @@ class Request(msgspec.Struct, frozen=True, array_like=True):
     """The note on a message for a daemon. The reply is empty, except to a get."""
 
     action: Action
-    mailbox: Plot
+    mailbox: Allocation
     dtype: str
     tensor_bytes: int
     is_guarded: bool = False
@@ -30,7 +30,7 @@ class Request(msgspec.Struct, frozen=True, array_like=True):
     buffer: int = 0
     p: float | None = None
     # For a get.
-    home: Plot | None = None
+    home: Allocation | None = None
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Task:
     weight: float
     mailbox: Mailbox
     locks_wanted: list[Lock]
-    parcels: deque[Parcel] = field(default_factory=deque)
+    chunks: deque[Chunk] = field(default_factory=deque)
     locks_held: list[Lock] = field(default_factory=list)
     arrived: int = 0
     written: int = 0
@@ -50,28 +50,28 @@ class _Task:
 class WindowService:
     """One rank's requests to one window run in order. None ever blocks the caller."""
 
-    def __init__(self, commons: Commons, segment: _core.Segment, ranks: int) -> None:
-        self._map = functools.lru_cache(_MAPPINGS_KEPT)(commons.map)
+    def __init__(self, arena: SharedArena, segment: _core.Segment, ranks: int) -> None:
+        self._map = functools.lru_cache(_MAPPINGS_KEPT)(arena.map)
         self._segment = segment
         self._ranks = ranks
         self._arriving: dict[tuple[int, int], _Task] = {}
         self._lines: dict[tuple[int, int, bool], deque[_Task]] = {}
-        self._replies: list[tuple[int, Parcel]] = []
+        self._replies: list[tuple[int, Chunk]] = []
         self._receipts: list[tuple[int, int | None]] = []
         # Whether a request waits for a mutex.
         self.is_blocked = False
 
-    def accept(self, parcel: Parcel) -> None:
-        label = parcel.label
+    def accept(self, chunk: Chunk) -> None:
+        label = chunk.label
         task = (
-            self._open(parcel) if label.opens else self._arriving.pop((label.source, label.serial))
+            self._open(chunk) if label.opens else self._arriving.pop((label.source, label.serial))
         )
-        task.parcels.append(parcel)
-        task.arrived += len(parcel.data)
+        task.chunks.append(chunk)
+        task.arrived += len(chunk.data)
         if task.arrived < label.total_bytes:
             self._arriving[label.source, label.serial] = task
 
-    def advance(self) -> tuple[list[tuple[int, Parcel]], list[tuple[int, int | None]]]:
+    def advance(self) -> tuple[list[tuple[int, Chunk]], list[tuple[int, int | None]]]:
         """Does what can be done. Returns the replies and receipts, each with its rank."""
         self.is_blocked = False
         for key, line in list(self._lines.items()):
@@ -83,16 +83,16 @@ class WindowService:
         self._replies, self._receipts = [], []
         return replies, receipts
 
-    def _open(self, parcel: Parcel) -> _Task:
-        request = msgspec.msgpack.decode(parcel.label.note, type=Request)
-        ((host, weight),) = parcel.recipients.items()
+    def _open(self, chunk: Chunk) -> _Task:
+        request = msgspec.msgpack.decode(chunk.label.note, type=Request)
+        ((host, weight),) = chunk.recipients.items()
         memory = self._map(request.mailbox.offset, request.mailbox.size)
         mailbox = Mailbox(memory, self._ranks, request.dtype, request.tensor_bytes)
         locks = [Lock.MUTEX] if request.is_guarded or request.action == "lock" else []
         locks += [Lock.READING] if request.is_guarded and request.action == "get" else []
-        task = _Task(request, parcel.label, host, weight, mailbox, locks)
+        task = _Task(request, chunk.label, host, weight, mailbox, locks)
         # An unlock must not wait behind a request that waits for it.
-        key = (request.mailbox.offset, parcel.label.source, request.action == "unlock")
+        key = (request.mailbox.offset, chunk.label.source, request.action == "unlock")
         self._lines.setdefault(key, deque()).append(task)
         return task
 
@@ -104,10 +104,10 @@ class WindowService:
                 self.is_blocked = True
                 return False
             task.locks_held.append(task.locks_wanted.pop(0))
-        while task.parcels:
-            parcel = task.parcels.popleft()
-            self._write(task, parcel.data)
-            self._receipts.append((sender, parcel.number))
+        while task.chunks:
+            chunk = task.chunks.popleft()
+            self._write(task, chunk.data)
+            self._receipts.append((sender, chunk.number))
         if task.written < task.label.total_bytes:
             return False
         if action in ("put", "accumulate"):

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from shoal.runtime.protocol.requests import Post
+from shoal.runtime.protocol.requests import Set
 from shoal.runtime.protocol.wire import Message
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -34,7 +34,7 @@ class Announcement(msgspec.Struct, frozen=True, array_like=True):
     submission: bytes = b""
 
 
-class Holdup(NamedTuple):
+class Stall(NamedTuple):
     """A wait. Its identity lasts as long as it does, and only a request's key is not zeros."""
 
     identity: int
@@ -48,10 +48,10 @@ class Announce(Message, frozen=True):
 
 
 class Waiting(Message, frozen=True):
-    holdups: list[Holdup]
+    stalls: list[Stall]
 
 
-class Outcome(msgspec.Struct, frozen=True, array_like=True):
+class ReducedData(msgspec.Struct, frozen=True, array_like=True):
     """The result of a small request, or why the request is refused."""
 
     key: bytes
@@ -60,8 +60,8 @@ class Outcome(msgspec.Struct, frozen=True, array_like=True):
     refused: bool = False
 
 
-class Outcomes(Message, frozen=True):
-    outcomes: list[Outcome]
+class ReducedBatch(Message, frozen=True):
+    results: list[ReducedData]
 
 
 class Delegate(Message, frozen=True):
@@ -78,7 +78,7 @@ class Item(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Transfer(Message, frozen=True):
-    """The next plan for the daemons' engine. Without an op it joins the nodes' data."""
+    """The next plan for the daemons' engine. Without an op it concatenates the nodes' data."""
 
     items: list[Item]
     dtype: str
@@ -101,7 +101,7 @@ class Aborted(Message, frozen=True):
 
 
 class Departed(Message, frozen=True):
-    """These ranks of one node have gone, after it had sent each node so many consignments."""
+    """These ranks of one node have gone, after it had sent each node so many batches."""
 
     ranks: Annotated[list[Size], msgspec.Meta(min_length=1)]
     sent: dict[int, int]
@@ -111,5 +111,5 @@ class Dismissed(Message, frozen=True):
     """Every node has aborted, so none needs another any more."""
 
 
-Decision = Outcomes | Delegate | Transfer | Wanted
-Letter = Announce | Waiting | Decision | Post | Aborted | Departed | Dismissed
+Decision = ReducedBatch | Delegate | Transfer | Wanted
+HubMessage = Announce | Waiting | Decision | Set | Aborted | Departed | Dismissed

@@ -1,4 +1,4 @@
-"""What a worker asks of its node's vault. Each question gets `Held` or `Denied`."""
+"""What a worker asks of its node's in-memory checkpoints. Each request gets `Held` or `Denied`."""
 
 from typing import Annotated
 
@@ -36,7 +36,7 @@ class Commit(msgspec.Struct, frozen=True):
     object_bytes: Size
     part_count: Size = 0
     parts: tuple[Part, ...] = ()
-    # The tables have so many shards. These lie on this node's shelf, its own first.
+    # The tables have so many shards. These lie in this node's shard store, its own first.
     shard_count: Size = 0
     shards: tuple[tuple[int, int], ...] = ()
     snapshot_id: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{8})?$")] = ""
@@ -154,7 +154,7 @@ class Denied(Message, frozen=True):
     reason: str
 
 
-VaultQuestion = Reserve | Written | Newest | Obtain | Load | Revert | Hurry
+CommitRequest = Reserve | Written | Newest | Obtain | Load | Revert | Hurry
 
 
 def aligned(offset: int) -> int:

@@ -20,8 +20,8 @@ class Contact(msgspec.Struct, frozen=True):
     public_key: bytes
     # The same for all nodes that share cores.
     machine: str
-    # Where a daemon takes the other nodes' parcels.
-    post_port: int = 0
+    # Where a daemon takes the other nodes' chunks.
+    p2p_port: int = 0
     host: str = ""
 
 
@@ -62,7 +62,7 @@ class Bootstrap(Message, frozen=True):
     capacity: int | None = None
 
 
-class Outcome(Message, frozen=True):
+class JobResult(Message, frozen=True):
     """How a job ends. `reason` is empty on success."""
 
     status: int
@@ -89,7 +89,7 @@ def signal_name(number: int) -> str:
 # From a daemon to the coordinator.
 
 
-class Register(Message, frozen=True):
+class RegisterDaemon(Message, frozen=True):
     """The daemon is up. It has a contact if the job has other nodes."""
 
     contact: Contact | None
@@ -107,7 +107,7 @@ class Ready(Message, frozen=True):
     free_port: int
 
 
-class Joined(Message, frozen=True):
+class RegisterWorker(Message, frozen=True):
     """A worker has called `init()`. Also what the worker itself sends its daemon."""
 
     rank: int
@@ -137,7 +137,7 @@ class Fatal(Message, frozen=True):
     description: str
 
 
-Report = Register | Ready | Joined | Exited | Stalled | Fatal | Sighting
+Report = RegisterDaemon | Ready | RegisterWorker | Exited | Stalled | Fatal | Sighting
 
 
 # From the coordinator to a daemon.

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from shoal.runtime.protocol.commits import NO_COMMIT, Name, Saved
-from shoal.runtime.protocol.control import Contact, Outcome
+from shoal.runtime.protocol.control import Contact, JobResult
 from shoal.runtime.protocol.inspection import Cause, Fault, Inspect, Recovered, Vitals
 from shoal.runtime.protocol.wire import Message
 
@@ -32,9 +32,9 @@ class Worker(msgspec.Struct, frozen=True, array_like=True):
     label: int
     phase: Phase
     # The generation in which it got the training state, or 0.
-    seasoned_in: int = 0
+    has_state_since: int = 0
     # Whether its slot's last worker failed before it had joined.
-    stumbled: bool = False
+    failed_start: bool = False
 
 
 class Status(Message, frozen=True):
@@ -68,9 +68,9 @@ class Status(Message, frozen=True):
     # The members that do not answer at their address, with the spare ones at which they do.
     unreachable: dict[int, list[str]] = {}
     # A failure in this generation; one that keeps a slot from starting; one that ends the job.
-    failure: Outcome | None = None
-    stumbling: Outcome | None = None
-    fatal: Outcome | None = None
+    failure: JobResult | None = None
+    start_failure: JobResult | None = None
+    fatal: JobResult | None = None
 
 
 class News(Message, frozen=True):
@@ -128,7 +128,7 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     slots: list[int]
     address: str
     beacon_port: int
-    post_port: int
+    p2p_port: int
     host: str = ""
     # Its other addresses, for a member that cannot reach that one.
     spares: list[str] = []
@@ -148,7 +148,7 @@ class Formation(Message, frozen=True):
 class Release(Message, frozen=True):
     """Clean up and exit."""
 
-    outcome: Outcome
+    outcome: JobResult
 
 
 ElasticReport = Status | Farewell | News | Vitals

@@ -12,7 +12,7 @@ Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Label(NamedTuple):
-    """As in cpp/post/parcel.h."""
+    """As in cpp/p2p/chunk.h."""
 
     key: bytes
     serial: Size
@@ -25,8 +25,8 @@ class Label(NamedTuple):
     note: bytes
 
 
-class Parcel(msgspec.Struct, frozen=True, array_like=True):
-    # What the receipt is to say once the parcel has been read. None asks for no receipt.
+class Chunk(msgspec.Struct, frozen=True, array_like=True):
+    # What the receipt is to say once the chunk has been read. None asks for no receipt.
     number: int | None
     label: Label
     # The ranks of the receiving node, and the weight for each.
@@ -34,8 +34,8 @@ class Parcel(msgspec.Struct, frozen=True, array_like=True):
     data: bytes
 
 
-class Consignment(Message, frozen=True):
-    parcels: list[Parcel]
+class Batch(Message, frozen=True):
+    chunks: list[Chunk]
     receipts: list[int]
 
 
@@ -45,20 +45,20 @@ _serials = itertools.count(1 << 62)
 
 def reply_to(
     request: Label, host: int, data: memoryview, problem: str = ""
-) -> list[tuple[int, Parcel]]:
-    """A daemon's answer in the name of its rank `host`, as parcels with their recipient."""
+) -> list[tuple[int, Chunk]]:
+    """A daemon's answer in the name of its rank `host`, as chunks with their recipient."""
     rank, size = request.source, max(len(data), len(problem))
     label = Label(request.key, next(_serials), size, 0, host, True, bool(problem), False, b"")
     data = memoryview(problem.encode()) if problem else data
     return [
         (
             rank,
-            Parcel(
+            Chunk(
                 None,
                 label._replace(opens=not at),
                 {rank: 1.0},
-                bytes(data[at : at + _core.PARCEL_BYTES]),
+                bytes(data[at : at + _core.CHUNK_BYTES]),
             ),
         )
-        for at in range(0, max(1, len(data)), _core.PARCEL_BYTES)
+        for at in range(0, max(1, len(data)), _core.CHUNK_BYTES)
     ]

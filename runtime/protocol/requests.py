@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from shoal.runtime.protocol.commits import Denied, Held, VaultQuestion
-from shoal.runtime.protocol.control import Dismissal, Generation, Joined, Refusal, Regroup
+from shoal.runtime.protocol.commits import CommitRequest, Denied, Held
+from shoal.runtime.protocol.control import Dismissal, Generation, Refusal, RegisterWorker, Regroup
 from shoal.runtime.protocol.inspection import Recovered, Stack, WantStack
 from shoal.runtime.protocol.stdio import Answer, Notice, Request
-from shoal.runtime.protocol.tables import Opened, Shelved, TableQuestion
+from shoal.runtime.protocol.tables import Opened, ShardListing, TableRequest
 from shoal.runtime.protocol.wire import Message
 
 # Where a worker finds its daemon, and who it is there.
@@ -18,17 +18,17 @@ RANK_VARIABLE = "SHOAL_RANK"
 ELASTIC_VARIABLE = "SHOAL_ELASTIC"
 
 
-# Between an engine and its daemon. Engines find each other through a board that all nodes share.
+# From an engine. Engines find each other through a key-value store that all nodes share.
 
 
-class Post(Message, frozen=True):
+class Set(Message, frozen=True):
     key: str
     value: bytes
     generation: int
 
 
 class Lookup(Message, frozen=True):
-    """Answered with the Post, once there is one."""
+    """Answered with the Set, once there is one."""
 
     key: str
     generation: int
@@ -42,7 +42,7 @@ class Allocate(Message, frozen=True):
 
 
 class Allocated(Message, frozen=True):
-    """It comes with the descriptor of the node's commons."""
+    """It comes with the descriptor of the node's arena."""
 
     offset: int
 
@@ -62,16 +62,16 @@ class Stage(Message, frozen=True):
 
 
 # All that passes on a worker's socket, in each direction.
-Question = (
-    Joined
-    | Post
+WorkerRequest = (
+    RegisterWorker
+    | Set
     | Lookup
     | Request
     | Stage
     | Notice
-    | VaultQuestion
+    | CommitRequest
     | Allocate
-    | TableQuestion
+    | TableRequest
     | Stack
     | Recovered
 )
@@ -80,12 +80,12 @@ Reply = (
     | Refusal
     | Dismissal
     | Regroup
-    | Post
+    | Set
     | Answer
     | Held
     | Denied
     | Allocated
     | Opened
-    | Shelved
+    | ShardListing
     | WantStack
 )

@@ -4,7 +4,7 @@ import logging
 from typing import Literal
 
 from shoal.runtime.protocol.commits import Saved
-from shoal.runtime.protocol.control import Outcome
+from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.wire import Message
 
 # From the launcher to a daemon, on its standard input after the Bootstrap.
@@ -89,5 +89,5 @@ class Return(Message, frozen=True):
 
 # What a worker asks of the launcher. Each gets one Answer.
 Request = Prompt | Fetch | Return
-# A daemon that has joined a coordinator elsewhere ends with the Outcome for its own launcher.
-Display = Output | Notice | Request | Outcome | Legacy
+# A daemon that has joined a coordinator elsewhere ends with the JobResult for its own launcher.
+Display = Output | Notice | Request | JobResult | Legacy

@@ -12,7 +12,7 @@ Size = Annotated[int, msgspec.Meta(ge=0)]
 ShardName = tuple[int, int]
 # The layout of the shards that a snapshot gives.
 FROM_STORAGE = -1
-# Begins the note of a parcel that is for the tables, and not for a window.
+# Begins the note of a chunk that is for the tables, and not for a window.
 MARK = b"T"
 
 
@@ -76,7 +76,7 @@ class OpenTable(Message, frozen=True):
 
 
 class Opened(Message, frozen=True):
-    """The offsets of its plots. It comes with the descriptor of the commons."""
+    """The offsets of its allocations. It comes with the descriptor of the arena."""
 
     kept: int
     fresh: int
@@ -95,8 +95,8 @@ class SettleTables(Message, frozen=True):
     rolls_back: bool
 
 
-class Shelved(Message, frozen=True):
+class ShardListing(Message, frozen=True):
     shards: list[tuple[ShardName, list[Spec]]]
 
 
-TableQuestion = OpenTable | ListTables | SettleTables
+TableRequest = OpenTable | ListTables | SettleTables

@@ -11,14 +11,14 @@ from shoal.runtime import _core
 from shoal.runtime.base.machine import memory_file
 
 
-class Commons:
+class SharedArena:
     """No offset is ever given out twice, so a rank that has been left behind can harm nothing."""
 
     def __init__(self) -> None:
         self.descriptor = memory_file("shoal-windows")
         self.size = 0
         # By offset: the size, and the process that it lasts as long as. None is the generation.
-        self._plots: dict[int, tuple[int, int | None]] = {}
+        self._allocations: dict[int, tuple[int, int | None]] = {}
         self._lock = threading.Lock()
 
     def allocate(self, size: int, owner: int | None) -> int:
@@ -27,37 +27,37 @@ class Commons:
             offset, size = self.size, _whole_pages(size)
             os.ftruncate(self.descriptor, offset + size)
             self.size += size
-            self._plots[offset] = size, owner
+            self._allocations[offset] = size, owner
         return offset
 
     def free(self, offset: int) -> None:
-        _core.punch_hole(self.descriptor, offset, self._plots.pop(offset)[0])
+        _core.punch_hole(self.descriptor, offset, self._allocations.pop(offset)[0])
 
     def free_later(self, offsets: Iterable[int], mappings: object = None) -> None:
         """It takes time that grows with the memory, as does dropping the last `mappings` of it."""
-        plots = [(offset, self._plots.pop(offset)[0]) for offset in offsets]
+        allocations = [(offset, self._allocations.pop(offset)[0]) for offset in offsets]
 
         def free(_: object) -> None:
-            for plot in plots:
-                _core.punch_hole(self.descriptor, *plot)
+            for allocation in allocations:
+                _core.punch_hole(self.descriptor, *allocation)
 
-        if plots:
+        if allocations:
             threading.Thread(target=free, args=[mappings], daemon=True).start()
 
     def map(self, offset: int, size: int) -> _core.Mapping:
         if offset + size > self.size:
             raise ValueError("a window lies outside the node's memory")
-        return map_plot(self.descriptor, offset, size)
+        return map_allocation(self.descriptor, offset, size)
 
     def sweep(self) -> None:
         """Call this between generations. Until then, peers may read a dead rank's tensors."""
-        plots = list(self._plots.items())
-        living = {owner for _, (_, owner) in plots if owner}
+        allocations = list(self._allocations.items())
+        living = {owner for _, (_, owner) in allocations if owner}
         living = set(filter(psutil.pid_exists, living))
-        self.free_later(offset for offset, (_, owner) in plots if owner not in living)
+        self.free_later(offset for offset, (_, owner) in allocations if owner not in living)
 
 
-def map_plot(descriptor: int, offset: int, size: int) -> _core.Mapping:
+def map_allocation(descriptor: int, offset: int, size: int) -> _core.Mapping:
     return _core.Mapping(descriptor, offset, _whole_pages(size))
 
 

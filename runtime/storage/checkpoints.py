@@ -19,7 +19,7 @@ class _Draft:
     commit: Commit | None = None
 
 
-class Vault:
+class InMemoryCheckpoints:
     """The newest commit is never written to, so one that is cut short leaves it whole.
 
     Buffers are reused, since fresh pages are many times slower than warm ones. There are two, and

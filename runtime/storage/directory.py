@@ -10,10 +10,10 @@ from typing import NoReturn, TypeVar
 from shoal.runtime.base.location import without_secrets
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.protocol.commits import Commit, Load, Saved
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.claim import RENEWAL_INTERVAL, Claim, Phase
 from shoal.runtime.storage.files import Progress, reason_for
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.snapshots import Snapshots
 from shoal.runtime.storage.watchdog import Watchdog
 
@@ -57,13 +57,15 @@ class Directory:
         with self._using(self.name):
             self._claim.wait_for_turn(self._settings.elastic_timeout, leads=True)
 
-    def load(self, vault: Vault, shelf: Shelf, wish: Load) -> tuple[Saved | None, str]:
+    def load(
+        self, checkpoints: InMemoryCheckpoints, shard_store: ShardStore, wish: Load
+    ) -> tuple[Saved | None, str]:
         """The snapshot, and what to tell the user if this turns out to be where training begins."""
         notes: list[str] = []
         with self._using(f"{self.name} to be read") as progress:
             self._through_outages(lambda: self._get_turn(leads=wish.node == 0))
             saved = self._through_outages(
-                lambda: self.snapshots.load(vault, shelf, notes.append, wish, progress)
+                lambda: self.snapshots.load(checkpoints, shard_store, notes.append, wish, progress)
             )
         news = notes.pop() if saved else f"starting afresh: {self.name} has nothing to resume from"
         for note in dict.fromkeys(notes):
@@ -82,13 +84,13 @@ class Directory:
                 self.state("ended")
                 self._changed.wait_for(lambda: self._stated == "ended", RENEWAL_INTERVAL)
 
-    def renew_claim(self, vault: Vault) -> NoReturn:
+    def renew_claim(self, checkpoints: InMemoryCheckpoints) -> NoReturn:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._phase != self._stated, RENEWAL_INTERVAL)
                 phase = self._phase
             if phase and self.was_claimed and not phase == self._stated == "ended":
-                generation = newest[0].generation if (newest := vault.newest) else 0
+                generation = newest[0].generation if (newest := checkpoints.newest) else 0
                 if self._first_generation is None and generation:
                     self._first_generation = generation
                 # Whatever stops this stops the next snapshot too, which is reported.

@@ -8,8 +8,8 @@ from shoal.runtime import _core
 _PAGE, _LINE = 4096, 64
 
 
-class Plot(msgspec.Struct, frozen=True, array_like=True):
-    """Where a tensor lies in a node's commons: `start` bytes into an allocation."""
+class Allocation(msgspec.Struct, frozen=True, array_like=True):
+    """Where a tensor lies in a node's arena: `start` bytes into an allocation."""
 
     offset: int
     size: int

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.protocol.commits import NO_COMMIT, Commit, Load, Name, Saved
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.directory import Directory
 from shoal.runtime.storage.files import Overtaken, Progress, is_hopeless, reason_for
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.shard_store import ShardStore
 
 # Seconds between snapshots, so that a script which commits every step does not flood the storage.
 _SNAPSHOT_GAP = 5.0
@@ -45,9 +45,18 @@ class Saver:
     """Only the node in charge writes, but for shards. Any thread may call any method."""
 
     def __init__(
-        self, settings: Settings, warn: Callable[[str], None], vault: Vault, shelf: Shelf
+        self,
+        settings: Settings,
+        warn: Callable[[str], None],
+        checkpoints: InMemoryCheckpoints,
+        shard_store: ShardStore,
     ) -> None:
-        self._settings, self._warn, self._vault, self._shelf = settings, warn, vault, shelf
+        self._settings, self._warn, self._checkpoints, self._shard_store = (
+            settings,
+            warn,
+            checkpoints,
+            shard_store,
+        )
         self._changed = threading.Condition()
         self._state, self._tables = _Chore("the state"), _Chore("the tables")
         self._is_in_charge = self.is_hurried = self._is_aloud = False
@@ -57,7 +66,7 @@ class Saver:
         self.saved: Saved | None = None
         self.directory = directory = Directory(settings, warn)
         threading.Thread(target=self._save_states, daemon=True).start()
-        threading.Thread(target=directory.renew_claim, args=(vault,), daemon=True).start()
+        threading.Thread(target=directory.renew_claim, args=(checkpoints,), daemon=True).start()
 
     @property
     def problem(self) -> str:
@@ -69,20 +78,20 @@ class Saver:
 
     def load(self, wish: Load) -> str:
         """Returns what to tell the user, if this turns out to be where training begins."""
-        with self._shelf.settling:
+        with self._shard_store.settling:
             self._tables.commit, self._tables.problem, self.saved = None, "", None
             self.wake()
-            self.saved, news = self.directory.load(self._vault, self._shelf, wish)
+            self.saved, news = self.directory.load(self._checkpoints, self._shard_store, wish)
         return news
 
     def settle_tables(self, rolls_back: bool) -> None:
         """It waits for a write that is under way, which reads the rows that would change."""
-        commit = self._vault.newest[0] if self._vault.newest else None
+        commit = self._checkpoints.newest[0] if self._checkpoints.newest else None
         with contextlib.ExitStack() as held:
-            while not self._shelf.settling.acquire(timeout=_STUCK):
+            while not self._shard_store.settling.acquire(timeout=_STUCK):
                 self._warn(f"a commit of the tables is waiting for {self._doings()}")
-            held.callback(self._shelf.settling.release)
-            self._shelf.settle(commit, rolls_back)
+            held.callback(self._shard_store.settling.release)
+            self._shard_store.settle(commit, rolls_back)
             if commit and commit.snapshot_id and commit.shards and not rolls_back:
                 self._tables.commit = commit
                 threading.Thread(
@@ -145,7 +154,11 @@ class Saver:
 
     def _make_way(self, left: float) -> None:
         """Calls off an older snapshot if there is time for the newest, but not for both."""
-        commit, newest, progress = self._state.commit, self._vault.newest, self._state.progress
+        commit, newest, progress = (
+            self._state.commit,
+            self._checkpoints.newest,
+            self._state.progress,
+        )
         if commit and newest and commit.name != newest[0].name and progress.done:
             spent = time.monotonic() - self._last_start
             whole = spent * progress.total / progress.done
@@ -154,7 +167,7 @@ class Saver:
 
     def _has_unwritten(self) -> bool:
         """Unlike being busy, this leaves out pruning."""
-        newest = self._vault.newest
+        newest = self._checkpoints.newest
         has_tables = newest and newest[0].snapshot_id and newest[0].shards
         owed = [(self._state, self._state.commit), (self._tables, self._tables.commit)]
         owed += [(self._tables, newest[0])] if newest and has_tables else []
@@ -180,7 +193,7 @@ class Saver:
         return not (self._is_due() or self._state.commit or self._tables.commit)
 
     def _is_due(self) -> bool:
-        newest = self._vault.newest
+        newest = self._checkpoints.newest
         return bool(newest and self._is_wanted(newest[0]))
 
     def _is_wanted(self, commit: Commit) -> bool:
@@ -194,7 +207,7 @@ class Saver:
         return max(0, self._last_start + _SNAPSHOT_GAP - time.monotonic())
 
     def _is_urgent(self) -> bool:
-        newest = self._vault.newest
+        newest = self._checkpoints.newest
         is_awaited = bool(newest and newest[0].snapshot_id and self._is_due())
         return self.is_hurried or is_awaited
 
@@ -204,7 +217,7 @@ class Saver:
                 with self._changed:
                     self._changed.wait_for(self._is_urgent, self._time_to_wait())
                     self._changed.wait_for(self._is_due)
-                    pinned = held.enter_context(self._vault.pin())
+                    pinned = held.enter_context(self._checkpoints.pin())
                     if not pinned or not self._is_wanted(pinned[0]):
                         continue
                     self._state.commit = pinned[0]
@@ -220,7 +233,7 @@ class Saver:
         ):
             self._pause(self._state)
             # The other nodes' parts of a sharded commit are of no use without this node's.
-            newest = self._vault.newest
+            newest = self._checkpoints.newest
             if not commit.part_count or not newest or not newest[0].generation:
                 return
             if newest[0].name != commit.name and self._is_due():
@@ -229,7 +242,7 @@ class Saver:
         self._prune(commit)
 
     def _save_tables(self, commit: Commit, held: contextlib.ExitStack) -> None:
-        """`held` has the shelf's lock, which is let go between tries."""
+        """`held` has the shard store's lock, which is let go between tries."""
         while True:
             with held:
                 if self._tables.commit != commit:
@@ -237,13 +250,13 @@ class Saver:
                 if self._attempt(
                     self._tables,
                     lambda progress: self.directory.snapshots.write_tables(
-                        commit, self._shelf, progress
+                        commit, self._shard_store, progress
                     ),
                 ):
                     self._tables.written = commit.name
                     break
             self._pause(self._tables)
-            held.enter_context(self._shelf.settling)
+            held.enter_context(self._shard_store.settling)
         self._prune(commit)
         with self._changed:
             if self._tables.commit == commit:

@@ -9,8 +9,8 @@ from typing import Any
 from shoal.runtime import _core
 from shoal.runtime.base.errors import MismatchError
 from shoal.runtime.protocol.commits import NO_COMMIT, Commit, Name
-from shoal.runtime.protocol.tables import Opened, Request, ShardName, Shelved, Spec
-from shoal.runtime.storage.arena import Commons
+from shoal.runtime.protocol.tables import Opened, Request, ShardListing, ShardName, Spec
+from shoal.runtime.storage.arena import SharedArena
 
 # Nobody holds a table's lock at a commit, unless a script's own thread goes on reading.
 PATIENCE = 10.0
@@ -22,7 +22,7 @@ _SPARE_SHARE = 0.25
 @dataclass
 class Stored:
     spec: Spec
-    plots: Opened
+    allocations: Opened
     table: _core.Table
 
 
@@ -33,11 +33,11 @@ class _Shard:
     kept_at: Name = NO_COMMIT
 
 
-class Shelf:
+class ShardStore:
     """Any thread may call any method. A table is made when it is first asked for."""
 
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+    def __init__(self, arena: SharedArena) -> None:
+        self._arena = arena
         self._shards: dict[ShardName, _Shard] = {}
         self._lock = threading.Lock()
         # Held while kept rows change, or are being written to a snapshot.
@@ -47,7 +47,9 @@ class Shelf:
         with self._lock:
             tables = self._shards.setdefault(shard, _Shard()).tables
             if spec.name not in tables:
-                tables[spec.name] = self._store(spec, Opened(self._plot(), self._plot()))
+                tables[spec.name] = self._store(
+                    spec, Opened(self._allocation(), self._allocation())
+                )
             stored = tables[spec.name]
         if stored.spec != spec:
             raise MismatchError(f"the servers have the table {stored.spec}, and not {spec}")
@@ -57,12 +59,12 @@ class Shelf:
         """Each is a view of its own."""
         with self._lock:
             tables = list(self._shards.get(shard, _Shard()).tables.values())
-        return [self._store(each.spec, each.plots) for each in tables]
+        return [self._store(each.spec, each.allocations) for each in tables]
 
-    def listing(self) -> Shelved:
+    def listing(self) -> ShardListing:
         with self._lock:
             shards = self._shards.items()
-            return Shelved(
+            return ShardListing(
                 [(name, [t.spec for t in each.tables.values()]) for name, each in shards]
             )
 
@@ -78,34 +80,34 @@ class Shelf:
                     is_own = place == commit.shards[0]
                     stored.table.keep_fresh_rows(_SPARE_SHARE * is_own, PATIENCE)
                 if rolls_back:
-                    # A new plot has a free lock, and is out of an earlier generation's reach.
-                    self._commons.free(stored.plots.fresh)
+                    # A new allocation has a free lock, and is out of an earlier generation's reach.
+                    self._arena.free(stored.allocations.fresh)
                     shard.tables[name] = self._store(
-                        stored.spec, Opened(stored.plots.kept, self._plot())
+                        stored.spec, Opened(stored.allocations.kept, self._allocation())
                     )
             shard.kept_at = commit.name
 
     def keep_only(self, names: Collection[ShardName], in_background: bool = False) -> None:
         with self._lock:
             dropped = [self._shards.pop(name) for name in list(self._shards) if name not in names]
-        plots = [each.plots for shard in dropped for each in shard.tables.values()]
-        offsets = [offset for each in plots for offset in (each.kept, each.fresh)]
+        allocations = [each.allocations for shard in dropped for each in shard.tables.values()]
+        offsets = [offset for each in allocations for offset in (each.kept, each.fresh)]
         if in_background:
-            self._commons.free_later(offsets, dropped)
+            self._arena.free_later(offsets, dropped)
         else:
             for offset in offsets:
-                self._commons.free(offset)
+                self._arena.free(offset)
 
-    def _plot(self) -> int:
-        return self._commons.allocate(_core.TABLE_PLOT_BYTES, os.getpid())
+    def _allocation(self) -> int:
+        return self._arena.allocate(_core.TABLE_ALLOCATION_BYTES, os.getpid())
 
-    def _store(self, spec: Spec, plots: Opened) -> Stored:
-        return Stored(spec, plots, map_table(self._commons.descriptor, plots, spec))
+    def _store(self, spec: Spec, allocations: Opened) -> Stored:
+        return Stored(spec, allocations, map_table(self._arena.descriptor, allocations, spec))
 
 
-def map_table(descriptor: int, plots: Opened, spec: Spec) -> _core.Table:
+def map_table(descriptor: int, allocations: Opened, spec: Spec) -> _core.Table:
     form = (spec.dtype == "float64", spec.width, spec.seed, spec.spread)
-    return _core.Table(descriptor, plots.kept, plots.fresh, *form)
+    return _core.Table(descriptor, allocations.kept, allocations.fresh, *form)
 
 
 def change(

@@ -17,7 +17,7 @@ from shoal.runtime.base.location import without_secrets
 from shoal.runtime.protocol.commits import Commit, Load, Part, Saved, Size, aligned
 from shoal.runtime.protocol.tables import FROM_STORAGE
 from shoal.runtime.storage import table_files as table_files
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.files import (
     PIECE_BYTES,
     File,
@@ -26,7 +26,7 @@ from shoal.runtime.storage.files import (
     Storage,
     Torn,
 )
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.shard_store import ShardStore
 
 # Version 2 adds parts and tables. A state with neither is still written as version 1.
 FORMAT_VERSION = 2
@@ -91,9 +91,11 @@ class Snapshots:
             raise
         return self._finish(commit.sequence, folder)
 
-    def write_tables(self, commit: Commit, shelf: Shelf, progress: Progress) -> Saved | None:
-        """This node's shard, once the shelf has settled on the commit."""
-        folder, tables = self._folder_for(commit), shelf.tables_in(commit.shards[0])
+    def write_tables(
+        self, commit: Commit, shard_store: ShardStore, progress: Progress
+    ) -> Saved | None:
+        """This node's shard, once the shard store has settled on the commit."""
+        folder, tables = self._folder_for(commit), shard_store.tables_in(commit.shards[0])
         progress.total = table_files.size_of(tables)
         self._guard(commit)
         self.storage.make_folder(folder)
@@ -103,8 +105,8 @@ class Snapshots:
 
     def load(
         self,
-        vault: Vault,
-        shelf: Shelf,
+        checkpoints: InMemoryCheckpoints,
+        shard_store: ShardStore,
         warn: Callable[[str], None],
         wish: Load,
         progress: Progress | None = None,
@@ -118,15 +120,15 @@ class Snapshots:
             try:
                 manifest = self.manifest(folder)
                 is_bad_for_all = not manifest.parts
-                commit, buffer = self._read(sequence, folder, manifest, vault, wish, progress)
-                commit = self._read_tables(commit, folder, manifest, shelf, wish, progress)
+                commit, buffer = self._read(sequence, folder, manifest, checkpoints, wish, progress)
+                commit = self._read_tables(commit, folder, manifest, shard_store, wish, progress)
                 saved = self._describe(sequence, folder, manifest)
             except (SnapshotError, FileNotFoundError) as error:
                 if wish.node == 0 or not is_bad_for_all:
                     warn(f"skipping the snapshot {self.url_of(folder)}: {error}")
                 problems += [] if isinstance(error, Torn) else [f"{self.url_of(folder)}: {error}"]
             else:
-                vault.install(commit, buffer)
+                checkpoints.install(commit, buffer)
                 step = "" if saved.step is None else f", at step {saved.step}"
                 warn(f"resuming from the snapshot {saved.location}{step}")
                 return saved
@@ -205,11 +207,11 @@ class Snapshots:
         sequence: int,
         folder: str,
         manifest: Manifest,
-        vault: Vault,
+        checkpoints: InMemoryCheckpoints,
         wish: Load,
         progress: Progress,
     ) -> tuple[Commit, int]:
-        """All but the tables, into a blank buffer of the vault."""
+        """All but the tables, into a blank buffer."""
         owners = range(wish.node, manifest.parts, wish.nodes)
         files, parts = self.files_in(folder, manifest, owners), {}
         tensor_bytes = max(0, files[TENSORS].size - _LENGTH.size)
@@ -219,8 +221,8 @@ class Snapshots:
             parts[name] = Part(owner, aligned(end), files[name].size)
             end = aligned(end) + files[name].size
         progress.done, progress.total = 0, sum(each.size for each in files.values())
-        buffer = vault.blank(end)
-        descriptor = vault.descriptors[buffer]
+        buffer = checkpoints.blank(end)
+        descriptor = checkpoints.descriptors[buffer]
         with self.storage.checked(folder, TENSORS, files[TENSORS], progress) as read:
             header_bytes = min(int.from_bytes(read(_LENGTH.size), "little"), tensor_bytes)
             _copy_in(read, descriptor, tensor_bytes - header_bytes, header_bytes)
@@ -286,13 +288,13 @@ class Snapshots:
         commit: Commit,
         folder: str,
         manifest: Manifest,
-        shelf: Shelf,
+        shard_store: ShardStore,
         wish: Load,
         progress: Progress,
     ) -> Commit:
         count = manifest.table_shards
         shards = tuple((FROM_STORAGE, number) for number in range(wish.node, count, wish.nodes))
-        shelf.keep_only(())
+        shard_store.keep_only(())
         for shard in shards:
             stem = _tables_name(shard[1])
             name, expected = f"{stem}.safetensors", self.storage.parse(folder, f"{stem}.json", File)
@@ -300,7 +302,7 @@ class Snapshots:
             progress.total += expected.size
             with self.storage.checked(folder, name, expected, progress) as read:
                 try:
-                    table_files.load(read, expected.size, shelf, shard)
+                    table_files.load(read, expected.size, shard_store, shard)
                 except ValueError as error:
                     raise SnapshotError(f"{name} is corrupt: {error}") from None
         return msgspec.structs.replace(commit, shard_count=count, shards=shards)

@@ -15,7 +15,7 @@ from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.failures import in_background
 from shoal.runtime.protocol.commits import Commit, Name, Size, Source
 from shoal.runtime.protocol.wire import Decoder, Message, ProtocolError, encode
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.transport import sockets
 
 _PIECE_BYTES = 512 << 10
@@ -30,7 +30,7 @@ class _PieceWanted(Message, frozen=True):
     offset: Size
 
 
-class Courier:
+class StateTransfer:
     """Make it inside a running event loop. The context's doorkeeper decides who may fetch."""
 
     def __init__(
@@ -38,29 +38,31 @@ class Courier:
         context: zmq.Context[zmq.Socket[bytes]],
         keys: sockets.Keys,
         loopback: bool,
-        vault: Vault,
+        checkpoints: InMemoryCheckpoints,
     ) -> None:
         self._context = zmq.asyncio.Context.shadow(context)
         self._keys, self.public_key = keys, keys[0]
-        self._vault = vault
+        self._checkpoints = checkpoints
         self._server = self._context.socket(zmq.ROUTER)
         self.port = sockets.listen(self._server, keys[1], loopback)
         self._serving = in_background(self._serve())
 
     async def fetch(self, commit: Commit, source: Source, patience: float) -> None:
         """Raises PeerLost if the source sends nothing for `patience` seconds."""
-        buffer = self._vault.blank(commit.size)
+        buffer = self._checkpoints.blank(commit.size)
         loop, wanted = asyncio.get_running_loop(), deque(range(0, commit.size, _PIECE_BYTES))
         try:
             async with asyncio.timeout(patience) as limit:
                 while wanted:
                     async with contextlib.aclosing(self._pieces(commit, source, wanted)) as pieces:
                         async for piece in pieces:
-                            os.pwrite(self._vault.descriptors[buffer], piece, wanted.popleft())
+                            os.pwrite(
+                                self._checkpoints.descriptors[buffer], piece, wanted.popleft()
+                            )
                             limit.reschedule(loop.time() + patience)
         except TimeoutError:
             raise PeerLost(f"{source.address} stopped sending the state") from None
-        self._vault.install(
+        self._checkpoints.install(
             msgspec.structs.replace(commit, parts=(), shards=(), snapshot_id=""), buffer
         )
 
@@ -105,8 +107,8 @@ class Courier:
                 await self._server.send_multipart([sender, self._piece(decoder.decode(frame))])
 
     def _piece(self, wanted: _PieceWanted) -> bytes:
-        commit, buffer = self._vault.newest or (None, 0)
+        commit, buffer = self._checkpoints.newest or (None, 0)
         if commit is None or commit.name != wanted.name or wanted.offset >= commit.size:
             return b""
         size = min(_PIECE_BYTES, commit.size - wanted.offset)
-        return os.pread(self._vault.descriptors[buffer], size, wanted.offset)
+        return os.pread(self._checkpoints.descriptors[buffer], size, wanted.offset)

@@ -1,4 +1,4 @@
-"""Answers workers' questions about commits, and says what is in the state directory."""
+"""Answers workers' requests about commits, and says what is in the state directory."""
 
 from collections.abc import Callable
 
@@ -17,8 +17,8 @@ from shoal.runtime.protocol.commits import (
     Written,
 )
 from shoal.runtime.protocol.tables import SettleTables
-from shoal.runtime.storage.checkpoints import Vault
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
+from shoal.runtime.storage.shard_store import ShardStore
 
 # The exit status when the last commit could not be saved: EX_IOERR.
 UNSAVED = 74
@@ -27,21 +27,23 @@ UNSAVED = 74
 class CommitStore:
     """`warn` may be called from any thread. Making one does not touch the storage."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None], shelf: Shelf) -> None:
-        self.shelf = shelf
-        self.vault = Vault(settings.commit_memory, bool(settings.state_dir))
+    def __init__(
+        self, settings: Settings, warn: Callable[[str], None], shard_store: ShardStore
+    ) -> None:
+        self.shard_store = shard_store
+        self.checkpoints = InMemoryCheckpoints(settings.commit_memory, bool(settings.state_dir))
         self.is_leaving = False
         self._warn = warn
         self._saver = None
         if settings.state_dir:
             from shoal.runtime.storage.saver import Saver  # Here, so that other jobs start sooner.
 
-            self._saver = Saver(settings, warn, self.vault, shelf)
+            self._saver = Saver(settings, warn, self.checkpoints, shard_store)
         self._news = ""
 
     @property
     def newest_name(self) -> Name:
-        newest = self.vault.newest
+        newest = self.checkpoints.newest
         return newest[0].name if newest else NO_COMMIT
 
     @property
@@ -55,36 +57,36 @@ class CommitStore:
         return self._saver.problem if self._saver else ""
 
     def answer(
-        self, question: Reserve | Written | Newest | Load | Revert | Hurry | SettleTables
+        self, request: Reserve | Written | Newest | Load | Revert | Hurry | SettleTables
     ) -> Held | Denied:
         """Blocks only to load a snapshot, or to settle tables."""
         saver = self._saver
-        if not isinstance(question, Load):
+        if not isinstance(request, Load):
             self._say_where_training_begins()
         try:
-            match question:
+            match request:
                 case Reserve():
-                    return Held(buffer=self.vault.reserve(question))
+                    return Held(buffer=self.checkpoints.reserve(request))
                 case Written():
-                    self.vault.note_written(question)
+                    self.checkpoints.note_written(request)
                     if saver:
                         saver.wake()
                     return Held()
                 case Revert(name):
-                    self.vault.revert(name)
+                    self.checkpoints.revert(name)
                 case Hurry() if saver:
                     saver.hurry_aloud()
                 case Load() if saver:
-                    self.vault.revert(None)
-                    news = saver.load(question)
-                    self._news = "" if question.node else news
+                    self.checkpoints.revert(None)
+                    news = saver.load(request)
+                    self._news = "" if request.node else news
                 case SettleTables(rolls_back):
                     self._settle_tables(rolls_back)
-            commit, buffer = self.vault.newest or (None, None)
+            commit, buffer = self.checkpoints.newest or (None, None)
             return Held(
                 commit,
                 buffer,
-                previous=self.vault.previous[0] if self.vault.previous else None,
+                previous=self.checkpoints.previous[0] if self.checkpoints.previous else None,
                 is_leaving=self.is_leaving,
                 may_save=bool(saver and saver.may_save),
                 must_save=bool(saver and saver.is_hurried),
@@ -121,18 +123,20 @@ class CommitStore:
             self._saver.directory.was_claimed = True
 
     def _settle_tables(self, rolls_back: bool) -> None:
-        if self.vault.previous and self.vault.previous[0].shards:
-            self.vault.previous = None  # Its rows are about to be overwritten.
+        if self.checkpoints.previous and self.checkpoints.previous[0].shards:
+            self.checkpoints.previous = None  # Its rows are about to be overwritten.
         if self._saver:
             self._saver.settle_tables(rolls_back)
         else:
-            with self.shelf.settling:
-                self.shelf.settle(self.vault.newest[0] if self.vault.newest else None, rolls_back)
+            with self.shard_store.settling:
+                self.shard_store.settle(
+                    self.checkpoints.newest[0] if self.checkpoints.newest else None, rolls_back
+                )
 
     def _say_where_training_begins(self) -> None:
         """Not at the load itself, since the nodes may need several to agree on a snapshot."""
         news, self._news = self._news, ""
-        if news and self.vault.newest and not self.saved:
+        if news and self.checkpoints.newest and not self.saved:
             news = "resuming from a snapshot that only some nodes see; give all one --state-dir"
         if news:
             self._warn(news)

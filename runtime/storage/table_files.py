@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from shoal.runtime.protocol.tables import ShardName, Spec
-from shoal.runtime.storage.shard_store import PATIENCE, Shelf, Stored
+from shoal.runtime.storage.shard_store import PATIENCE, ShardStore, Stored
 
 _PIECE_BYTES = 8 << 20
 _ID_BYTES = _LENGTH_BYTES = 8
@@ -57,7 +57,9 @@ def dump(tables: Sequence[Stored]) -> Iterator[bytes]:
                 yield stored.table.kept(start, min(step, count - start), bool(column))
 
 
-def load(read: Callable[[int], bytes], file_bytes: int, shelf: Shelf, shard: ShardName) -> None:
+def load(
+    read: Callable[[int], bytes], file_bytes: int, shard_store: ShardStore, shard: ShardName
+) -> None:
     """Into fresh rows. Raises ValueError for what is not such a file."""
     try:
         size = min(int.from_bytes(read(_LENGTH_BYTES), "little"), file_bytes)
@@ -72,7 +74,7 @@ def load(read: Callable[[int], bytes], file_bytes: int, shelf: Shelf, shard: Sha
     if min(sizes, default=0) < 0 or _LENGTH_BYTES + size + sum(sizes) != file_bytes:
         raise ValueError("its header does not fit its size")
     for spec, count in zip(specs, counts, strict=True):
-        table, step = shelf.open(shard, spec).table, rows_at_once(spec)
+        table, step = shard_store.open(shard, spec).table, rows_at_once(spec)
         ids = memoryview(read(count * _ID_BYTES)).cast("q")
         for start in range(0, count, step):
             some = ids[start : start + step]

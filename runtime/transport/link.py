@@ -38,11 +38,11 @@ class DaemonLink:
         address = os.environ.get(requests.DAEMON_VARIABLE)
         return cls(address, int(os.environ[requests.RANK_VARIABLE])) if address else None
 
-    def ask(self, question: requests.Question) -> tuple[Reply, list[int]]:
+    def ask(self, request: requests.WorkerRequest) -> tuple[Reply, list[int]]:
         """Waits for the reply. The caller owns the descriptors that come with it."""
         descriptors = []
         with contextlib.suppress(ConnectionError):
-            self._socket.sendall(encode(question))
+            self._socket.sendall(encode(request))
             while True:
                 data, received, _, _ = socket.recv_fds(self._socket, 1 << 16, 3)
                 descriptors += received
@@ -53,7 +53,7 @@ class DaemonLink:
                     return replies[0], descriptors
         raise PeerLost("this node's daemon has died, or belongs to another user")
 
-    def tell(self, message: requests.Question) -> None:
+    def tell(self, message: requests.WorkerRequest) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(encode(message))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import zmq
 
-from shoal.runtime.protocol.p2p import Consignment
+from shoal.runtime.protocol.p2p import Batch
 from shoal.runtime.transport import sockets
 from shoal.runtime.transport.delivery import Delivery
 
@@ -34,7 +34,7 @@ class Mesh:
     ) -> None:
         self._context = context
         self._keys = keys
-        self.delivery = Delivery[Consignment](Consignment, self._transmit)
+        self.delivery = Delivery[Batch](Batch, self._transmit)
         self._endpoints: Sequence[Endpoint] = ()
         self._clients: dict[int, zmq.Socket[bytes]] = {}
         self.server = context.socket(zmq.PULL)
@@ -52,10 +52,10 @@ class Mesh:
         self._endpoints = endpoints
         self.delivery.begin(generation, node, on_silence)
 
-    def send(self, node: int, consignment: Consignment) -> None:
-        self.delivery.send([node], consignment, time.monotonic())
+    def send(self, node: int, batch: Batch) -> None:
+        self.delivery.send([node], batch, time.monotonic())
 
-    def receive(self) -> Iterator[tuple[int, Consignment]]:
+    def receive(self) -> Iterator[tuple[int, Batch]]:
         """Some of what has arrived, with the senders."""
         return self.delivery.receive(self._arrivals(), time.monotonic())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import zmq
 
-from shoal.runtime.protocol.collectives import Letter
+from shoal.runtime.protocol.collectives import HubMessage
 from shoal.runtime.protocol.control import Contact
 from shoal.runtime.transport import sockets
 from shoal.runtime.transport.delivery import Delivery
@@ -25,7 +25,7 @@ class Star:
     ) -> None:
         self._context = context
         self._keys = keys
-        self.delivery = Delivery[Letter](Letter, self._transmit)
+        self.delivery = Delivery[HubMessage](HubMessage, self._transmit)
         self.socket = self._server = context.socket(zmq.ROUTER)
         self._client: tuple[tuple[str, int], zmq.Socket[bytes]] | None = None
         self.port = sockets.listen(self._server, keys[1], loopback)
@@ -52,11 +52,11 @@ class Star:
                 self._client = (address, contact.port), client
             self.socket = self._client[1]
 
-    def send(self, nodes: list[int], letter: Letter) -> None:
+    def send(self, nodes: list[int], message: HubMessage) -> None:
         """The hub must have heard from those nodes in this generation."""
-        self.delivery.send(nodes, letter, time.monotonic())
+        self.delivery.send(nodes, message, time.monotonic())
 
-    def receive(self) -> Iterator[tuple[int, Letter]]:
+    def receive(self) -> Iterator[tuple[int, HubMessage]]:
         return self.delivery.receive(self._arrivals(), time.monotonic())
 
     def close(self) -> None:

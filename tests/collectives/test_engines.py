@@ -14,7 +14,7 @@ from shoal.runtime.engines import engine as engines
 from shoal.runtime.engines.gloo import GlooEngine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.nccl import NcclEngine
-from shoal.runtime.engines.store import BoardStore
+from shoal.runtime.engines.store import DaemonStore
 from support.jobs import wait_until
 from support.ranks import on_ranks
 from support.tensors import COMBINE, assert_same_bits, reference_allreduce
@@ -37,7 +37,7 @@ def open_engine(name, use="test"):
         from shoal.runtime.engines import mpi, mpi_world
 
         return mpi.MpiEngine(mpi_world.duplicate()), "cpu"
-    store = BoardStore(os.environ["SHOAL_DAEMON"], session.generation(), f"{name} {use}/")
+    store = DaemonStore(os.environ["SHOAL_DAEMON"], session.generation(), f"{name} {use}/")
     if name == "gloo":
         return GlooEngine(store, rank, size, "127.0.0.1", GlooSockets()), "cpu"
     if name == "nccl":
@@ -71,7 +71,7 @@ def check_engine(name):
 
 @on_ranks("2+1")
 def test_abort_ends_a_wait_in_gloo_and_spares_other_groups():
-    store = BoardStore(os.environ["SHOAL_DAEMON"], session.generation(), "abort test/")
+    store = DaemonStore(os.environ["SHOAL_DAEMON"], session.generation(), "abort test/")
     engine = GlooEngine(store, hvd.rank(), hvd.size(), "127.0.0.1", GlooSockets())
     other, _ = open_engine("gloo", "bystander")
     hvd.barrier()

@@ -1,4 +1,4 @@
-"""The vault, the snapshots, and the other parts that need no job."""
+"""The in-memory checkpoints, the snapshots, and the other parts that need no job."""
 
 import json
 import os
@@ -19,16 +19,16 @@ from shoal.launcher.jobs import key_file
 from shoal.runtime.base.errors import MismatchError
 from shoal.runtime.base.machine import available_memory
 from shoal.runtime.protocol.commits import Commit, Load, Reserve, Written
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.files import SnapshotError
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.snapshots import MANIFEST, TENSORS, Snapshots
 from shoal.torch.elastic._packing import Layout, Packed
 from support.jobs import CHECKOUT
 
 
-def commit_to(vault, sequence, values, writers=1, step=None):
+def commit_to(checkpoints, sequence, values, writers=1, step=None):
     packed = Packed()
     for name, value in values.items():
         packed.add(name, value)
@@ -38,15 +38,15 @@ def commit_to(vault, sequence, values, writers=1, step=None):
     memory = memoryview(bytearray(commit.size))
     memory[layout.data_bytes :] = b"".join(tail)
     for index in range(writers):
-        buffer = vault.reserve(Reserve(commit.name, commit.size, 0, writers))
+        buffer = checkpoints.reserve(Reserve(commit.name, commit.size, 0, writers))
         packed.copy_into(memory, layout, index, writers)
-        os.pwrite(vault.descriptors[buffer], memory, 0)
-        vault.note_written(Written(commit.name, commit))
+        os.pwrite(checkpoints.descriptors[buffer], memory, 0)
+        checkpoints.note_written(Written(commit.name, commit))
 
 
-def read(vault):
-    commit, buffer = vault.newest
-    memory = memoryview(bytearray(os.pread(vault.descriptors[buffer], commit.size, 0)))
+def read(checkpoints):
+    commit, buffer = checkpoints.newest
+    memory = memoryview(bytearray(os.pread(checkpoints.descriptors[buffer], commit.size, 0)))
     end = commit.data_bytes + commit.header_bytes
     views = Layout.parse(memory[commit.data_bytes : end]).views(memory)
     packed = Packed(msgspec.msgpack.decode(memory[end:]), views)
@@ -55,16 +55,20 @@ def read(vault):
 
 def save(location, *sequences):
     for sequence in sequences:
-        commit_to(vault := Vault(0, True), sequence, {"step": sequence, "w": torch.ones(20_000)})
-        with vault.pin() as pinned:
+        commit_to(
+            checkpoints := InMemoryCheckpoints(0, True),
+            sequence,
+            {"step": sequence, "w": torch.ones(20_000)},
+        )
+        with checkpoints.pin() as pinned:
             Snapshots(str(location)).write(*pinned)
-        Snapshots(str(location)).prune(vault.newest[0], keep=2)
+        Snapshots(str(location)).prune(checkpoints.newest[0], keep=2)
 
 
 def load(location):
-    vault, notes = Vault(0, True), []
-    Snapshots(str(location)).load(vault, Shelf(Commons()), notes.append, Load(0, 1))
-    return vault.newest and read(vault), "\n".join(notes)
+    checkpoints, notes = InMemoryCheckpoints(0, True), []
+    Snapshots(str(location)).load(checkpoints, ShardStore(SharedArena()), notes.append, Load(0, 1))
+    return checkpoints.newest and read(checkpoints), "\n".join(notes)
 
 
 DTYPES = [torch.float64, torch.bfloat16, torch.int32, torch.bool, torch.uint8]
@@ -79,9 +83,9 @@ def test_any_tensors_pass_through_a_snapshot_that_safetensors_reads(kinds, write
     for number, (dtype, count, is_transposed) in enumerate(kinds[:6]):
         tensor = torch.arange(3 * count).to(dtype).view(3, count)
         tensors[f"t{number}"] = tensor.T if is_transposed else tensor
-    commit_to(vault := Vault(0, True), 1, {"model": tensors}, writers)
+    commit_to(checkpoints := InMemoryCheckpoints(0, True), 1, {"model": tensors}, writers)
     snapshots = Snapshots("memory://property")
-    with vault.pin() as pinned:
+    with checkpoints.pin() as pinned:
         snapshots.write(*pinned)
     torch.testing.assert_close(load("memory://property")[0], {"model": tensors}, rtol=0, atol=0)
     (file,) = snapshots.storage.files.glob(f"/property/*/{TENSORS}")
@@ -92,20 +96,20 @@ def test_any_tensors_pass_through_a_snapshot_that_safetensors_reads(kinds, write
 
 
 def test_a_commit_that_is_cut_short_or_too_large_leaves_the_last_one_whole():
-    vault = Vault(limit=1 << 20, has_snapshots=True)
-    commit_to(vault, 1, {"step": 1})
-    with vault.pin() as (pinned, descriptor):
+    checkpoints = InMemoryCheckpoints(limit=1 << 20, has_snapshots=True)
+    commit_to(checkpoints, 1, {"step": 1})
+    with checkpoints.pin() as (pinned, descriptor):
         before = os.pread(descriptor, pinned.size, 0)
         for sequence in range(2, 9):
-            commit_to(vault, sequence, {"step": sequence})
-        assert (os.pread(descriptor, pinned.size, 0), len(vault.descriptors)) == (before, 3)
-    os.pwrite(vault.descriptors[vault.reserve(Reserve((1, 9), 99, 0, 2))], bytes(99), 0)
-    vault.note_written(Written((1, 9), Commit(1, 9, 99, 0, 0)))
+            commit_to(checkpoints, sequence, {"step": sequence})
+        assert (os.pread(descriptor, pinned.size, 0), len(checkpoints.descriptors)) == (before, 3)
+    os.pwrite(checkpoints.descriptors[checkpoints.reserve(Reserve((1, 9), 99, 0, 2))], bytes(99), 0)
+    checkpoints.note_written(Written((1, 9), Commit(1, 9, 99, 0, 0)))
     with pytest.raises(MismatchError, match="different shapes"):
-        vault.reserve(Reserve((1, 9), 99, 1, 2))
+        checkpoints.reserve(Reserve((1, 9), 99, 1, 2))
     with pytest.raises(MemoryError, match=r"takes 4 MiB and a node keeps 3 copies, .* only 1 MiB"):
-        commit_to(vault, 10, {"big": torch.ones(1 << 20)})
-    assert read(vault) == {"step": 8}
+        commit_to(checkpoints, 10, {"big": torch.ones(1 << 20)})
+    assert read(checkpoints) == {"step": 8}
 
 
 def test_a_state_above_the_memory_limit_ends_the_job_at_once(training):

@@ -11,7 +11,7 @@ from torch import nn
 
 from elastic.test_commits import commit_to, flip_a_bit
 from shoal.runtime.protocol.commits import Export
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.snapshots import TENSORS, Snapshots
 from shoal.torch.elastic._export import export
 from support.jobs import CHECKOUT
@@ -41,8 +41,8 @@ def build(seed, wrap=lambda module: module):
 
 
 def save(location, step, **values):
-    commit_to(vault := Vault(0, True), step, values, step=step)
-    with vault.pin() as pinned:
+    commit_to(checkpoints := InMemoryCheckpoints(0, True), step, values, step=step)
+    with checkpoints.pin() as pinned:
         return Path(Snapshots(str(location)).write(*pinned).location)
 
 

@@ -180,7 +180,7 @@ def test_tables_are_tried_again_until_the_next_commit_which_does_not_wait(node, 
         only.ask(SettleTables(rolls_back=False))
 
     only.load()
-    only.store.shelf.open(shard, Spec("table", "float32", 4))
+    only.store.shard_store.open(shard, Spec("table", "float32", 4))
     fail("tables-")
     commit(1, "00000001")
     wait_until(lambda: only.store.problem, "the failure")

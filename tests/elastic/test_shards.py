@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.runtime.base.ranks import RankTable
-from shoal.torch.elastic._parts import choose_keepers
+from shoal.torch.elastic._parts import choose_replica_holders
 from support.ranks import logical_nodes
 
 FLAGS = "--min-np 1 --commit-interval 0 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"
@@ -25,9 +25,9 @@ def resize(jobs, job, size):
 @given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), min_size=2, max_size=6))
 def test_every_shard_has_a_copy_elsewhere_and_outlasts_the_nodes_that_leave(layout):
     table, are_leaving = RankTable.filling([n for n, _ in layout]), [each for _, each in layout]
-    for rank, keepers in enumerate(choose_keepers(table.nodes, are_leaving)):
-        holders = {table.node_of(each) for each in {rank, *keepers}}
-        assert len(holders) == 1 + len(keepers) >= 2
+    for rank, replica_holders in enumerate(choose_replica_holders(table.nodes, are_leaving)):
+        holders = {table.node_of(each) for each in {rank, *replica_holders}}
+        assert len(holders) == 1 + len(replica_holders) >= 2
         assert len(holders) == len(layout) or not all(are_leaving[node] for node in holders)
 
 
@@ -61,7 +61,7 @@ def test_a_second_fault_while_shards_are_dealt_out_is_survived(training):
 
 
 @pytest.mark.slow
-def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_keeper(training):
+def test_shards_come_from_the_snapshot_when_a_node_goes_with_its_replica_holder(training):
     folder = training.folder / "state"
     flags = f"-H {logical_nodes([1, 1, 1])} {FLAGS} --state-dir {folder}"
     job = training.launch(flags, kind="ShardedOptimizer")

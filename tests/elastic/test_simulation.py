@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shoal.runtime.membership import events
-from shoal.runtime.membership.worker_slots import Staff
+from shoal.runtime.membership.worker_slots import WorkerSlots
 from shoal.runtime.protocol.requests import Stage
 from support.simulation import Simulation
 
@@ -44,32 +44,32 @@ def test_a_survivor_writes_the_snapshots_when_the_job_cannot_go_on_without_their
 
 
 def test_a_worker_that_missed_the_start_cannot_fail_a_job_that_finishes():
-    staff = Staff("a")
-    staff.want({0: 0, 1: 1})
-    punctual, slow = staff.hire(now=0)
+    worker_slots = WorkerSlots("a")
+    worker_slots.want({0: 0, 1: 1})
+    punctual, slow = worker_slots.fill(now=0)
     punctual.phase = "waiting"
-    staff.seat([0])
-    assert staff.note_exit(0, 0, b"", now=1) is None
-    staff.is_finishing = True
-    assert staff.surplus() == [slow]
-    staff.note_exit(1, 1, b"", now=1)
-    assert staff.failure is None
+    worker_slots.seat([0])
+    assert worker_slots.note_exit(0, 0, b"", now=1) is None
+    worker_slots.is_finishing = True
+    assert worker_slots.surplus() == [slow]
+    worker_slots.note_exit(1, 1, b"", now=1)
+    assert worker_slots.failure is None
 
 
 def test_the_survivors_go_on_before_a_dead_workers_process_has_gone():
-    staff = Staff("a")
-    staff.want({0: 0, 1: 1})
-    survivor, victim = slots = staff.hire(now=0)
+    worker_slots = WorkerSlots("a")
+    worker_slots.want({0: 0, 1: 1})
+    survivor, victim = slots = worker_slots.fill(now=0)
     for slot in slots:
         slot.phase = "waiting"
-    staff.seat([0, 1])
-    assert not staff.note_death(1)  # It may only be ending its script.
-    staff.note(Stage(1, "entered"), 1)
-    assert (staff.note_death(1), staff.is_broken) == (True, True)
+    worker_slots.seat([0, 1])
+    assert not worker_slots.note_death(1)  # It may only be ending its script.
+    worker_slots.note(Stage(1, "entered"), 1)
+    assert (worker_slots.note_death(1), worker_slots.is_broken) == (True, True)
     survivor.phase = "waiting"
-    assert staff.seat([0]) == ([survivor], [])
-    assert "killed by SIGKILL" in staff.note_exit(1, -9, b"", now=1).reason
-    assert (staff.failure, staff.is_broken, victim.phase) == (None, False, "down")
+    assert worker_slots.seat([0]) == ([survivor], [])
+    assert "killed by SIGKILL" in worker_slots.note_exit(1, -9, b"", now=1).reason
+    assert (worker_slots.failure, worker_slots.is_broken, victim.phase) == (None, False, "down")
 
 
 def test_a_lone_node_that_is_listed_again_is_no_longer_drained():

@@ -1,4 +1,4 @@
-"""The post and windows when ranks are slow, finish at different times, or die."""
+"""Point-to-point messages and windows when ranks are slow, finish at different times, or die."""
 
 import sys
 

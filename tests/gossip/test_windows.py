@@ -107,7 +107,7 @@ def test_transfers_complete_while_their_target_is_stopped():
         bf.win_get("weight", require_mutex=True)
         assert (bf.win_update("weight", 0.0, {1: 1.0})[1:] == 7).all()
         bf.win_put(torch.ones(299, 300), "view", require_mutex=True)
-        for _ in range(200):  # Far more than the post may hold.
+        for _ in range(200):  # Far more than may be unread.
             bf.win_accumulate_nonblocking(torch.ones(299, 300), "view")
         bf.win_accumulate(torch.ones(299, 300), "view")
         target.resume()
@@ -219,19 +219,19 @@ def test_mistakes_are_named():
 def test_freed_windows_give_their_memory_back():
     begin()
     process = psutil.Process()
-    (commons,) = [
+    (arena,) = [
         path
         for path in (
             f"/proc/{process.ppid()}/fd/{n}" for n in os.listdir(f"/proc/{process.ppid()}/fd")
         )
         if os.path.exists(path) and "shoal-windows" in os.readlink(path)
     ]
-    before, descriptors = os.stat(commons).st_blocks, process.num_fds()
+    before, descriptors = os.stat(arena).st_blocks, process.num_fds()
     bf.barrier()
     for _ in range(20):
         bf.win_create(torch.ones(10**6), "x")
         bf.win_free()
     bf.barrier()
-    assert (os.stat(commons).st_blocks - before) * 512 < 10**6
+    assert (os.stat(arena).st_blocks - before) * 512 < 10**6
     assert process.num_fds() <= descriptors + 1
     begin()

@@ -28,13 +28,13 @@ PATCH = """
 import asyncio, sys, threading
 if "shoal.runtime.daemon" in sys.orig_argv:
     from shoal.runtime.base.failures import in_background
-    from shoal.runtime.daemon.services import Node
+    from shoal.runtime.daemon.services import NodeServices
 
-    def form(node, *arguments, original=Node.form):
+    def form(node, *arguments, original=NodeServices.form):
         {}
         return original(node, *arguments)
 
-    Node.form = form
+    NodeServices.form = form
 """
 
 

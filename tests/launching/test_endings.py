@@ -112,14 +112,14 @@ def test_ctrl_c_interrupts_a_blocked_collective_and_leaves_the_ranks_in_step(job
     assert [job.lines(rank) for rank in range(3)] == [["1.0 [0 1 2]"]] * 3
 
 
-@pytest.mark.parametrize("victim", ["daemon", "keeper"])
+@pytest.mark.parametrize("victim", ["daemon", "supervisor"])
 def test_nothing_outlives_the_daemon(jobs, victim):
     job = jobs.launch(2, STUBBORN, "--grace-period", "0.3")
     job.wait_for("ready", 2)
-    (keeper,) = [process for process in job.processes() if process.ppid() == job.process.pid]
-    (daemon,) = keeper.children()
-    if victim == "keeper":
-        keeper.kill()
+    (supervisor,) = [process for process in job.processes() if process.ppid() == job.process.pid]
+    (daemon,) = supervisor.children()
+    if victim == "supervisor":
+        supervisor.kill()
         job.process.kill()
         job.wait_until_gone()
     else:

@@ -6,7 +6,7 @@ import torch
 import shoal.torch as hvd
 from shoal._collectives.team import Team
 from shoal.runtime.protocol import wire
-from shoal.runtime.protocol.requests import Post
+from shoal.runtime.protocol.requests import Set
 from support.ranks import on_ranks
 
 FILES = {
@@ -41,7 +41,7 @@ def test_launch(jobs, flags, message):
 
 def test_messages():
     with pytest.raises(wire.ProtocolError, match="exceeds 16777216"):
-        wire.encode(Post("key", bytes(wire.MAX_MESSAGE_BYTES), 1))
+        wire.encode(Set("key", bytes(wire.MAX_MESSAGE_BYTES), 1))
 
 
 @on_ranks(2, "2+1")

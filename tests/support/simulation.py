@@ -1,4 +1,4 @@
-"""An elastic job with no processes: the real coordinator and staff logic, and a model of the rest.
+"""An elastic job with no processes: the real coordinator and slots, and a model of the rest.
 
 Time moves in rounds. Messages keep their order on each link, but may be late, and are lost while
 the link is cut.
@@ -11,7 +11,7 @@ from collections import deque
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
 from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
-from shoal.runtime.membership.worker_slots import Staff
+from shoal.runtime.membership.worker_slots import WorkerSlots
 from shoal.runtime.protocol.commits import NO_COMMIT
 from shoal.runtime.protocol.control import Contact
 from shoal.runtime.protocol.elastic import Directive, Formation, Release, Status
@@ -25,7 +25,7 @@ CONTACT = Contact(["10.0.0.1"], 1, b"", 2, b"", "machine")
 class Node:
     def __init__(self, id, capacity, now):
         self.id, self.capacity, self.heard_at = id, capacity, now
-        self.staff = Staff(str(id))
+        self.worker_slots = WorkerSlots(str(id))
         self.directive = Directive(SETTINGS.heartbeat_timeout, SETTINGS.elastic_timeout)
         self.formation = Formation(0, [])
         self.commit = NO_COMMIT
@@ -36,51 +36,51 @@ class Node:
 
     @property
     def members(self):
-        return self.staff.in_phase("member")
+        return self.worker_slots.in_phase("member")
 
     def obey(self, order, now):
         self.heard_at = now
         if isinstance(order, Directive):
             self.directive = order
-            self.staff.want(order.slots)
+            self.worker_slots.want(order.slots)
             self.is_aborted |= order.abort == self.formation.number
         elif order.number > self.formation.number:
             self.formation, self.is_aborted = order, False
             slots = next((seat.slots for seat in order.seats if seat.node == self.id), [])
             if self.id in order.members and not slots:
-                self.staff.is_broken = True
+                self.worker_slots.is_broken = True
             else:
-                for slot in self.staff.seat(slots)[1]:
+                for slot in self.worker_slots.seat(slots)[1]:
                     slot.phase = "exiting"
 
     def tend_workers(self, now, choices):
-        staff = self.staff
-        for slot in staff.in_phase("exiting"):
-            staff.note_exit(slot.label, 0, b"", now)
-        for slot in staff.in_phase("dying"):
+        worker_slots = self.worker_slots
+        for slot in worker_slots.in_phase("exiting"):
+            worker_slots.note_exit(slot.label, 0, b"", now)
+        for slot in worker_slots.in_phase("dying"):
             if choices.random() < 0.4:
-                staff.note_exit(slot.label, -9, b"", now)
-        for slot in staff.in_phase("starting"):
+                worker_slots.note_exit(slot.label, -9, b"", now)
+        for slot in worker_slots.in_phase("starting"):
             if choices.random() < 0.7:
-                staff.note(Stage(slot.label, "entered"), 0)
+                worker_slots.note(Stage(slot.label, "entered"), 0)
                 slot.phase = "waiting"
         for slot in self.members if self.is_aborted else ():
             if choices.random() < 0.8:
                 slot.phase = "waiting"
-        for slot in staff.surplus():
+        for slot in worker_slots.surplus():
             slot.phase = "exiting"
-        staff.hire(now)
+        worker_slots.fill(now)
 
     def status(self):
-        directive, staff = self.directive, self.staff
+        directive, worker_slots = self.directive, self.worker_slots
         return Status(
-            *(str(self.id), self.capacity, CONTACT, staff.report(), self.formation.number),
+            *(str(self.id), self.capacity, CONTACT, worker_slots.report(), self.formation.number),
             members=self.formation.members if directive.wants_members else [],
-            is_broken=staff.is_broken,
+            is_broken=worker_slots.is_broken,
             commit=self.commit,
             has_state_dir=True,
             has_engine=True,
-            is_training=staff.has_trained,
+            is_training=worker_slots.has_trained,
             is_leaving=self.is_preempted or directive.leave,
             is_preempted=self.is_preempted,
             has_short_lease=directive.has_short_lease,
@@ -140,9 +140,9 @@ class Simulation:
 
     def afflict(self, node, kind):
         if kind == "worker":
-            for slot in node.staff.in_phase("starting", "waiting", "member")[:1]:
-                if not node.staff.note_death(slot.label) or self.choices.random() < 0.3:
-                    node.staff.note_exit(slot.label, -9, b"", self.now)
+            for slot in node.worker_slots.in_phase("starting", "waiting", "member")[:1]:
+                if not node.worker_slots.note_death(slot.label) or self.choices.random() < 0.3:
+                    node.worker_slots.note_exit(slot.label, -9, b"", self.now)
         elif kind == "node":
             self.remove(node, says_farewell=self.choices.random() < 0.5)
         elif kind == "notice":
@@ -222,8 +222,10 @@ class Simulation:
             for node in nodes:
                 node.commit, node.is_aborted = (formation.number, self.steps), regroups
                 for slot in node.members:
-                    node.staff.note(Stage(slot.label, "synced"), formation.number)
-                    node.staff.note(Stage(slot.label, "committed", self.steps), formation.number)
+                    node.worker_slots.note(Stage(slot.label, "synced"), formation.number)
+                    node.worker_slots.note(
+                        Stage(slot.label, "committed", self.steps), formation.number
+                    )
 
     def is_at_full_strength(self):
         slots = sum(node.capacity for node in self.nodes.values())

@@ -5,8 +5,8 @@ import secrets
 
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.protocol.commits import Commit, Held, Load, Newest, Part, Reserve, Written
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.store import CommitStore
 
 
@@ -15,15 +15,15 @@ class Node:
         self.notes = []
         self.job = job or secrets.token_hex(4)
         settings = Settings(state_dir=str(location), job_id=self.job, **settings)
-        self.store = CommitStore(settings, self.notes.append, Shelf(Commons()))
+        self.store = CommitStore(settings, self.notes.append, ShardStore(SharedArena()))
         self.store.take_charge(in_charge)
 
     @property
     def said(self):
         return "\n".join(self.notes)
 
-    def ask(self, question):
-        if not isinstance(reply := self.store.answer(question), Held):
+    def ask(self, request):
+        if not isinstance(reply := self.store.answer(request), Held):
             raise RuntimeError(reply.reason)
         return reply
 
@@ -33,7 +33,7 @@ class Node:
         held = self.ask(Newest())
         if not held.commit:
             return None
-        return os.pread(self.store.vault.descriptors[held.buffer], held.commit.size, 0)
+        return os.pread(self.store.checkpoints.descriptors[held.buffer], held.commit.size, 0)
 
     def commit(self, step, data=b"state", generation=1, owner=None, objects=0, **fields):
         """The last `objects` bytes are not tensors. With an `owner`, all are its part too."""
@@ -43,7 +43,7 @@ class Node:
             generation, step, size - objects, 0, objects, parts=parts, step=step, **fields
         )
         held = self.ask(Reserve(commit.name, size, 0, 1))
-        os.pwrite(self.store.vault.descriptors[held.buffer], data, 0)
+        os.pwrite(self.store.checkpoints.descriptors[held.buffer], data, 0)
         self.ask(Written(commit.name, commit))
 
 
@@ -63,4 +63,4 @@ class Nodes:
     def __exit__(self, *_):
         for node in self._made:
             node.store.take_charge(False)
-            node.store.vault.revert(None)
+            node.store.checkpoints.revert(None)

@@ -7,15 +7,15 @@ from shoal.runtime.base.ranks import RankTable, describe_ranks
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership.fixed_coordinator import (
     Coordinator,
+    JobResult,
     NodeLost,
-    Outcome,
     Reported,
     Send,
     Signalled,
     Tick,
 )
 from shoal.runtime.protocol import control
-from shoal.runtime.protocol.control import Contact, Exited, Joined, Ready, Register
+from shoal.runtime.protocol.control import Contact, Exited, Ready, RegisterDaemon, RegisterWorker
 from shoal.runtime.protocol.stdio import Notice
 
 
@@ -25,7 +25,7 @@ def make(slots, now=0, **settings):
 
 def register(coordinator, node):
     contact = Contact(["10.0.0.1", "10.0.1.1"], 1, b"", 2, b"", "machine")
-    return coordinator.handle(Reported(node, Register(contact)), 0)
+    return coordinator.handle(Reported(node, RegisterDaemon(contact)), 0)
 
 
 def make_ready(coordinator, nodes):
@@ -48,7 +48,7 @@ def test_every_host_that_fails_to_start_is_named():
     assert coordinator.deadline == 107
     assert coordinator.handle(Tick(), 106) == []
     outcome = coordinator.handle(Tick(), 107)[-1]
-    assert outcome == Outcome(1, "b: its daemon did not start within 7 s\nc: refused")
+    assert outcome == JobResult(1, "b: its daemon did not start within 7 s\nc: refused")
 
 
 def test_a_silent_node_does_not_hold_up_the_end():
@@ -75,7 +75,7 @@ def test_a_culprit_that_lives_on_is_waited_for_only_so_long():
     actions = coordinator.handle(Tick(), coordinator.deadline)
     assert actions == [Send(0, control.Stop(signal.SIGTERM))]
     outcome = coordinator.handle(Reported(0, Exited(1, -15)), 16)[-1]
-    assert outcome == Outcome(1, "rank 0 failed first: it exited with status 1", b"lost")
+    assert outcome == JobResult(1, "rank 0 failed first: it exited with status 1", b"lost")
 
 
 @pytest.mark.parametrize("first_seed", range(0, 2000, 500))
@@ -86,7 +86,7 @@ def test_any_schedule_ends_once_with_the_right_status(first_seed):
         table, coordinator = RankTable.filling(slots), started(slots)
         statuses = [choices.choice([0, 0, 0, 0, 3, -9]) for _ in range(table.size)]
         scripts = [
-            [Joined(rank)] * (choices.random() < 0.9)
+            [RegisterWorker(rank)] * (choices.random() < 0.9)
             + [Exited(rank, status, culprit=choices.choice([None, *range(table.size)]))]
             for rank, status in enumerate(statuses)
         ]
@@ -96,12 +96,12 @@ def test_any_schedule_ends_once_with_the_right_status(first_seed):
             while (due := coordinator.deadline) is not None and due <= now:
                 actions += coordinator.handle(Tick(), due)
             report = choices.choice([script for script in scripts if script]).pop(0)
-            joined |= {report.rank} if isinstance(report, Joined) else set()
+            joined |= {report.rank} if isinstance(report, RegisterWorker) else set()
             new = coordinator.handle(Reported(table.node_of(report.rank), report), now)
             if any(isinstance(getattr(action, "order", 0), control.Generation) for action in new):
                 assert len(joined) == table.size, seed
             actions += new
-        assert [a for a in actions if isinstance(a, Outcome)] == actions[-1:], seed
+        assert [a for a in actions if isinstance(a, JobResult)] == actions[-1:], seed
         allowed = {{3: 3, -9: 137}[status] for status in statuses if status} or {0}
         assert actions[-1].status in allowed, seed
         assert coordinator.handle(Signalled(signal.SIGINT), now) == []

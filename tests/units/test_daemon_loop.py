@@ -13,7 +13,7 @@ from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.protocol.commits import Commit, Source
 from shoal.runtime.protocol.control import Bootstrap
 from shoal.runtime.protocol.tables import Spec
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from support.jobs import wait_until
 
 
@@ -23,12 +23,12 @@ def test_memory_is_freed_behind_the_next_generation(monkeypatch):
 
     async def scenario():
         memory = Memory(Settings(), print, print)
-        file = memory.commons.descriptor
-        table = memory.shelf.open((1, 0), Spec("t", "float32", 4))
-        for offset in (memory.commons.allocate(4096, None), table.plots.kept + (1 << 20)):
+        file = memory.arena.descriptor
+        table = memory.shard_store.open((1, 0), Spec("t", "float32", 4))
+        for offset in (memory.arena.allocate(4096, None), table.allocations.kept + (1 << 20)):
             os.pwrite(file, b"used", offset)
         memory.sweep()
-        assert (os.fstat(file).st_blocks > 0, memory.shelf.listing().shards) == (True, [])
+        assert (os.fstat(file).st_blocks > 0, memory.shard_store.listing().shards) == (True, [])
         may_free.set()
         wait_until(lambda: os.fstat(file).st_blocks == 0, "the memory to be freed", 10)
 
@@ -39,12 +39,12 @@ def test_a_state_crosses_a_connection_that_is_reset_again_and_again():
     data, resets = random.Random(0).randbytes(12 << 20), []
 
     async def scenario():
-        vaults = Vault(0, False), Vault(0, False)
-        source, target = (Peers(Bootstrap(n, 2, Settings(), True), vaults[n]) for n in range(2))
+        memories = InMemoryCheckpoints(0, False), InMemoryCheckpoints(0, False)
+        source, target = (Peers(Bootstrap(n, 2, Settings(), True), memories[n]) for n in range(2))
         await source.probe([await each.open() for each in (source, target)])
-        buffer, commit = vaults[0].blank(len(data)), Commit(1, 1, len(data), 0, 0)
-        os.pwrite(vaults[0].descriptors[buffer], data, 0)
-        vaults[0].install(commit, buffer)
+        buffer, commit = memories[0].blank(len(data)), Commit(1, 1, len(data), 0, 0)
+        os.pwrite(memories[0].descriptors[buffer], data, 0)
+        memories[0].install(commit, buffer)
 
         async def copy(reader, writer):
             passed = 0
@@ -55,15 +55,17 @@ def test_a_state_crosses_a_connection_that_is_reset_again_and_again():
             writer.transport.abort()
 
         async def proxy(reader, writer):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", source.courier.port)
+            far_reader, far_writer = await asyncio.open_connection(
+                "127.0.0.1", source.state_transfer.port
+            )
             copies = (copy(reader, far_writer), copy(far_reader, writer))
             await asyncio.gather(*copies, return_exceptions=True)
 
         listener = socket.create_server(("127.0.0.1", 0))
         server = await asyncio.start_server(proxy, sock=listener)
-        through = Source("127.0.0.1", listener.getsockname()[1], source.courier.public_key)
-        await target.courier.fetch(commit, through, patience=60)
-        assert os.pread(vaults[1].descriptors[vaults[1].newest[1]], len(data), 0) == data
+        through = Source("127.0.0.1", listener.getsockname()[1], source.state_transfer.public_key)
+        await target.state_transfer.fetch(commit, through, patience=60)
+        assert os.pread(memories[1].descriptors[memories[1].newest[1]], len(data), 0) == data
         for each in (server, source, target):
             each.close()
 

@@ -5,7 +5,7 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.runtime.protocol.control import Joined
+from shoal.runtime.protocol.control import RegisterWorker
 from shoal.runtime.transport.delivery import Delivery
 
 
@@ -14,7 +14,7 @@ class Pair:
         self.now, self.complaints = 1.0, []
         self.wires = deque(), deque()
         self.sent, self.received = ([], []), ([], [])
-        self.ends = [Delivery(Joined, self.transmit) for _ in range(2)]
+        self.ends = [Delivery(RegisterWorker, self.transmit) for _ in range(2)]
         for node, end in enumerate(self.ends):
             end.begin(1, node, lambda *complaint: self.complaints.append(complaint))
 
@@ -22,7 +22,7 @@ class Pair:
         self.wires[node].append((route, frame))
 
     def send(self, node):
-        self.sent[node].append(Joined(len(self.sent[node])))
+        self.sent[node].append(RegisterWorker(len(self.sent[node])))
         self.ends[node].send([1 - node], self.sent[node][-1], self.now)
 
     def arrive(self, node):
@@ -63,7 +63,7 @@ def test_each_message_arrives_once_and_in_order_and_then_all_is_quiet(steps):
 
 
 def copies(pair):
-    return sum(b"Joined" in frame for _, frame in pair.wires[1])
+    return sum(b"RegisterWorker" in frame for _, frame in pair.wires[1])
 
 
 def test_a_slow_link_gets_nothing_twice_and_a_broken_one_gets_it_once_more():
@@ -78,7 +78,7 @@ def test_a_slow_link_gets_nothing_twice_and_a_broken_one_gets_it_once_more():
             pair.arrive(node)
     assert copies(pair) == 1
     pair.settle()
-    assert pair.received[1] == [Joined(0)]
+    assert pair.received[1] == [RegisterWorker(0)]
 
 
 def test_a_peer_that_does_not_answer_is_named_now_and_then():

@@ -18,16 +18,16 @@ from shoal.runtime.collectives.exchange import rounds
 from shoal.runtime.collectives.sequencer import Sequencer
 from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.protocol import collectives, wire
-from shoal.runtime.protocol.control import Bootstrap, Joined, Order, Report
-from shoal.runtime.protocol.requests import Post
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.protocol.control import Bootstrap, Order, RegisterWorker, Report
+from shoal.runtime.protocol.requests import Set
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.transport import sockets
 from shoal.runtime.transport.channel import CoordinatorChannel, DaemonChannel
 
-GOOD = wire.encode(Joined(1))
+GOOD = wire.encode(RegisterWorker(1))
 REFUSED = {
     "malformed": (GOOD[:8] + b"\xc1" * (len(GOOD) - 8), "malformed"),
-    "not a report": (wire.encode(Post("a", b"", 1)), "malformed"),
+    "not a report": (wire.encode(Set("a", b"", 1)), "malformed"),
     "cut short": (GOOD[:-2], "cut short"),
     "newer": (GOOD[:2] + struct.pack("!H", 99) + GOOD[4:], "protocol version 99"),
 }
@@ -63,8 +63,8 @@ def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
         await daemon.connect(credentials)
         for frame, _ in REFUSED.values():
             await daemon._socket.send(frame)
-        daemon.send(Joined(5))
-        assert await asyncio.wait_for(first, 30) == (0, Joined(5))
+        daemon.send(RegisterWorker(5))
+        assert await asyncio.wait_for(first, 30) == (0, RegisterWorker(5))
         daemon.close()
         channel.close()
 
@@ -75,11 +75,14 @@ def test_the_coordinator_refuses_strangers_and_bad_messages_and_goes_on(caplog):
 
 def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
     async def scenario():
-        hub, node = (Peers(Bootstrap(n, 2, Settings(), True), Vault(0, False)) for n in range(2))
+        hub, node = (
+            Peers(Bootstrap(n, 2, Settings(), True), InMemoryCheckpoints(0, False))
+            for n in range(2)
+        )
         contacts = [await each.open() for each in (hub, node)]
         await hub.probe(contacts)
-        forged = wire.encode(Post("forged", b"", 2))
-        for port in (hub.star.port, hub.courier.port):
+        forged = wire.encode(Set("forged", b"", 2))
+        for port in (hub.star.port, hub.state_transfer.port):
             server = msgspec.structs.replace(contacts[0], port=port)
             await send_and_be_dropped(server, zmq.curve_keypair(), forged)
         peers, hub, node = (hub, node), hub.star, node.star
@@ -87,13 +90,13 @@ def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
         for generation in (1, 3, 2):
             node.connect(generation, 1, (contacts[0], "127.0.0.1"), print)
             node.socket.send(b"nonsense")
-            node.send([0], Post(str(generation), b"", 0))
+            node.send([0], Set(str(generation), b"", 0))
         async with asyncio.timeout(30):
-            while not (letters := list(hub.receive())):
+            while not (messages := list(hub.receive())):
                 await asyncio.sleep(0.01)
-        assert letters == [(1, Post("2", b"", 0))]
+        assert messages == [(1, Set("2", b"", 0))]
         hub.connect(3, 0, (contacts[0], "127.0.0.1"), print)
-        assert list(hub.receive()) == [(1, Post("3", b"", 0))]
+        assert list(hub.receive()) == [(1, Set("3", b"", 0))]
         for each in peers:
             each.close()
 
@@ -145,4 +148,4 @@ def test_large_requests_fuse_by_dtype_once_every_node_has_them(threshold, plans)
         b"".join(item.key for item in plan.items) for plan in iter(sequencer.next_transfer, None)
     ]
     assert made == [plan.encode() for plan in plans]
-    assert [(holdup.what, holdup.missing) for holdup in sequencer.holdups()] == [("z", [0])]
+    assert [(stall.what, stall.missing) for stall in sequencer.stalls()] == [("z", [0])]

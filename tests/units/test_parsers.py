@@ -16,10 +16,10 @@ from shoal.runtime.protocol.commits import Load, Reserve
 from shoal.runtime.protocol.control import Contact
 from shoal.runtime.protocol.elastic import Directive, ElasticOrder, Formation, Status
 from shoal.runtime.storage import table_files
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.checkpoints import Vault
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.files import SnapshotError
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.snapshots import MANIFEST, Snapshots
 
 (SNAPSHOT,) = (Path(__file__).parents[1] / "elastic" / "snapshot_v2").iterdir()
@@ -37,8 +37,8 @@ def damaged(draw, sound):
 
 
 @pytest.fixture(scope="module")
-def shelf():
-    return Shelf(Commons())
+def shard_store():
+    return ShardStore(SharedArena())
 
 
 @many
@@ -53,7 +53,7 @@ def test_hostfiles_and_discovery_output(data):
 
 CONTACT = Contact(["10.0.0.1"], 1, b"token", 2, b"key", "machine")
 CONVERSATIONS = {
-    "worker": (requests.Question, [Reserve((1, 2), 300, 4, 5), requests.Post("k", b"v", 1)]),
+    "worker": (requests.WorkerRequest, [Reserve((1, 2), 300, 4, 5), requests.Set("k", b"v", 1)]),
     "launcher": (stdio.Display, [stdio.Output(3, "stdout", b"text"), stdio.Notice("words")]),
     "daemon": (ElasticOrder, [Directive(5.0, None), Formation(2, [0], [], CONTACT)]),
     "coordinator": (Status, [Status("host", 8, CONTACT, [], 1, reached={1: ["10.0.0.2"]})]),
@@ -75,23 +75,23 @@ def test_control_messages(peer, choices):
 
 @many
 @given(damaged((SNAPSHOT / "tables-00000.safetensors").read_bytes()))
-def test_table_files(shelf, data):
-    shelf.keep_only(())
+def test_table_files(shard_store, data):
+    shard_store.keep_only(())
     file = io.BytesIO(data)
     with contextlib.suppress(ValueError):
-        table_files.load(file.read, len(data), shelf, (0, 0))
-        assert all(each.table.fresh_count <= len(data) for each in shelf.tables_in((0, 0)))
+        table_files.load(file.read, len(data), shard_store, (0, 0))
+        assert all(each.table.fresh_count <= len(data) for each in shard_store.tables_in((0, 0)))
 
 
 @many
 @given(damaged((SNAPSHOT / MANIFEST).read_bytes()))
-def test_manifests(tmp_path_factory, shelf, data):
+def test_manifests(tmp_path_factory, shard_store, data):
     folder = tmp_path_factory.getbasetemp() / "fuzzed" / SNAPSHOT.name
     shutil.copytree(SNAPSHOT, folder, dirs_exist_ok=True)
     (folder / MANIFEST).write_bytes(data)
-    vault, notes = Vault(0, False), []
+    checkpoints, notes = InMemoryCheckpoints(0, False), []
     with contextlib.suppress(SnapshotError):
-        Snapshots(str(folder.parent)).load(vault, shelf, notes.append, Load(0, 1))
-    for descriptor in vault.descriptors:
+        Snapshots(str(folder.parent)).load(checkpoints, shard_store, notes.append, Load(0, 1))
+    for descriptor in checkpoints.descriptors:
         os.close(descriptor)
-    assert notes[0].startswith("resuming" if vault.newest else "skipping")
+    assert notes[0].startswith("resuming" if checkpoints.newest else "skipping")

@@ -13,7 +13,7 @@ from shoal.launcher.cli.bench.runner import BenchmarkError
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
 from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
-from shoal.runtime.membership.worker_slots import Staff
+from shoal.runtime.membership.worker_slots import WorkerSlots
 from shoal.runtime.protocol.control import Contact
 from shoal.runtime.protocol.elastic import BEATS, Directive, ElasticOrder, Formation, Status
 from shoal.runtime.protocol.requests import Stage
@@ -31,36 +31,36 @@ class _Node:
         self._id, self._host = id, f"node{id}"
         self._contact = Contact([f"10.0.{id >> 8}.{id & 255}"], 1, b"", 2, b"", self._host)
         self._directive = Directive(_SETTINGS.heartbeat_timeout, None)
-        self.staff, self.generation = Staff(self._host), 0
+        self.worker_slots, self.generation = WorkerSlots(self._host), 0
 
     def obey(self, order: ElasticOrder) -> None:
         if isinstance(order, Directive):
             self._directive = order
-            self.staff.want(order.slots)
+            self.worker_slots.want(order.slots)
         elif isinstance(order, Formation) and order.number > self.generation:
             self.generation = order.number
             slots = next((seat.slots for seat in order.seats if seat.node == self._id), [])
-            for slot in self.staff.seat(slots)[0]:
-                self.staff.note(Stage(slot.label, "synced"), order.number)
+            for slot in self.worker_slots.seat(slots)[0]:
+                self.worker_slots.note(Stage(slot.label, "synced"), order.number)
 
     def report(self, now: float) -> bytes:
-        staff, directive = self.staff, self._directive
-        for slot in staff.hire(now):
-            staff.note(Stage(slot.label, "entered"), 0)
+        worker_slots, directive = self.worker_slots, self._directive
+        for slot in worker_slots.fill(now):
+            worker_slots.note(Stage(slot.label, "entered"), 0)
             slot.phase = "waiting"
         has_ended = self.generation in (directive.abort, directive.regroup)
-        for slot in staff.in_phase("member") if has_ended else ():
+        for slot in worker_slots.in_phase("member") if has_ended else ():
             slot.phase = "waiting"
         return encode(
             Status(
                 self._host,
                 _SLOTS,
                 self._contact,
-                staff.report(),
+                worker_slots.report(),
                 self.generation,
-                is_broken=staff.is_broken,
+                is_broken=worker_slots.is_broken,
                 has_engine=True,
-                is_training=staff.has_trained,
+                is_training=worker_slots.has_trained,
                 reached={id: each.addresses for id, each in directive.probe.items()},
             )
         )
@@ -94,7 +94,7 @@ class _Job:
         seconds, before = 0.0, self.nodes[0].generation
         for _ in range(_MOST_ROUNDS):
             seconds += self.run_round(pause)
-            members = sum(len(node.staff.in_phase("member")) for node in self.nodes)
+            members = sum(len(node.worker_slots.in_phase("member")) for node in self.nodes)
             if members == size and self.nodes[0].generation > before:
                 return seconds
         raise BenchmarkError(f"no generation of {size} ranks has formed")
@@ -104,8 +104,8 @@ def _measure(count: int) -> dict[str, float]:
     job = _Job(count)
     start = job.form(count * _SLOTS, _BEAT)
     beat = statistics.median(job.run_round(_BEAT) for _ in range(7))
-    staff = job.nodes[-1].staff
-    staff.note_death(staff.in_phase("member")[-1].label)
+    worker_slots = job.nodes[-1].worker_slots
+    worker_slots.note_death(worker_slots.in_phase("member")[-1].label)
     return {"start": start, "heartbeats": beat, "fault": job.form(count * _SLOTS - 1, 0.0)}
 
 

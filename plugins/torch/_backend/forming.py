@@ -78,7 +78,7 @@ def _follow_replicas() -> None:
         _replicas.add(self)
 
     DistributedDataParallel.__init__ = construct_and_note  # type: ignore[method-assign]
-    session.after_rejoining.append(_regroup)
+    session.after_rendezvous.append(_regroup)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from torch._C._distributed_c10d import Store
 
 from shoal._collectives import handles, session
 from shoal._collectives.team import Team
-from shoal.torch._backend.routes import Routes, Started, joined, spread
-from shoal.torch._backend.work import Finisher, Outcome, ReceiptFromAnyone, Work
+from shoal.torch._backend.routes import Routes, Started, concatenated, spread
+from shoal.torch._backend.work import Finisher, PendingWork, ReceiptFromAnyone, Work
 
 _Tensors = list[Tensor]
 _Base: Any = dist.ProcessGroup
@@ -99,7 +99,7 @@ class Group(_Base):  # type: ignore[misc]
             _require_like(parts[self.rank()], output)
             counts = [each.numel() for each in parts]
             started.append(
-                self._routes().reducescatter(joined(parts), counts, _op_of(opts), output)
+                self._routes().reducescatter(concatenated(parts), counts, _op_of(opts), output)
             )
         return self._work(started, outputs)
 
@@ -202,7 +202,7 @@ class Group(_Base):  # type: ignore[misc]
             {self._members[r]: each for r, each in side.items()} for side in (sent, into)
         )
         return Work(
-            Outcome(team.exchange(*by_job_rank), outputs, None), self._pair_finisher, source
+            PendingWork(team.exchange(*by_job_rank), outputs, None), self._pair_finisher, source
         )
 
     def _work(self, started: list[Started], outputs: _Tensors) -> Work:
@@ -211,7 +211,7 @@ class Group(_Base):  # type: ignore[misc]
                 if each.finish:
                     each.finish(result)
 
-        return Work(Outcome([each.handle for each in started], outputs, finish), self._finisher)
+        return Work(PendingWork([each.handle for each in started], outputs, finish), self._finisher)
 
     def _by_rank(self, tensors: _Tensors) -> dict[int, Tensor]:
         self._require_one_each(tensors)

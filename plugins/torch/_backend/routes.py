@@ -1,4 +1,4 @@
-"""Starts each of a group's collectives, through the fusion queue or by post.
+"""Starts each of a group's collectives, through the fusion queue or point to point.
 
 The queue serves only the whole job. It sends one copy per node across the network, and has NCCL.
 """
@@ -60,14 +60,14 @@ class Routes:
         return Started(self.team.broadcast(tensor, self.team.ranks[root], None, True, False))
 
     def allgather(self, tensor: Tensor, output: Tensor | None) -> Started:
-        """Without `output`, the request's result is the flat tensors, joined."""
+        """Without `output`, the request's result is the flat tensors, concatenated."""
         flat = tensor.detach().reshape(-1)
         if not self._prefers_queue(tensor, from_ranks=2):
             return Started(self.team.allgather(flat, None, False, output))
         handle = collectives.allgather_async(flat, next(self._names))
         if output is None:
             return Started(handle)
-        return Started(handle, lambda joined: output.copy_(joined.view(output.shape)))
+        return Started(handle, lambda concatenated: output.copy_(concatenated.view(output.shape)))
 
     def reducescatter(self, tensor: Tensor, counts: list[int], op: Any, output: Tensor) -> Started:
         flat, start = tensor.detach().reshape(-1), sum(counts[: self.team.index])
@@ -81,7 +81,7 @@ class Routes:
         return Started(handle, lambda total: output.copy_(total[own].view(output.shape)))
 
     def _prefers_queue(self, tensor: Tensor, from_ranks: int) -> bool:
-        """With so many ranks on each node, the post would send more across the network."""
+        """With so many ranks on each node, point-to-point messages would cross the network more."""
         has_engine = tensor.device.type in session.engine_devices
         return self._is_everyone and (has_engine or self._ranks_per_link >= from_ranks)
 
@@ -89,8 +89,8 @@ class Routes:
         if tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(f"a bitwise reduction needs integers, not {tensor.dtype}")
 
-        def finish(joined: Tensor) -> None:
-            parts = joined.view(len(self.team.ranks), tensor.numel())[:, kept]
+        def finish(concatenated: Tensor) -> None:
+            parts = concatenated.view(len(self.team.ranks), tensor.numel())[:, kept]
             output.copy_(functools.reduce(combine, parts).view(output.shape))
 
         return Started(self.allgather(tensor, None).handle, finish)
@@ -104,7 +104,7 @@ def _reducing(op: Any, tensor: Tensor) -> Reducing:
     return Reducing(_OPS[op.op])
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([each.detach().reshape(-1) for each in tensors])
 
 

@@ -23,18 +23,18 @@ class Finisher:
     """A thread that waits for requests that are behind a future, or have been dropped."""
 
     def __init__(self) -> None:
-        self._waiting: queue.SimpleQueue[Outcome | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[PendingWork | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def add(self, outcome: "Outcome") -> None:
+    def add(self, pending: "PendingWork") -> None:
         # A future's callback runs on that thread, and may wait for a further future. And after a
         # wait, torch reads the future's value at once.
-        is_urgent = threading.current_thread() is self._thread or outcome.handle is None
-        if outcome.future is not None and is_urgent:
-            outcome.settle()
-            outcome.tell_future()
+        is_urgent = threading.current_thread() is self._thread or pending.handle is None
+        if pending.future is not None and is_urgent:
+            pending.settle()
+            pending.tell_future()
             return
-        self._waiting.put(outcome)
+        self._waiting.put(pending)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, args=[self._waiting], daemon=True)
             self._thread.start()
@@ -43,15 +43,15 @@ class Finisher:
         self._waiting.put(None)
 
     @staticmethod
-    def _serve(waiting: "queue.SimpleQueue[Outcome | None]") -> None:
-        while outcome := waiting.get():
-            outcome.settle()
-            outcome.tell_future()
-            if outcome.future is None and _is_news(outcome.error):
+    def _serve(waiting: "queue.SimpleQueue[PendingWork | None]") -> None:
+        while pending := waiting.get():
+            pending.settle()
+            pending.tell_future()
+            if pending.future is None and _is_news(pending.error):
                 print(
-                    f"shoal: a call that nobody waits for failed: {outcome.error}", file=sys.stderr
+                    f"shoal: a call that nobody waits for failed: {pending.error}", file=sys.stderr
                 )
-            del outcome
+            del pending
 
 
 def _is_news(error: Exception | None) -> bool:
@@ -60,7 +60,7 @@ def _is_news(error: Exception | None) -> bool:
     return isinstance(error, MismatchError) or not is_known
 
 
-class Outcome:
+class PendingWork:
     """`finish` gets the requests' results, and puts them into `outputs`."""
 
     def __init__(
@@ -107,9 +107,9 @@ class Outcome:
 
 
 class Work(dist.Work):
-    def __init__(self, outcome: Outcome, finisher: Finisher, source: int = -1) -> None:
+    def __init__(self, pending: PendingWork, finisher: Finisher, source: int = -1) -> None:
         super().__init__()
-        self._outcome = outcome
+        self._pending = pending
         self._finisher = finisher
         self._source = source
         self._future: torch.futures.Future[list[Tensor]] | None = None
@@ -120,32 +120,32 @@ class Work(dist.Work):
         """After a timeout the request is still in flight."""
         if timeout:
             wait_until(self.is_completed, timeout)
-        self._outcome.settle()
-        if self._outcome.error:
-            raise self._outcome.error
+        self._pending.settle()
+        if self._pending.error:
+            raise self._pending.error
         return True
 
     def is_completed(self) -> bool:
-        if is_ready := self._outcome.is_ready():
-            self._outcome.settle()
+        if is_ready := self._pending.is_ready():
+            self._pending.settle()
         return is_ready
 
     def is_success(self) -> bool:
-        return self.is_completed() and not self._outcome.error
+        return self.is_completed() and not self._pending.error
 
     def exception(self) -> Any:
-        return self._outcome.error
+        return self._pending.error
 
     def result(self) -> list[Tensor]:
-        return self._outcome.outputs
+        return self._pending.outputs
 
     def get_future(self) -> Any:
         if self._future is None:
             devices: Any = list({each.device for each in self.result() if each.is_cuda})
-            self._outcome.future = torch.futures.Future(devices=devices)
+            self._pending.future = torch.futures.Future(devices=devices)
             # `set_exception` only stores the error as a value, which C++ would take for a result.
-            self._future = self._outcome.future.then(lambda done: done.value())
-            self._finisher.add(self._outcome)
+            self._future = self._pending.future.then(lambda done: done.value())
+            self._finisher.add(self._pending)
         return self._future
 
     def _source_rank(self) -> int:
@@ -158,8 +158,8 @@ class Work(dist.Work):
             self._abandon()
 
     def _abandon(self) -> None:
-        if self._future is None and self._outcome.handle is not None and session.has_joined():
-            self._finisher.add(self._outcome)
+        if self._future is None and self._pending.handle is not None and session.has_joined():
+            self._finisher.add(self._pending)
 
 
 class ReceiptFromAnyone(dist.Work):

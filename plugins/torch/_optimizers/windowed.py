@@ -26,7 +26,7 @@ _uses: "weakref.WeakKeyDictionary[Site, dict[int, int]]" = weakref.WeakKeyDictio
 
 
 class _InPlace:
-    """The keeper of a window that is the parameter itself."""
+    """The owner of a window that is the parameter itself."""
 
     def load(self, window: Window) -> None:
         pass
@@ -36,7 +36,7 @@ class _InPlace:
 
 
 class _Weighted:
-    """The keeper of a push-sum window, which holds the parameter times its mass p."""
+    """The owner of a push-sum window, which holds the parameter times its mass p."""
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = parameter
@@ -63,7 +63,7 @@ class _Windows(Gossip[Any]):
 
     def create(self, parameter: Tensor, name: str) -> Window:
         windows.win_create(parameter, name)
-        windows.by_name[name].keeper = _InPlace()
+        windows.by_name[name].owner = _InPlace()
         return windows.by_name[name]
 
     def start(self, parameter: Tensor, name: str) -> Finish:
@@ -149,20 +149,20 @@ class _PushSum(_Windows):
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         windows.win_create(parameter.detach().to(dtype, copy=True), name, zero_init=True)
         window = windows.by_name[name]
-        window.keeper, window.has_mass = _Weighted(parameter), True
+        window.owner, window.has_mass = _Weighted(parameter), True
         return window
 
     def transfer(self, window: Window) -> Transfer:
-        assert window.keeper
-        window.keeper.load(window)
+        assert window.owner
+        window.owner.load(window)
         self_weight, dst_weights = self.plan() if window.p > _LEAST_MASS else (1.0, {})
         how = {"is_guarded": True, "with_p": True, "blocking": False}
         return window.send(window.tensor, True, self_weight, dst_weights, **how)
 
     def take_in(self, window: Window) -> None:
-        assert window.keeper
+        assert window.owner
         window.collect(is_guarded=True, with_p=True)
-        window.keeper.store(window)
+        window.owner.store(window)
 
 
 # A rank that hears from nobody stops giving its mass away here, well before float32 loses it.

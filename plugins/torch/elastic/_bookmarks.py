@@ -57,21 +57,21 @@ class _ModuleWatch:
 
     def mark(self) -> _ModuleMark:
         versions = [each._version for each in self._fixed]
-        return _ModuleMark(versions, _joined(self._probes), _joined(self._buffers))
+        return _ModuleMark(versions, _concatenated(self._probes), _concatenated(self._buffers))
 
     def is_at(self, mark: _ModuleMark) -> bool:
         for device in {each.device for each in self._fixed if each.is_cuda}:
             torch.cuda.synchronize(device)
         return (
             _addresses(self._module.state_dict()) == self._addresses
-            and all(map(_same_bits, _joined(self._probes), mark.probes))
+            and all(map(_same_bits, _concatenated(self._probes), mark.probes))
             and [each._version for each in self._fixed] == mark.versions
         )
 
     def state_dict_at(self, mark: _ModuleMark) -> dict[str, Any]:
         entries = self._module.state_dict()
-        for views, joined in zip(self._buffers, mark.buffers, strict=True):
-            copies = joined.split([len(each) for each in views.values()])
+        for views, concatenated in zip(self._buffers, mark.buffers, strict=True):
+            copies = concatenated.split([len(each) for each in views.values()])
             for name, copy in zip(views, copies, strict=True):
                 entries[name] = copy.view(entries[name].shape)
         return entries
@@ -175,7 +175,7 @@ def _by_kind(views: Iterable[tuple[str, Tensor]]) -> list[dict[str, Tensor]]:
     return list(groups.values())
 
 
-def _joined(groups: list[dict[str, Tensor]]) -> list[Tensor]:
+def _concatenated(groups: list[dict[str, Tensor]]) -> list[Tensor]:
     return [torch.cat(list(views.values())) for views in groups]
 
 

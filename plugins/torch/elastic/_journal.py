@@ -128,9 +128,9 @@ class Journal:
 _Holdings = dict[int, Held]
 
 
-def _take_stock(question: Newest | Load | None, is_ahead: bool = False) -> tuple[_Holdings, bool]:
+def _take_stock(request: Newest | Load | None, is_ahead: bool = False) -> tuple[_Holdings, bool]:
     """What each node holds, by its first rank, and whether rank 0 is ahead."""
-    own = session.commits().ask(question)[0] if question else None
+    own = session.commits().ask(request)[0] if request else None
     everyone = allgather_object((own, is_ahead), "elastic commits")
     return {rank: held for rank, (held, _) in enumerate(everyone) if held}, everyone[0][1]
 

@@ -56,13 +56,15 @@ class PartWriter:
         is_saved = all(each.may_save for each in entries) or any(each.must_save for each in entries)
         self.snapshot_id = entries[0].token if is_saved else ""
         nodes = session.nodes().nodes
-        self._keepers = choose_keepers(nodes, [entries[ranks[0]].is_leaving for ranks in nodes])
+        self._replica_holders = choose_replica_holders(
+            nodes, [entries[ranks[0]].is_leaving for ranks in nodes]
+        )
         self._newest = [entries[ranks[0]].newest for ranks in nodes]
         here = nodes[session.nodes().node_of(session.rank())]
         self.parts: dict[int, Part] = {}
         self.end = entries[here[0]].common_bytes
         for owner, entry in enumerate(entries):
-            if owner in here or not self._keepers[owner].isdisjoint(here):
+            if owner in here or not self._replica_holders[owner].isdisjoint(here):
                 self.parts[owner] = Part(
                     owner, aligned(self.end), entry.part_bytes, owner not in here
                 )
@@ -73,29 +75,33 @@ class PartWriter:
         own = _memory_of(self.parts[rank], memory)
         own[: len(self._prefix)] = self._prefix
         self._packed.copy_into(own[len(self._prefix) :], self._layout, 0, 1)
-        sent = dict.fromkeys(self._keepers[rank], _as_tensor(own))
-        kept = (part for part in self.parts.values() if rank in self._keepers[part.owner])
+        sent = dict.fromkeys(self._replica_holders[rank], _as_tensor(own))
+        kept = (part for part in self.parts.values() if rank in self._replica_holders[part.owner])
         into = {part.owner: _as_tensor(_memory_of(part, memory)) for part in kept}
         handles.wait_for_all(_team().exchange(sent, into))
 
     def copy_tables(self) -> tuple[ShardName, ...]:
         """A node's shard goes to the nodes that keep its first rank's part."""
         table = session.nodes()
-        keepers = [set(map(table.node_of, self._keepers[ranks[0]])) for ranks in table.nodes]
-        return keeping.copy_to_keepers(keepers, self._newest)
+        replica_holders = [
+            set(map(table.node_of, self._replica_holders[ranks[0]])) for ranks in table.nodes
+        ]
+        return keeping.replicate(replica_holders, self._newest)
 
 
-def choose_keepers(nodes: Sequence[Sequence[int]], are_leaving: list[bool]) -> list[set[int]]:
+def choose_replica_holders(
+    nodes: Sequence[Sequence[int]], are_leaving: list[bool]
+) -> list[set[int]]:
     """For each rank, those that keep a copy: one on the next node that is not about to leave."""
-    keepers = []
+    replica_holders = []
     for node, ranks in enumerate(nodes):
         others = [(node + step) % len(nodes) for step in range(1, len(nodes))]
         staying = [other for other in others if not are_leaving[other]]
         # If all leave, any one of them may be kept until a new node has the state.
         chosen = others if all(are_leaving) else (staying or others)[:1]
         for place in range(len(ranks)):
-            keepers.append({nodes[other][place % len(nodes[other])] for other in chosen})
-    return keepers
+            replica_holders.append({nodes[other][place % len(nodes[other])] for other in chosen})
+    return replica_holders
 
 
 class PartReader:

@@ -84,7 +84,7 @@ class _Call:
     def _attempt(self, must_join: bool) -> bool:
         started = time.monotonic()
         must_restart = must_join and self._state._is_bound_to_ranks()
-        if must_join and not self._rejoin(must_restart):
+        if must_join and not self._rendezvous(must_restart):
             return True
         try:
             if not self._have_others_finished():
@@ -128,13 +128,13 @@ class _Call:
             self._state._rescue = None
             rescue.close()
 
-    def _rejoin(self, must_restart: bool) -> bool:
+    def _rendezvous(self, must_restart: bool) -> bool:
         """False if the others have left the last barrier, and gone on to exit."""
         if must_restart and not self._ending and _restart.is_wanted_again():
             _restart.restart()
         try:
             with timeline.span("elastic", "REGROUP"):
-                session.rejoin()
+                session.rendezvous()
         except PeerLost:
             if self._ending:
                 return False

@@ -10,8 +10,8 @@ from shoal._tables import servers
 from shoal._tables.servers import Array, Batch, Ids
 from shoal.runtime import _core
 from shoal.runtime.protocol.tables import Rule, Spec
-from shoal.runtime.storage.arena import Commons
-from shoal.runtime.storage.shard_store import Shelf
+from shoal.runtime.storage.arena import SharedArena
+from shoal.runtime.storage.shard_store import ShardStore
 from shoal.torch.ps._embedding import Embedding, take_gradients
 from shoal.torch.ps._feeds import Feed
 from shoal.torch.ps._rows import Rows
@@ -25,9 +25,9 @@ class Replica(Feed):
     def __init__(self, embeddings: list[Embedding], local_rule: Callable[[], Rule]) -> None:
         self.spec, self.rule = embeddings[0]._spec, Rule
         self._embeddings, self._local_rule = embeddings, local_rule
-        commons = Commons()
-        weakref.finalize(self, os.close, commons.descriptor)
-        self._shelf = Shelf(commons)
+        arena = SharedArena()
+        weakref.finalize(self, os.close, arena.descriptor)
+        self._shard_store = ShardStore(arena)
         self._pulled, self._stepped = (self._table(each, self.spec) for each in (_PULLED, _STEPPED))
         # An exchange is under way, and the servers may not have its changes yet.
         self.wait_for_exchange: Callable[[], object] = lambda: None
@@ -71,4 +71,4 @@ class Replica(Feed):
         return rows
 
     def _table(self, which: tuple[int, int], spec: Spec) -> _core.Table:
-        return self._shelf.open(which, spec).table
+        return self._shard_store.open(which, spec).table
