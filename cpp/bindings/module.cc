@@ -107,6 +107,7 @@ void bind_segment(py::module_& module) {
              return counters;
            })
       .def("note_departure", &Segment::note_departure)
+      .def("note_exit", &Segment::note_exit)
       .def("has_left", &Segment::has_left)
       .def("break_off", &Segment::break_off)
       .def("is_broken", &Segment::is_broken)

@@ -163,9 +163,9 @@ bool Messenger::advance() {
   if (!lost_because_.empty()) {
     return false;
   }
-  // Read first: whatever a rank sent before it was lost must be seen below.
-  const bool is_broken = segment_.is_broken();
+  // Read first, and in this order: what a rank sent before it was lost, and why, must be seen.
   const std::vector<bool> has_left = segment_.departures();
+  const bool is_broken = segment_.is_broken();
   take_in_chunks();
   const size_t unfinished = entries_.size();
   open_operations();

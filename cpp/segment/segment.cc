@@ -162,10 +162,14 @@ void Segment::wake_executors(bool urgent) const {
 
 void Segment::warm_up() const { mapping_.populate(0, offsets_.log); }
 
-void Segment::abort(AbortCause cause, int global_rank) const {
+void Segment::record_ending(AbortCause cause, int global_rank) const {
   Abort running;
   header().abort.compare_exchange_strong(
       running, {.rank = global_rank, .cause = static_cast<uint32_t>(cause)});
+}
+
+void Segment::abort(AbortCause cause, int global_rank) const {
+  record_ending(cause, global_rank);
   header().activity.ring();
   header().ended.ring();
   header().cursor_moved.ring();
@@ -187,6 +191,11 @@ void Segment::note_departure(int global_rank) const {
   departure(global_rank).store(true);
   header().has_departures.store(true);
   ring_mailboxes();
+}
+
+void Segment::note_exit(int global_rank) const {
+  record_ending(AbortCause::kRankDied, global_rank);
+  note_departure(global_rank);
 }
 
 std::vector<bool> Segment::departures() const {

@@ -96,6 +96,8 @@ class Segment {
 
   // Says that a rank of any node has gone, and that all it sent has been delivered here.
   void note_departure(int global_rank) const;
+  // As that, but a rank that has given no cause has died, and whoever wakes must see so at once.
+  void note_exit(int global_rank) const;
   [[nodiscard]] bool has_left(int global_rank) const { return departure(global_rank).load(); }
   // By global rank. Empty if nobody has left.
   [[nodiscard]] std::vector<bool> departures() const;
@@ -132,6 +134,7 @@ class Segment {
 
   [[nodiscard]] std::atomic<bool>& departure(int global_rank) const;
   void ring_mailboxes() const;
+  void record_ending(AbortCause cause, int global_rank) const;
 
   Geometry geometry_;
   Offsets offsets_;

@@ -219,9 +219,8 @@ class NodeGeneration:
         self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
 
     def _on_close(self, rank: int) -> None:
-        # A rank that left in good order has given its own cause already.
         if not self._has_ended:
-            self.segment.note_departure(rank)
+            self.segment.note_exit(rank)
             self.abort(AbortCause.RANK_DIED, rank)
             if self._links and not self.segment.is_broken():
                 self._links.forwarder.note_leaver(rank)

@@ -209,7 +209,9 @@ class NodeServices:
             self._on_event(registration)
 
     def _ask_checkpoints(self, client: Client, request: CommitRequest | SettleTables) -> None:
-        if isinstance(request, Obtain) and (not self._generation or self._generation.segment.ending()):
+        if isinstance(request, Obtain) and (
+            not self._generation or self._generation.segment.ending()
+        ):
             client.send(Denied("PeerLost", "the generation has ended"))
         else:
             state_transfer = self.peers.state_transfer if self.peers else None
