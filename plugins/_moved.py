@@ -14,6 +14,9 @@ _MOVED = {
     "shoal.runtime.tables": "shoal.runtime.protocol",
     "shoal.runtime.tables.messages": "shoal.runtime.protocol.tables",
     "shoal.runtime.topology": "shoal._decentralized",
+    "shoal.torch.elastic._base": "shoal._elastic.state",
+    "shoal.torch.elastic._object_state": "shoal._elastic.object_state",
+    "shoal.torch.elastic._run": "shoal._elastic.loop",
 }
 
 

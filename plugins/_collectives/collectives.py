@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic
 
-from shoal._collectives import adasum, session, timeline
-from shoal._collectives.framework import Framework, T
+from shoal._collectives import adasum, handles, session, timeline
+from shoal._collectives.framework import Framework, T, framework_of
 from shoal._collectives.ops import Adasum, Reducing, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
 from shoal._collectives.team import team_of
@@ -312,3 +312,11 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     else:
         team_of(members_of(process_set)).barrier()
     timeline.catch_up()
+
+
+def broadcast_all(tensors: dict[str, Any], root_rank: int) -> None:
+    """In place."""
+    handles.run_all(
+        tensors,
+        lambda each, name: Collectives(framework_of(each)).broadcast_async_(each, root_rank, name),
+    )

@@ -12,6 +12,8 @@ from shoal.runtime.base.errors import HorovodInternalError
 _groups: dict[int, tuple[list[int], list[Any], Callable[[list[Any]], Any]]] = {}
 # Far above the core's handles.
 _numbers = itertools.count(1 << 62)
+# Well below the limit on requests in flight, and enough for fusion.
+_BATCH = 4096
 
 
 def group(handles: Iterable[int], finish: Callable[[list[Any]], Any] = tuple) -> int:
@@ -49,6 +51,18 @@ def wait(handle: int) -> Any:
 def wait_for_all(handles: Iterable[int]) -> list[Any]:
     results: list[Any] = wait(group(handles, list))
     return results
+
+
+def run_all(tensors: dict[str, Any], start: Callable[[Any, str], int]) -> None:
+    """Starts a request on each, with its name, and waits for them."""
+    names = sorted(tensors)
+    for first in range(0, len(names), _BATCH):
+        started = []
+        try:
+            for name in names[first : first + _BATCH]:
+                started.append(start(tensors[name], name))
+        finally:
+            wait_for_all(started)
 
 
 def abandon(handle: int) -> None:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 
 _uses: Counter[str] = Counter()
+# Each does as `mark`, for what a plugin keeps under such names.
+markers: list[Callable[[], Callable[[], None]]] = []
 
 
 def count_use(name: str) -> int:
@@ -13,11 +15,16 @@ def count_use(name: str) -> int:
 
 
 def mark() -> Callable[[], None]:
-    """Returns a function that takes back the uses from now until it is called."""
-    earlier = _uses.copy()
+    """Returns a function that takes back the uses from now until it is called.
+
+    A survivor that makes its model again must give it the names that a newcomer does.
+    """
+    earlier, others = _uses.copy(), [marker() for marker in markers]
 
     def rewind() -> None:
         _uses.clear()
         _uses.update(earlier)
+        for other in others:
+            other()
 
     return rewind

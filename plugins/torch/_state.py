@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from shoal._collectives import handles, objects, session
+from shoal._collectives.collectives import broadcast_all
 from shoal.runtime.base.errors import MismatchError
 from shoal.torch._optimizers import placeholders
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.reduction import sparse_weights_of
 from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch._tensors import collectives
-
-# Well below the limit on requests in flight, and enough for fusion.
-_BATCH = 4096
 
 _Parameters = Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]]
 
@@ -38,7 +36,7 @@ def allreduce_parameters(params: _Parameters) -> None:
         (each.data_ptr(), each.shape) if each.numel() else name: (name, each)
         for name, each in _by_name(params).items()
     }
-    run_all(
+    handles.run_all(
         dict(distinct.values()), lambda each, name: collectives.allreduce_async_(each, None, name)
     )
 
@@ -144,18 +142,3 @@ def _unpickle_without_data(data: memoryview, tensors: list[Tensor], device: torc
             return tensors[-1]
 
     return Unpickler(io.BytesIO(data)).load()
-
-
-def broadcast_all(tensors: dict[str, Tensor], root_rank: int) -> None:
-    run_all(tensors, lambda tensor, name: collectives.broadcast_async_(tensor, root_rank, name))
-
-
-def run_all(tensors: dict[str, Tensor], start: Callable[[Tensor, str], int]) -> None:
-    names = sorted(tensors)
-    for first in range(0, len(names), _BATCH):
-        started = []
-        try:
-            for name in names[first : first + _BATCH]:
-                started.append(start(tensors[name], name))
-        finally:
-            handles.wait_for_all(started)

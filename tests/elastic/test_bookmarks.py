@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.torch.elastic._bookmarks import Bookmarker, Unmarkable
-from shoal.torch.elastic._packing import Packed
+from shoal._elastic.bookmarks import Bookmarker, Unmarkable
+from shoal.torch.elastic import TorchState
 
 
 class Run:
@@ -16,14 +16,10 @@ class Run:
         self.model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 1).half())
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1, eps=0.01)
         self.values = {"losses": [], "seen": torch.zeros(9)}
-        large = {"model": self.model, "optimizer": self.optimizer}
-        self.bookmarker = Bookmarker(large, self.pack_values)
+        state = TorchState(self.model, self.optimizer, values=self.values)
+        self.bookmarker = Bookmarker(state._tracked_values())
         self.backward()
         self.optimizer.step()
-
-    def pack_values(self):
-        (packed := Packed()).add("values", self.values)
-        return packed
 
     def backward(self):
         loss = self.model[2](self.model[:2](torch.arange(1, 9)).half()).square().mean()
@@ -81,4 +77,4 @@ def test_a_module_with_state_that_is_no_tensor_has_no_bookmarks():
             return {"calls": 1}
 
     with pytest.raises(Unmarkable):
-        Bookmarker({"model": Counting()}, Packed)
+        Bookmarker(TorchState(Counting())._tracked_values()).mark()

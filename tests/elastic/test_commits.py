@@ -13,6 +13,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal._elastic import arrays
+from shoal._elastic.layout import Layout
+from shoal._elastic.packing import Packed
 from shoal.launcher.hosts.host_pool import HostPool
 from shoal.launcher.hosts.lists import Host
 from shoal.launcher.jobs import key_file
@@ -24,7 +27,6 @@ from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.files import SnapshotError
 from shoal.runtime.storage.shard_store import ShardStore
 from shoal.runtime.storage.snapshots import MANIFEST, TENSORS, Snapshots
-from shoal.torch.elastic._packing import Layout, Packed
 from support.jobs import CHECKOUT
 
 
@@ -32,7 +34,7 @@ def commit_to(checkpoints, sequence, values, writers=1, step=None):
     packed = Packed()
     for name, value in values.items():
         packed.add(name, value)
-    layout = Layout.of(packed.tensors)
+    layout = packed.layout()
     tail = (layout.header(), msgspec.msgpack.encode(packed.objects))
     commit = Commit(1, sequence, layout.data_bytes, *map(len, tail), step=step)
     memory = memoryview(bytearray(commit.size))
@@ -48,7 +50,7 @@ def read(checkpoints):
     commit, buffer = checkpoints.newest
     memory = memoryview(bytearray(os.pread(checkpoints.descriptors[buffer], commit.size, 0)))
     end = commit.data_bytes + commit.header_bytes
-    views = Layout.parse(memory[commit.data_bytes : end]).views(memory)
+    views = Layout.parse(memory[commit.data_bytes : end]).views(memory, arrays.current())
     packed = Packed(msgspec.msgpack.decode(memory[end:]), views)
     return {name: packed.value(name, borrow=False) for name in packed.objects}
 

@@ -11,8 +11,8 @@ import safetensors.torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal._elastic.parts import choose_replica_holders
 from shoal.runtime.base.ranks import RankTable
-from shoal.torch.elastic._parts import choose_replica_holders
 from support.ranks import logical_nodes
 
 FLAGS = "--min-np 1 --commit-interval 0 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"

@@ -195,8 +195,8 @@ def finish_all(hooks: Iterable[ParameterHook]) -> None:
         raise errors[0]
 
 
-def forget_communication() -> None:
-    """Call this in a new generation, where the old handles mean nothing."""
+def _forget_communication() -> None:
+    """In a new generation, the old handles mean nothing."""
     hooks = [hook for reference in list(_known.values()) if (hook := reference())]
     for hook in hooks:
         hook.forget()
@@ -204,15 +204,10 @@ def forget_communication() -> None:
         strategy.forget()
 
 
-def mark_names() -> Callable[[], None]:
-    """Returns a function that takes back the names given from now on.
-
-    A survivor that makes its model again must then give it the names that a newcomer does.
-    """
-    earlier, rewind_uses = WeakIdKeyDictionary(_names), naming.mark()
+def _mark_names() -> Callable[[], None]:
+    earlier = WeakIdKeyDictionary(_names)
 
     def rewind() -> None:
-        rewind_uses()
         _names.clear()
         _names.update(earlier)
 
@@ -234,3 +229,5 @@ _names = WeakIdKeyDictionary()
 _known = WeakIdKeyDictionary()
 # Each model's hooks, in order.
 _followers = WeakIdKeyDictionary()
+naming.markers.append(_mark_names)
+session.after_rendezvous.append(_forget_communication)

@@ -1,9 +1,9 @@
 """Training that goes on while workers and machines come and go."""
 
+from shoal._elastic.loop import run
+from shoal._elastic.object_state import ObjectState
+from shoal._elastic.state import State
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, StateError
-from shoal.torch.elastic._base import State
-from shoal.torch.elastic._object_state import ObjectState
-from shoal.torch.elastic._run import run
 from shoal.torch.elastic._samplers import ElasticSampler, GlobalBatchSampler
 from shoal.torch.elastic.state import TorchState
 

@@ -15,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from shoal._elastic.layout import Layout
 from shoal.runtime.base.location import without_secrets
 from shoal.runtime.protocol.commits import Export
 from shoal.runtime.storage.files import PIECE_BYTES, Progress, SnapshotError, reason_for
 from shoal.runtime.storage.snapshots import MANIFEST, OBJECTS, Manifest, Snapshots
 from shoal.runtime.storage.watchdog import Watchdog
-from shoal.torch.elastic._packing import Layout
+from shoal.torch.elastic._arrays import DTYPES
 
 _REPORT_INTERVAL = 10.0
 _LENGTH_BYTES = 8
@@ -146,8 +147,8 @@ def _tensors_of(
                 data.numpy().data[offset : offset + len(piece)] = piece
         if is_wanted:
             try:
-                tensors[name] = data.view(entry.dtype).view(entry.shape)
-            except (RuntimeError, TypeError):
+                tensors[name] = data.view(DTYPES[entry.code]).view(entry.shape)
+            except (RuntimeError, TypeError, KeyError):
                 raise SnapshotError(f"{file} is corrupt: {name} does not fit its shape") from None
     return tensors
 

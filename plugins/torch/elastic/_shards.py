@@ -1,24 +1,17 @@
 """Tensors of which each rank holds a box, and the recipes by which any rank can make its own."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal._collectives.grid import Grid
+from shoal._elastic.arrays import Piece, Recipe
 from shoal.runtime.base.errors import StateError
 
-# Snapshots hold these, so their form is part of the format.
-# ("flat", length, dtype, device type), or ("mesh", shape, dtype, mesh's names, sharded dimensions).
-Recipe = tuple[Any, ...]
-
-
-class Piece(NamedTuple):
-    """`offset` is that of its first element in the whole tensor."""
-
-    offset: tuple[int, ...]
-    tensor: Tensor
+# A recipe is ("flat", length, dtype, device type), or ("mesh", shape, dtype, the mesh's names,
+# sharded dimensions).
 
 
 class FlatShard:
@@ -30,7 +23,6 @@ class FlatShard:
 
 
 def take_apart(value: object, meshes: dict[object, Any]) -> tuple[Recipe, Piece] | None:
-    """None unless it is sharded. Notes a DTensor's mesh."""
     if isinstance(value, FlatShard):
         return value.recipe, value.piece
     module = sys.modules.get("torch.distributed.tensor")
@@ -52,12 +44,10 @@ def take_apart(value: object, meshes: dict[object, Any]) -> tuple[Recipe, Piece]
 
 
 def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece]:
-    """This rank's tensor at the job's present size, and the piece that must be filled."""
     if recipe[0] == "flat":
         _, count, dtype, device = recipe
         share = Grid().share(count)
-        is_usable = device != "cuda" or torch.cuda.is_available()
-        tensor = torch.zeros(len(share), dtype=dtype, device=device if is_usable else "cpu")
+        tensor = torch.zeros(len(share), dtype=dtype, device=usable(device))
         return tensor, _without_padding(tensor, share, count)
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -70,6 +60,11 @@ def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece
     strides = torch.empty(shape, device="meta").stride()
     whole = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
     return whole, Piece(offset, local)
+
+
+def usable(device: str) -> str:
+    """A snapshot may be resumed on a machine with no GPU."""
+    return "cpu" if device == "cuda" and not torch.cuda.is_available() else device
 
 
 def _box(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

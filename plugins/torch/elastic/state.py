@@ -1,19 +1,22 @@
 """`TorchState`, and the handlers that say how each kind of value is kept."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
 from shoal._collectives.grid import Grid
+from shoal._elastic.group import Group
+from shoal._elastic.object_state import ObjectState
+from shoal._elastic.packing import Packed
+from shoal._elastic.values import Declared, Values, Watch
 from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch._optimizers.sharded import Sharded, is_shard
-from shoal.torch.elastic._object_state import ObjectState
-from shoal.torch.elastic._packing import Packed
 from shoal.torch.elastic._samplers import ElasticSampler
 from shoal.torch.elastic._shards import FlatShard
+from shoal.torch.elastic._watches import ModuleWatch, OptimizerWatch
 
 __all__ = [
     "ModelStateHandler",
@@ -169,6 +172,10 @@ _registry: _Registry = [
         _GeneratorHandler,
     ),
 ]
+_WATCHES: dict[type, Callable[[Any], Watch]] = {
+    ModelStateHandler: ModuleWatch,
+    OptimizerStateHandler: OptimizerWatch,
+}
 
 
 def get_handler_registry() -> _Registry:
@@ -186,10 +193,87 @@ def _handler_class(value: object) -> type[StateHandler] | None:
     return next((handler for kind, handler in kinds if isinstance(value, kind)), None)
 
 
+class _HandledValues(Values):
+    def __init__(
+        self, owner: object, declared: Declared, group: Group, handlers: dict[str, StateHandler]
+    ) -> None:
+        super().__init__(owner, declared, group)
+        self._handlers = handlers
+
+    def per_rank(self) -> set[str]:
+        own = set(super().per_rank())
+        for name, optimizer in self._gossiping().items():
+            parts = {
+                id(part) for model in optimizer._models if (m := model()) for part in m.modules()
+            }
+            own |= {name} | {
+                other
+                for other, handler in self._handlers.items()
+                if isinstance(handler.value, torch.nn.Module)
+                and not parts.isdisjoint(map(id, handler.value.modules()))
+            }
+        return own
+
+    def are_in_step(self) -> bool:
+        strategies = [optimizer._strategy for optimizer in self._gossiping().values()]
+        waits = [each.waits_for_peers or each.force_barrier for each in strategies]
+        return super().are_in_step() and (not waits or any(waits))
+
+    def is_sharded(self) -> bool:
+        has_shards = any(isinstance(each, _ShardedHandler) for each in self._handlers.values())
+        return has_shards or super().is_sharded()
+
+    def are_all_packed(self) -> bool:
+        return all(type(each).save is _InCommit.save for each in self._handlers.values())
+
+    def sync_unpacked(self) -> None:
+        for handler in self._handlers.values():
+            handler.sync()
+            handler.save()
+
+    def options(self, name: str) -> object:
+        """Learning rates follow the common step count, though the rest is a rank's own."""
+        if not isinstance(value := getattr(self.owner, name), torch.optim.Optimizer):
+            return None
+        return [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
+
+    def set_options(self, name: str, options: Any) -> None:
+        optimizer = getattr(self.owner, name)
+        optimizer.zero_grad()
+        for group, each in zip(optimizer.param_groups, options, strict=True):
+            group.update(each)
+
+    def watchable(self) -> dict[str, object]:
+        return {name: each.value for name, each in self._handlers.items() if type(each) in _WATCHES}
+
+    def watch(self, name: str) -> Watch:
+        return _WATCHES[type(self._handlers[name])](self._handlers[name].value)
+
+    def _gossiping(self) -> dict[str, Gossiping]:
+        values = {name: handler.value for name, handler in self._handlers.items()}
+        return {name: value for name, value in values.items() if isinstance(value, Gossiping)}
+
+    def _capture(self, name: str) -> object:
+        handler = self._handlers.get(name)
+        if isinstance(handler, _InCommit):
+            return handler._capture()
+        return None if handler else super()._capture(name)
+
+    def _install(self, name: str, packed: Packed) -> None:
+        handler = self._handlers.get(name)
+        if isinstance(handler, _InCommit):
+            handler._install(packed.value(name, borrow=handler._only_copies))
+        elif handler is None:
+            super()._install(name, packed)
+
+
 class TorchState(ObjectState):
     """Restores in place: modules, optimizers, random generators, and whatever has `state_dict` and
     `load_state_dict`, under any keyword. Other values are replaced by copies.
     """
+
+    # For a subclass that sets attributes before it calls `__init__`.
+    _declared = Declared([])
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, StateHandler] = {}
@@ -197,7 +281,7 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Counters change on every step, and need no search.
-        if type(value) not in (int, float) and name in vars(self).get("_tracked", ()):
+        if type(value) not in (int, float) and name in self._declared.names:
             self._assign_handler(name, value)
         super().__setattr__(name, value)
 
@@ -213,52 +297,13 @@ class TorchState(ObjectState):
 
     def sync(self) -> None:
         super().sync()
-        self._sync_handlers()
+        self._tracked_values().sync_unpacked()
 
-    def _sync_handlers(self) -> None:
-        for handler in self._handlers.values():
-            handler.sync()
-            handler.save()
+    def _tracked_values(self) -> Values:
+        return _HandledValues(self, self._declared, self._journal.group, self._handlers)
 
-    def _can_commit_alone(self) -> bool:
-        keeps_copies = any(
-            type(each).save is not _InCommit.save for each in self._handlers.values()
-        )
-        return super()._can_commit_alone() and not keeps_copies
-
-    def _stock_save(self) -> object:
-        return TorchState.save
-
-    def _is_sharded(self) -> bool:
-        has_shards = any(isinstance(each, _ShardedHandler) for each in self._handlers.values())
-        return has_shards or super()._is_sharded()
-
-    def _modules_and_optimizers(self) -> dict[str, object]:
-        kinds = (ModelStateHandler, OptimizerStateHandler)
-        return {name: each.value for name, each in self._handlers.items() if type(each) in kinds}
-
-    def _own(self) -> set[str]:
-        own = set(super()._own())
-        for name, optimizer in self._gossiping().items():
-            parts = {
-                id(part) for model in optimizer._models if (m := model()) for part in m.modules()
-            }
-            own |= {name} | {
-                other
-                for other, handler in self._handlers.items()
-                if isinstance(handler.value, torch.nn.Module)
-                and not parts.isdisjoint(map(id, handler.value.modules()))
-            }
-        return own
-
-    def _are_in_step(self) -> bool:
-        strategies = [optimizer._strategy for optimizer in self._gossiping().values()]
-        waits = [each.waits_for_peers or each.force_barrier for each in strategies]
-        return super()._are_in_step() and (not waits or any(waits))
-
-    def _gossiping(self) -> dict[str, Gossiping]:
-        values = {name: handler.value for name, handler in self._handlers.items()}
-        return {name: value for name, value in values.items() if isinstance(value, Gossiping)}
+    def _has_stock_save(self) -> bool:
+        return type(self).save is TorchState.save
 
     def _assign_handler(self, name: str, value: object) -> None:
         kind = _handler_class(value)
@@ -268,16 +313,3 @@ class TorchState(ObjectState):
             self._handlers[name].set_value(value)
         else:
             self._handlers[name] = kind(value)
-
-    def _capture(self, name: str) -> object:
-        handler = self._handlers.get(name)
-        if isinstance(handler, _InCommit):
-            return handler._capture()
-        return None if handler else super()._capture(name)
-
-    def _install(self, name: str, packed: Packed) -> None:
-        handler = self._handlers.get(name)
-        if isinstance(handler, _InCommit):
-            handler._install(packed.value(name, borrow=handler._only_copies))
-        elif handler is None:
-            super()._install(name, packed)

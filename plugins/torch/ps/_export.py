@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shoal._tables import servers
 from shoal.runtime.storage.table_files import Entries, entries_of, rows_at_once, safetensors_start
-from shoal.torch.elastic._packing import CODES
+from shoal.torch.elastic._arrays import CODES
 from shoal.torch.ps._embedding import Embedding
 
 

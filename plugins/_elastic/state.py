@@ -3,14 +3,13 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal._collectives import session, timeline
+from shoal._elastic.rescue import Rescue
+from shoal._elastic.resume import Standing
+from shoal._elastic.votes import Pacer, must_regroup
 from shoal.runtime.base.errors import HostsUpdatedInterrupt
-from shoal.torch.elastic._votes import Pacer, must_regroup
-
-if TYPE_CHECKING:
-    from shoal.torch.elastic._rescue import Rescue
 
 
 class ResizeAfterCommit(HostsUpdatedInterrupt):
@@ -29,8 +28,10 @@ class State:
     # Those of `step_done` alone, as commits keep them.
     _finished_steps = 0
     # Set on a node's first rank while it trains.
-    _rescue: "Rescue | None" = None
+    _rescue: Rescue | None = None
     _is_finishing = False
+    # Set while it resumes with the same large arrays on all ranks, which `sync` then need not send.
+    _has_common_bulk = False
     _committed_at = 0.0
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
@@ -92,7 +93,7 @@ class State:
     def _new_pacer(self) -> Pacer:
         return Pacer()
 
-    def _new_rescue(self) -> "Rescue | None":
+    def _new_rescue(self) -> Rescue | None:
         return None
 
     def _note_join(self) -> None:
@@ -133,12 +134,14 @@ class State:
         """Whether its values can be given another number of ranks only by making them anew."""
         return False
 
-    def _fetch(self, is_ahead: bool, has_regrouped: bool) -> None:
-        """Brings the job's newest commit to this node, unless rank 0's live state `is_ahead`."""
+    def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], None]:
+        """Brings to this node what it needs to resume, and returns the function that does so."""
 
-    def _resume(self, is_survivor: bool, has_faulted: bool) -> None:
-        if is_survivor and has_faulted:
-            self.restore()
-        if is_survivor:
-            self.on_reset()
-        self.sync()
+        def resume() -> None:
+            if own.is_survivor and own.has_faulted:
+                self.restore()
+            if own.is_survivor:
+                self.on_reset()
+            self.sync()
+
+        return resume

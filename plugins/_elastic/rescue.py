@@ -7,17 +7,16 @@ any one rank's finished step is everyone's, so the first rank of each node commi
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 from shoal._collectives import session
+from shoal._elastic import termination
+from shoal._elastic.bookmarks import Bookmark, Bookmarker, Unmarkable
+from shoal._elastic.commits import Journal
+from shoal._elastic.packing import Packed
+from shoal._elastic.values import Values
 from shoal.runtime._core import AbortCause
 from shoal.runtime.protocol.stdio import Notice
-from shoal.torch.elastic import _termination
-from shoal.torch.elastic._bookmarks import Bookmark, Bookmarker, Unmarkable
-
-if TYPE_CHECKING:
-    from shoal.torch.elastic._object_state import ObjectState
 
 # Quick steps end in an ordinary commit within this many seconds, and need no other.
 _PATIENCE = 0.2
@@ -29,15 +28,18 @@ _LOST_NETWORK = (AbortCause.NETWORK_FAILED, AbortCause.MEMBER_LOST)
 class Rescue:
     """Make a new one in each generation. Only `hurry` may be called from another thread."""
 
-    def __init__(self, state: "ObjectState") -> None:
-        self._state = state
+    def __init__(
+        self, values: Values, journal: Journal, finished_steps: Callable[[], int], is_allowed: bool
+    ) -> None:
+        self._values, self._journal, self._finished_steps = values, journal, finished_steps
+        self._is_allowed = is_allowed
+        self.committed_at = 0.0
         # Held while a commit is being made.
         self._lock = threading.Lock()
         self._wants_bookmarks = bool(session.settings().state_dir) or len(session.nodes().nodes) > 1
         self._bookmarker: Bookmarker | None = None
-        self._large: dict[str, object] = {}
         self._bookmark: tuple[int, Bookmark] | None = None
-        self._is_markable = self._is_possible = state._can_commit_alone()
+        self._is_markable = self._is_possible = self._can_commit_alone()
         self._is_closed = False
         self._allowance, self._marked_at = _ALLOWANCE, time.monotonic()
         self._hurried_at: float | None = None
@@ -54,15 +56,15 @@ class Rescue:
         if self._wants_bookmarks and self._is_markable:
             self._mark()
         if self._hurried_at:
-            session.report("stopping", self._state._finished_steps)
+            session.report("stopping", self._finished_steps())
             self.hurry()
 
     def note_no_verdict(self) -> None:
         """Steps that have turned slow would take many more to agree on a commit."""
         if self._hurried_at and time.monotonic() >= self._hurried_at + _PATIENCE:
             with self._lock, self._as_best_effort():
-                if self._is_due(step := self._state._finished_steps):
-                    self._state._commit_alone(self._state._pack(), step, self._is_sound)
+                if self._is_due(step := self._finished_steps()):
+                    self._commit(self._values.pack(), step, self._is_sound)
 
     def note_fault(self) -> None:
         if self._hurried_at or session.abort_cause() in _LOST_NETWORK:
@@ -80,7 +82,7 @@ class Rescue:
         with self._lock:
             self._forget()
             yield
-            self._is_markable = self._is_possible = self._state._can_commit_alone()
+            self._is_markable = self._is_possible = self._can_commit_alone()
 
     def close(self) -> None:
         with self._lock:
@@ -94,30 +96,31 @@ class Rescue:
         self._is_possible = self._is_markable = False
 
     def _mark(self) -> None:
-        state, started = self._state, time.monotonic()
+        started = time.monotonic()
         earned, self._marked_at = _TIME_SHARE * (started - self._marked_at), started
         self._allowance = min(_ALLOWANCE, self._allowance + earned)
         if self._allowance > 0:
             try:
-                self._bookmarker = self._bookmarker or self._new_bookmarker()
-                self._bookmark = state._finished_steps, self._bookmarker.mark()
+                self._bookmarker = self._bookmarker or Bookmarker(self._values)
+                self._bookmark = self._finished_steps(), self._bookmarker.mark()
             except Unmarkable:
                 self._is_markable = False
             self._allowance -= time.monotonic() - started
 
-    def _new_bookmarker(self) -> Bookmarker:
-        state = self._state
-        if state._own():  # Its communication goes on between steps.
-            raise Unmarkable
-        self._large = state._modules_and_optimizers()
-        rest = [name for name in state._tracked if name not in self._large]
-        return Bookmarker(self._large, lambda: state._pack(rest))
+    def _can_commit_alone(self) -> bool:
+        return self._is_allowed and self._values.are_all_packed() and not self._values.is_sharded()
+
+    def _commit(self, packed: Packed, step: int, is_valid: Callable[[], bool]) -> None:
+        # Nodes that do this at the same step give it the same name, and others do not.
+        sequence = self._journal.name[1] + step - self._journal.step
+        if self._journal.write(packed, sequence, step, alone=True, is_valid=is_valid):
+            self.committed_at = time.monotonic()
 
     def _commit_in_mid_step(self) -> None:
         with self._lock, self._as_best_effort():
             if not self._is_closed:
-                session.report("stopping", self._state._finished_steps)
-                _termination.hurry_snapshots()
+                session.report("stopping", self._finished_steps())
+                termination.hurry_snapshots()
                 self._commit_bookmark(is_script_paused=False)
 
     def _commit_bookmark(self, is_script_paused: bool) -> None:
@@ -127,14 +130,13 @@ class Rescue:
         step, bookmark = marked
 
         def holds() -> bool:
-            is_same = self._state._modules_and_optimizers() == self._large
-            return is_same and bookmarker.holds(bookmark, is_script_paused) and self._is_sound()
+            return bookmarker.holds(bookmark, is_script_paused) and self._is_sound()
 
         if holds():
-            self._state._commit_alone(bookmarker.pack(bookmark), step, holds)
+            self._commit(bookmarker.pack(bookmark), step, holds)
 
     def _is_due(self, step: int) -> bool:
-        return self._is_possible and step > self._state._journal.step
+        return self._is_possible and step > self._journal.step
 
     @staticmethod
     def _is_sound() -> bool:

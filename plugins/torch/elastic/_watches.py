@@ -1,28 +1,19 @@
-"""Finds the state of the last finished step again, in the middle of the next.
-
-A copy after every step would cost too much. But weights and optimizers change only late in a step,
-so a *bookmark* copies the rest, which is small, and notes enough to tell whether they have.
-"""
+"""Tells whether a module or an optimizer has changed since a step ended, for bookmarks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.torch.elastic._packing import BULK_BYTES, Packed
+from shoal._elastic.bookmarks import Unmarkable
+from shoal._elastic.layout import BULK_BYTES
 
-# Above this, the values that are neither modules nor optimizers are not copied.
-_MOST_BYTES = 16 << 20
 # A write through `.data`, as when averaged weights are swapped in, leaves the version as it is. So
 # a few elements of so many of a module's parameters are noted too.
 _PROBED_PARAMETERS, _PROBED_ELEMENTS = 16, 8
-
-
-class Unmarkable(Exception):
-    """The state holds something that can change unseen."""
 
 
 class _ModuleMark(NamedTuple):
@@ -31,15 +22,13 @@ class _ModuleMark(NamedTuple):
     buffers: list[Tensor]
 
 
-class Bookmark(NamedTuple):
-    rest: Packed
-    modules: dict[str, _ModuleMark]
-    options: dict[str, list[dict[str, Any]]]
+class _OptimizerMark(NamedTuple):
+    options: list[dict[str, Any]]
     steps_begun: int
     steps_ended: int
 
 
-class _ModuleWatch:
+class ModuleWatch:
     """The forward pass changes buffers, so the small ones are copied, with one call for all."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -59,7 +48,7 @@ class _ModuleWatch:
         versions = [each._version for each in self._fixed]
         return _ModuleMark(versions, _concatenated(self._probes), _concatenated(self._buffers))
 
-    def is_at(self, mark: _ModuleMark) -> bool:
+    def is_at(self, mark: _ModuleMark, is_script_paused: bool) -> bool:
         for device in {each.device for each in self._fixed if each.is_cuda}:
             torch.cuda.synchronize(device)
         return (
@@ -68,7 +57,7 @@ class _ModuleWatch:
             and [each._version for each in self._fixed] == mark.versions
         )
 
-    def state_dict_at(self, mark: _ModuleMark) -> dict[str, Any]:
+    def capture_at(self, mark: _ModuleMark) -> dict[str, Any]:
         entries = self._module.state_dict()
         for views, concatenated in zip(self._buffers, mark.buffers, strict=True):
             copies = concatenated.split([len(each) for each in views.values()])
@@ -76,59 +65,35 @@ class _ModuleWatch:
                 entries[name] = copy.view(entries[name].shape)
         return entries
 
+    def close(self) -> None:
+        pass
 
-class Bookmarker:
-    """Good for as long as the modules keep their tensors. It may raise Unmarkable."""
 
-    def __init__(self, large: dict[str, Any], pack_the_rest: Callable[[], Packed]) -> None:
-        """`large` has the state's modules and optimizers."""
-        self._pack_the_rest = pack_the_rest
-        self._watches = {n: _ModuleWatch(m) for n, m in large.items() if isinstance(m, nn.Module)}
-        self._optimizers = {n: each for n, each in large.items() if isinstance(each, Optimizer)}
+class OptimizerWatch:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
         self._steps_begun = self._steps_ended = 0
-        self._hooks = [
-            hook
-            for each in self._optimizers.values()
-            for hook in (
-                each.register_step_pre_hook(self._note_beginning),
-                each.register_step_post_hook(self._note_end),
-            )
-        ]
-
-    def mark(self) -> Bookmark:
-        rest = self._pack_the_rest()
-        if rest.tensors:
-            if sum(each.nbytes for each in rest.tensors.values()) > _MOST_BYTES:
-                raise Unmarkable
-            rest.tensors = {name: each.clone() for name, each in rest.tensors.items()}
-        modules = {name: watch.mark() for name, watch in self._watches.items()}
-        options = {
-            name: [_options_of(group) for group in each.param_groups]
-            for name, each in self._optimizers.items()
-        }
-        return Bookmark(rest, modules, options, self._steps_begun, self._steps_ended)
-
-    def holds(self, bookmark: Bookmark, is_script_paused: bool) -> bool:
-        """If the script is running, ask again after copying."""
-        return (
-            all(watch.is_at(bookmark.modules[name]) for name, watch in self._watches.items())
-            and all(
-                len(self._optimizers[n].param_groups) == len(o) for n, o in bookmark.options.items()
-            )
-            and self._steps_ended == bookmark.steps_ended
-            # An operation that is under way has not changed its tensor's version yet.
-            and (is_script_paused or self._steps_begun == bookmark.steps_begun)
+        self._hooks = (
+            optimizer.register_step_pre_hook(self._note_beginning),
+            optimizer.register_step_post_hook(self._note_end),
         )
 
-    def pack(self, bookmark: Bookmark) -> Packed:
-        packed = Packed(dict(bookmark.rest.objects), dict(bookmark.rest.tensors))
-        for name, watch in self._watches.items():
-            packed.add(name, watch.state_dict_at(bookmark.modules[name]))
-        for name, optimizer in self._optimizers.items():
-            captured = optimizer.state_dict()
-            groups = zip(captured["param_groups"], bookmark.options[name], strict=True)
-            packed.add(name, captured | {"param_groups": [now | then for now, then in groups]})
-        return packed
+    def mark(self) -> _OptimizerMark:
+        options = [_options_of(group) for group in self._optimizer.param_groups]
+        return _OptimizerMark(options, self._steps_begun, self._steps_ended)
+
+    def is_at(self, mark: _OptimizerMark, is_script_paused: bool) -> bool:
+        return (
+            len(self._optimizer.param_groups) == len(mark.options)
+            and self._steps_ended == mark.steps_ended
+            # An operation that is under way has not changed its tensor's version yet.
+            and (is_script_paused or self._steps_begun == mark.steps_begun)
+        )
+
+    def capture_at(self, mark: _OptimizerMark) -> dict[str, Any]:
+        captured = self._optimizer.state_dict()
+        groups = zip(captured["param_groups"], mark.options, strict=True)
+        return captured | {"param_groups": [now | then for now, then in groups]}
 
     def close(self) -> None:
         for hook in self._hooks:

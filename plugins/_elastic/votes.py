@@ -8,7 +8,7 @@ import numpy as np
 from shoal._collectives import session
 from shoal._collectives.meeting import meet
 from shoal._collectives.ops import Max
-from shoal.torch.elastic import _termination
+from shoal._elastic import termination
 
 _VOTE_PERIOD = 0.025
 # The timer never spends more than this share of the time on commits.
@@ -135,13 +135,6 @@ def must_regroup() -> bool:
     return bool(_read(_submit(ballot, "elastic check", blocking=True)).regroup)
 
 
-def call_the_roll(sequence: int, step: int) -> tuple[int, int] | None:
-    """The highest of each, or None while some rank is in `join()`, where it adds zeros."""
-    data = np.array([sequence, step, -1], np.int64)
-    session.queue.allreduce(data, data, Max, 1.0, 1.0, "elastic roll call", None, None, True)
-    return (int(data[0]), int(data[1])) if data[2] < 0 else None
-
-
 def meet_in_time(name: str) -> bool:
     """False if some rank has not come within the heartbeat timeout."""
     handle = meet(name, blocking=False)
@@ -155,7 +148,7 @@ def meet_in_time(name: str) -> bool:
 
 
 def _wants_to_regroup() -> bool:
-    return session.is_asked_to_regroup() or _termination.is_requested
+    return session.is_asked_to_regroup() or termination.is_requested
 
 
 def _read(result: Any) -> Verdict:

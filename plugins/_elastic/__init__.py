@@ -1,0 +1,1 @@
+"""Internal: commits, recovers and resumes training state, for any framework."""

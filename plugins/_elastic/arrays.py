@@ -1,0 +1,96 @@
+"""What commits need to know about arrays. A framework overrides this, which is NumPy's."""
+
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.runtime.base.errors import StateError
+
+# The module with each framework's `arrays`. A state can hold one's arrays only once it is imported.
+_PLUGINS = {"torch": "shoal.torch.elastic._arrays"}
+# By their names in a safetensors header.
+_DTYPES = {
+    "BOOL": np.dtype(bool),
+    "U8": np.dtype("u1"),
+    **{f"I{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+# Snapshots hold these two, so their form is part of the format.
+# Where an array was: its device type or "numpy", its strides, and `requires_grad`.
+Origin = tuple[str, tuple[int, ...], bool]
+# How any rank can make its own box of a sharded array.
+Recipe = tuple[Any, ...]
+
+
+class Piece(NamedTuple):
+    """A rank's box of a sharded array. `offset` is that of its first element in the whole."""
+
+    offset: tuple[int, ...]
+    array: Any
+
+
+class Arrays:
+    """Its arrays have `shape`, `itemsize` and `nbytes`, and can be sliced."""
+
+    # Those that are named by their place in a dict.
+    types: tuple[type, ...] = (np.ndarray,)
+
+    def plain(self, value: Any) -> Any:
+        """An array on the value's memory if commits copy that as it is, or None to pickle it."""
+        is_plain = type(value) is np.ndarray and value.dtype in _CODES and value.flags.carray
+        return value.view(value.dtype.str) if is_plain else None
+
+    def code(self, array: Any) -> str:
+        return _CODES[array.dtype]
+
+    def identity(self, array: Any) -> object:
+        """The same for tied weights."""
+        return array.ctypes.data, array.dtype, array.shape
+
+    def version(self, array: Any) -> object:
+        """Differs after any write, and may without one."""
+        return object()
+
+    def view(self, memory: memoryview, code: str, shape: tuple[int, ...]) -> Any:
+        if code not in _DTYPES:
+            raise StateError(f"the saved state has {code} tensors; import their framework first")
+        return np.frombuffer(memory, _DTYPES[code]).reshape(shape)
+
+    def flat(self, array: Any) -> Any:
+        """None unless it is contiguous."""
+        return array.reshape(-1) if array.flags.c_contiguous else None
+
+    def copy(self, target: Any, source: Any) -> None:
+        np.copyto(target, source)
+
+    def clone(self, array: Any, to_host: bool) -> Any:
+        return array.copy()
+
+    def origin(self, value: Any) -> Origin:
+        return "numpy", (), False
+
+    def rebuild(self, array: Any, origin: Origin, borrow: bool) -> Any:
+        """The value that it was. If the caller will only `borrow` it, no copy is needed."""
+        if origin[0] != "numpy":
+            raise StateError("the saved state has tensors; import their framework first")
+        return array.copy()
+
+    def take_apart(self, value: Any, meshes: dict[object, Any]) -> tuple[Recipe, Piece] | None:
+        """None unless it is sharded. Notes the mesh of ranks that it was made for, if any."""
+        return None
+
+    def make_blank(self, recipe: Recipe, meshes: dict[object, Any]) -> tuple[Any, Piece]:
+        """This rank's value at the job's present size, and the piece that must be filled."""
+        raise StateError("the saved state has shards; import their framework first")
+
+    def may_have_meshes(self) -> bool:
+        return False
+
+
+def current() -> Arrays:
+    plugin = next((name for each, name in _PLUGINS.items() if each in sys.modules), None)
+    return importlib.import_module(plugin).arrays if plugin else Arrays()

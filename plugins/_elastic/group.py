@@ -1,0 +1,51 @@
+"""All that the commit protocol needs of the job, so that a simulation can stand in for it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shoal._collectives import handles, meeting, objects, session
+from shoal._collectives.collectives import Collectives, broadcast_all
+from shoal._collectives.framework import framework_of
+from shoal._collectives.ops import Max, Sum
+from shoal._collectives.team import Team
+
+
+class Group:
+    """This rank's place in the present generation, and collectives among all its ranks."""
+
+    rank = staticmethod(session.rank)
+    size = staticmethod(session.size)
+    nodes = staticmethod(session.nodes)
+    place_in_node = staticmethod(session.place_in_node)
+    generation = staticmethod(session.generation)
+    has_aborted = staticmethod(session.has_aborted)
+    settings = staticmethod(session.settings)
+    commits = staticmethod(session.commits)
+    meet = staticmethod(meeting.meet)
+    gather = staticmethod(objects.allgather_object)
+    share_bytes = staticmethod(objects.share_bytes)
+    broadcast_all = staticmethod(broadcast_all)
+
+    def is_first(self) -> bool:
+        """Whether it acts for its node."""
+        return self.place_in_node()[0] == 0
+
+    def highest(self, values: list[int], name: str) -> list[int] | None:
+        """Of each value. None while some rank is in `join()`, where it adds zeros."""
+        data = np.array([*values, -1], np.int64)
+        session.queue.allreduce(data, data, Max, 1.0, 1.0, name, None, None, True)
+        return list(map(int, data[:-1])) if data[-1] < 0 else None
+
+    def sum_all(self, arrays: dict[str, Any], scale: float) -> None:
+        """In place."""
+
+        def start(array: Any, name: str) -> int:
+            return Collectives(framework_of(array)).allreduce_async_(array, None, name, Sum, scale)
+
+        handles.run_all(arrays, start)
+
+    def exchange(self, sent: Mapping[int, Any], into: Mapping[int, Any]) -> None:
+        """Sends an array to each of some ranks, and receives one from each of others."""
+        handles.wait_for_all(Team(range(self.size()), "elastic shards").exchange(sent, into))

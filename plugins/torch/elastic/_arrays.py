@@ -1,0 +1,89 @@
+"""Tensors as commits see them. NumPy's arrays are taken as tensors on the same memory."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal._elastic.arrays import Arrays, Origin
+from shoal.torch.elastic import _shards
+
+# The names in a safetensors header.
+CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+}
+DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+class _Tensors(Arrays):
+    types = (Tensor, np.ndarray, _shards.FlatShard)
+    make_blank = staticmethod(_shards.make_blank)
+    take_apart = staticmethod(_shards.take_apart)
+
+    def plain(self, value: Any) -> Tensor | None:
+        if type(value) is Tensor:
+            is_plain = value.dtype in CODES and value.layout is torch.strided and not value.is_meta
+            return value.detach() if is_plain and not value.is_nested else None
+        return None if (array := super().plain(value)) is None else torch.from_numpy(array)
+
+    def code(self, array: Tensor) -> str:
+        if array.dtype not in CODES:
+            raise TypeError(f"shards of {array.dtype} are not supported")
+        return CODES[array.dtype]
+
+    def identity(self, array: Tensor) -> object:
+        return array.data_ptr(), array.dtype, array.shape, array.stride()
+
+    def version(self, array: Tensor) -> object:
+        """A tensor over a NumPy array has no counter that lasts."""
+        has_counter = array.untyped_storage().resizable()
+        return (array.data_ptr(), array._version) if has_counter else object()
+
+    def view(self, memory: memoryview, code: str, shape: tuple[int, ...]) -> Tensor:
+        if not memory.nbytes:
+            return torch.empty(shape, dtype=DTYPES[code], device="cpu")
+        return torch.frombuffer(memory, dtype=DTYPES[code]).view(shape)
+
+    def flat(self, array: Tensor) -> Tensor | None:
+        return array.view(-1) if array.is_contiguous() else None
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def clone(self, array: Tensor, to_host: bool) -> Tensor:
+        return array.to("cpu", copy=True) if to_host else array.clone()
+
+    def origin(self, value: Any) -> Origin:
+        if not isinstance(value, Tensor):
+            return super().origin(value)
+        strides = torch.empty_like(value, device="meta").stride()
+        return value.device.type, strides, value.requires_grad
+
+    def rebuild(self, array: Tensor, origin: Origin, borrow: bool) -> Any:
+        device, strides, requires_grad = origin
+        if device == "numpy":
+            return array.numpy().copy()
+        if borrow:
+            return array
+        place = _shards.usable(device)
+        copy = torch.empty_strided(array.shape, strides, dtype=array.dtype, device=place)
+        return copy.copy_(array).requires_grad_(requires_grad)
+
+    def may_have_meshes(self) -> bool:
+        return "torch.distributed.tensor" in sys.modules
+
+
+arrays = _Tensors()
