@@ -31,6 +31,8 @@ link_libraries(Threads::Threads)
 include_directories(.)
 # Fused multiply-add would make results depend on the processor.
 add_compile_options(-ffp-contract=off -fno-math-errno)
+# GCC then collects its own garbage less often, and the code is the same.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)
 if(BUILD_TESTING)
   add_compile_options(-Wall -Wextra -Werror)
 endif()

@@ -20,7 +20,7 @@ constexpr size_t kMaxNoteBytes = 512;
 // All that a chunk says about itself. It crosses the network as it lies.
 struct ChunkHeader {
   // Messages with one key, from one rank to another, are received in the order of their openers.
-  Digest key;
+  Digest key{};
   // Tells the sender's messages apart.
   uint64_t serial = 0;
   uint64_t total_bytes = 0;

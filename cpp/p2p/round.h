@@ -33,7 +33,7 @@ struct Input {
   double weight = 1;
 
   // The operation's own bookkeeping.
-  std::shared_ptr<Incoming> message;
+  std::shared_ptr<Incoming> message{};
   const std::byte* own_data = nullptr;
   size_t read_bytes = 0;
   size_t in_output = 0;
