@@ -13,9 +13,10 @@ from shoal.launcher.cli.bench.runner import BenchmarkError
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
 from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
-from shoal.runtime.membership.worker_slots import WorkerSlots
-from shoal.runtime.protocol.control import Contact
-from shoal.runtime.protocol.elastic import BEATS, Directive, ElasticOrder, Formation, Status
+from shoal.runtime.membership.elastic_node import ElasticNode
+from shoal.runtime.membership.worker_slots import Slot
+from shoal.runtime.protocol.control import Contact, Generation
+from shoal.runtime.protocol.elastic import BEATS, Directive, Formation, Status
 from shoal.runtime.protocol.requests import Stage
 from shoal.runtime.protocol.wire import Decoder, encode
 
@@ -27,43 +28,37 @@ _BEAT = _SETTINGS.heartbeat_timeout / BEATS
 
 
 class _Node:
-    def __init__(self, id: int) -> None:
-        self._id, self._host = id, f"node{id}"
-        self._contact = Contact([f"10.0.{id >> 8}.{id & 255}"], 1, b"", 2, b"", self._host)
-        self._directive = Directive(_SETTINGS.heartbeat_timeout, None)
-        self.worker_slots, self.generation = WorkerSlots(self._host), 0
+    """The hands of a node whose workers do all at once."""
 
-    def obey(self, order: ElasticOrder) -> None:
-        if isinstance(order, Directive):
-            self._directive = order
-            self.worker_slots.want(order.slots)
-        elif isinstance(order, Formation) and order.number > self.generation:
-            self.generation = order.number
-            slots = next((seat.slots for seat in order.seats if seat.node == self._id), [])
-            for slot in self.worker_slots.seat(slots)[0]:
-                self.worker_slots.note(Stage(slot.label, "synced"), order.number)
+    is_stopping = False
+
+    def __init__(self, id: int) -> None:
+        self._contact = Contact([f"10.0.{id >> 8}.{id & 255}"], 1, b"", 2, b"", f"node{id}")
+        self.member = ElasticNode(id, f"node{id}", _SLOTS, _SETTINGS, self, 0.0)
+        self.slots = self.member.slots
 
     def report(self, now: float) -> bytes:
-        worker_slots, directive = self.worker_slots, self._directive
-        for slot in worker_slots.fill(now):
-            worker_slots.note(Stage(slot.label, "entered"), 0)
-            slot.phase = "waiting"
-        has_ended = self.generation in (directive.abort, directive.regroup)
-        for slot in worker_slots.in_phase("member") if has_ended else ():
-            slot.phase = "waiting"
-        return encode(
-            Status(
-                self._host,
-                _SLOTS,
-                self._contact,
-                worker_slots.report(),
-                self.generation,
-                is_broken=worker_slots.is_broken,
-                has_engine=True,
-                is_training=worker_slots.has_trained,
-                reached={id: each.addresses for id, each in directive.probe.items()},
-            )
-        )
+        self.member.tend(now)
+        reached = {id: each.addresses for id, each in self.member.directive.probe.items()}
+        return encode(self.member.status(self._contact, has_engine=True, reached=reached))
+
+    def start_worker(self, slot: Slot) -> None:
+        self.slots.note(Stage(slot.label, "entered"), 0)
+        self.member.note_registration(slot.label)
+
+    def begin_generation(self, generation: Generation, index: int) -> None:
+        for label in self.member.ranks:
+            self.slots.note(Stage(label, "synced"), generation.number)
+
+    def abort(self, cause: object = None, rank: int = -1) -> None:
+        for slot in self.slots.in_phase("member"):
+            self.member.note_registration(slot.label)
+
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    ask_to_regroup = abort
+    provide_for = take_charge = end_worker = stop_workers = end_generation = tell = quit = _ignore
 
 
 class _Job:
@@ -86,16 +81,17 @@ class _Job:
             encode(order)
         seconds = time.process_time() - started
         for send in sends:
-            self.nodes[send.node].obey(send.order)
+            if isinstance(send.order, Directive | Formation):
+                self.nodes[send.node].member.hear(send.order, self._now)
         return seconds
 
     def form(self, size: int, pause: float) -> float:
         """Until a new generation has so many ranks."""
-        seconds, before = 0.0, self.nodes[0].generation
+        seconds, before = 0.0, self.nodes[0].member.formation.number
         for _ in range(_MOST_ROUNDS):
             seconds += self.run_round(pause)
-            members = sum(len(node.worker_slots.in_phase("member")) for node in self.nodes)
-            if members == size and self.nodes[0].generation > before:
+            members = sum(len(node.slots.in_phase("member")) for node in self.nodes)
+            if members == size and self.nodes[0].member.formation.number > before:
                 return seconds
         raise BenchmarkError(f"no generation of {size} ranks has formed")
 
@@ -104,8 +100,8 @@ def _measure(count: int) -> dict[str, float]:
     job = _Job(count)
     start = job.form(count * _SLOTS, _BEAT)
     beat = statistics.median(job.run_round(_BEAT) for _ in range(7))
-    worker_slots = job.nodes[-1].worker_slots
-    worker_slots.note_death(worker_slots.in_phase("member")[-1].label)
+    member = job.nodes[-1].member
+    member.note_death(max(member.ranks), 0.0)
     return {"start": start, "heartbeats": beat, "fault": job.form(count * _SLOTS - 1, 0.0)}
 
 
