@@ -1,59 +1,23 @@
 """What the coordinator inside `launch` does about silence, and the causes that it gives."""
 
-import msgspec
 import pytest
 
 from shoal.runtime.membership import events
-from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
-from shoal.runtime.protocol.stdio import Notice
-from support import simulation
-from support.simulation import SETTINGS, Node, Simulation
-
-
-class Launched(Simulation):
-    """Nodes of one slot, with no state directory. `said` replaces fields of a node's status."""
-
-    def __init__(self, nodes, minimum, monkeypatch):
-        self.least, self.notices, self.said = minimum, [], {}
-        status = Node.status
-
-        def changed(node):
-            changes = {"has_state_dir": False} | self.said.get(node.id, {})
-            return msgspec.structs.replace(status(node), **changes)
-
-        monkeypatch.setattr(Node, "status", changed)
-        monkeypatch.setattr(simulation, "Node", lambda id, _, now: Node(id, 1, now))
-        super().__init__(0, nodes)
-        self.minimum, self.maximum, self.lateness = minimum, None, 0
-        self.run(rounds=0)
-        self.wait(2)
-
-    def start_coordinator(self):
-        self.coordinator = ElasticCoordinator(events.Limits(self.least, self.least), SETTINGS, 0, 0)
-        handle = self.coordinator.handle
-
-        def noting(*arguments):
-            actions = handle(*arguments)
-            self.notices += [each.text for each in actions if isinstance(each, Notice)]
-            return actions
-
-        self.coordinator.handle = noting
-
-    def wait(self, rounds):
-        for _ in range(rounds):
-            self.advance()
-
-    def cut_off(self, *ids):
-        for id in ids:
-            self.nodes[id].side = 1 + id
-
-    def has_said(self, text):
-        return any(text in notice for notice in self.notices)
+from support.simulation import Launch
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    return lambda nodes, minimum=1: Launched(nodes, minimum, monkeypatch)
+def launched():
+    """Nodes of one slot, with no state directory, on hosts that are not started again."""
+
+    def launch(nodes, minimum=1):
+        job = Launch(0, nodes, minimum=minimum, maximum=None, slots=1, state_dir="", lateness=0)
+        job.run(rounds=0)
+        job.relists = False
+        job.wait(2)
+        return job
+
+    return launch
 
 
 def test_nodes_that_all_fall_silent_are_awaited_and_may_return_one_by_one(launched):
@@ -63,9 +27,10 @@ def test_nodes_that_all_fall_silent_are_awaited_and_may_return_one_by_one(launch
     assert job.has_said("no word from 0, 1, 2 for 5 s; waiting for up to 40 s, since no other node")
     for id in range(3):
         # What a node found out during the outage must not count against the others.
-        job.nodes[id].side, job.said[id] = 0, {"unreachable": {(id + 1) % 3: []}}
+        job.nodes[id].side, job.nodes[id].said = 0, {"unreachable": {(id + 1) % 3: []}}
         job.wait(1)
-    job.said.clear()
+    for node in job.nodes.values():
+        node.said = {}
     steps = job.steps
     job.wait(10)
     assert (list(job.coordinator.nodes), job.steps - steps) == ([0, 1, 2], 10)
@@ -95,7 +60,7 @@ def test_nodes_are_awaited_until_others_can_take_their_place(launched):
     job.wait(20)
     assert job.has_said("since the others are too few for --min-np")
     assert not job.has_said("lost")
-    job.nodes[3] = Node(3, 1, job.now)
+    job.add_node(3, 1)
     job.wait(15)
     assert job.trained.members == [0, 3]
 
@@ -103,7 +68,8 @@ def test_nodes_are_awaited_until_others_can_take_their_place(launched):
 @pytest.mark.parametrize(("silent", "left"), [([1], [0, 2]), ([1, 2], [0, 1, 2])])
 def test_a_node_is_awaited_if_it_has_the_only_copy_of_a_shard(launched, silent, left):
     job = launched(3)
-    job.said = {id: {"parts": [id, (id - 1) % 3], "part_count": 3} for id in range(3)}
+    for id, node in job.nodes.items():
+        node.said = {"parts": [id, (id - 1) % 3], "part_count": 3}
     job.wait(1)
     job.cut_off(*silent)
     job.wait(20)
@@ -124,11 +90,11 @@ def test_each_generation_has_its_real_cause(launched):
     causes_after(1)
     job.remove(job.nodes[2], says_farewell=True)
     assert causes_after() == [("fault", "")]
-    job.nodes[3] = Node(3, 1, job.now)
+    job.add_node(3, 1)
     assert causes_after() == [("replacement", "")]
-    job.nodes[4] = Node(4, 1, job.now)
+    job.add_node(4, 1)
     assert causes_after() == [("resize", "")]
-    job.nodes[0].is_preempted = True
+    job.nodes[0].member.is_preempted = True
     assert causes_after() == [("drain", "0")]
-    job.farewells.append(events.Resize(2))
+    job.events.append(events.Resize(2))
     assert causes_after() == [("resize", "")]

@@ -1,4 +1,4 @@
-"""The coordinator under seeded schedules. scripts/check-recovery runs many more of them."""
+"""The coordinator and its nodes under seeded schedules. scripts/check-recovery runs more."""
 
 import os
 
@@ -7,14 +7,14 @@ import pytest
 from shoal.runtime.membership import events
 from shoal.runtime.membership.worker_slots import WorkerSlots
 from shoal.runtime.protocol.requests import Stage
-from support.simulation import Simulation
+from support.simulation import Launch, Standalone
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "500"))
 
 
 def run_schedule(seed, nodes, rounds):
     try:
-        Simulation(seed, nodes).run(rounds)
+        (Launch if seed // 6 % 2 else Standalone)(seed, nodes).run(rounds)
     except AssertionError as error:
         error.add_note(f"seed {seed}, {nodes} nodes")
         raise
@@ -33,14 +33,14 @@ def test_large_jobs(nodes):
 
 
 def test_a_survivor_writes_the_snapshots_when_the_job_cannot_go_on_without_their_writer():
-    simulation = Simulation(seed=0, nodes=2)
+    simulation = Standalone(seed=0, nodes=2)
     simulation.run(rounds=0)
     hub, other = (simulation.nodes[id] for id in simulation.trained.members)
-    assert not other.directive.saves
+    assert not other.member.directive.saves
     simulation.remove(hub, says_farewell=True)
     for _ in range(2):
         simulation.advance()
-    assert other.directive.saves
+    assert other.member.directive.saves
 
 
 def test_a_worker_that_missed_the_start_cannot_fail_a_job_that_finishes():
@@ -73,12 +73,12 @@ def test_the_survivors_go_on_before_a_dead_workers_process_has_gone():
 
 
 def test_a_lone_node_that_is_listed_again_is_no_longer_drained():
-    simulation = Simulation(seed=0, nodes=1)
+    simulation = Standalone(seed=0, nodes=1)
     simulation.run(rounds=0)
     ((id, node),) = simulation.nodes.items()
     for event in (events.Drain(id), events.Expected(id, str(id), node.capacity)):
-        simulation.farewells.append(event)
+        simulation.events.append(event)
         for _ in range(5):
             simulation.advance()
-        assert node.directive.leave == isinstance(event, events.Drain)
+        assert node.member.directive.leave == isinstance(event, events.Drain)
     assert len(node.members) == node.capacity
