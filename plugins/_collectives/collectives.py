@@ -180,7 +180,7 @@ class Collectives(Generic[T]):
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Joins the ranks' tensors along dimension 0, in which they may differ, in rank order.
+        """Concatenates the ranks' tensors in order along dimension 0, in which they may differ.
 
         A scalar counts as one row.
         """

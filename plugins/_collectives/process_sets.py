@@ -8,7 +8,7 @@ from shoal._collectives import session
 
 
 class ProcessSet:
-    """From ranks, or an mpi4py communicator. RegisterDaemon it with `init` or `add_process_set`.
+    """From ranks, or an mpi4py communicator. Register it with `init` or `add_process_set`.
 
     A resize gives ranks new numbers, and so unregisters every set but the global one.
     """

@@ -105,12 +105,12 @@ class Team:
         handles = []
         for rank, tensor in into.items():
             operand = Operand(tensor, reducing=False)
-            round_ = Round([], {rank: 1.0}, CONCATENATE, operand.data)
-            handles.append(self._pass(operand, round_, operand.finisher(in_place=True)))
+            receiving = Round([], {rank: 1.0}, CONCATENATE, operand.data)
+            handles.append(self._pass(operand, receiving, operand.finisher(in_place=True)))
         for rank, tensor in sent.items():
             operand = Operand(tensor, reducing=False)
-            round_ = Round([Message(operand.data, {rank: 1.0})], {}, CONCATENATE, bytearray())
-            handles.append(self._pass(operand, round_, None))
+            sending = Round([Message(operand.data, {rank: 1.0})], {}, CONCATENATE, bytearray())
+            handles.append(self._pass(operand, sending, None))
         return handles
 
     def senders(self) -> list[int]:
@@ -122,11 +122,9 @@ class Team:
         kind = Kind.ALLGATHER
         return p2p.submit(kind, data, rounds, self._channel, name, blocking=True, alias=alias)
 
-    def _pass(self, operand: Operand, round_: Round, finish: Finish) -> int:
+    def _pass(self, operand: Operand, only: Round, finish: Finish) -> int:
         flat, channel = operand.flat(operand.data), f"{self._channel} pairs"
-        return int(
-            p2p.submit(Kind.SEND, flat, [round_], channel, finish=finish, alias=operand.alias)
-        )
+        return int(p2p.submit(Kind.SEND, flat, [only], channel, finish=finish, alias=operand.alias))
 
     def _deal(self, data: Any, counts: Sequence[int]) -> list[Message]:
         return [Message(data, self._everyone, b"", counts)]

@@ -41,11 +41,8 @@ def settle(operand: Operand, arena: ArenaClient) -> Home:
     moved = _moved.get(storage.address) if storage else None
     if storage and moved and moved.arena is arena and (held := moved.lease()) is not None:
         start = _core.address_of(tensor) - storage.address
-        return Home(
-            Allocation(moved.allocation.offset, moved.allocation.size, start),
-            held[start:][:size],
-            held,
-        )
+        place = Allocation(moved.allocation.offset, moved.allocation.size, start)
+        return Home(place, held[start:][:size], held)
     allocation, lease = _lease(arena, size)
     return Home(allocation, lease, lease)
 

@@ -96,9 +96,9 @@ def floating(tensor: Any) -> Operand:
     return operand
 
 
-def edges_of(round_: Round) -> Any:
+def edges_of(exchange: Round) -> Any:
     """What this rank claims to send and to expect, as in cpp/p2p/edges.h."""
     own = session.rank()
-    sent: Iterable[int] = round_.messages[0].recipients if round_.messages else ()
-    claims = [(own, peer, 1) for peer in sent] + [(peer, own, -1) for peer in round_.sources]
+    sent: Iterable[int] = exchange.messages[0].recipients if exchange.messages else ()
+    claims = [(own, peer, 1) for peer in sent] + [(peer, own, -1) for peer in exchange.sources]
     return np.array(claims, np.int32).reshape(-1, 3)

@@ -105,7 +105,7 @@ def neighbor_allgather(
     enable_topo_check: bool = True,
     name: str | None = None,
 ) -> T:
-    """Joins the sources' tensors along dimension 0, in which they may differ.
+    """Concatenates the sources' tensors along dimension 0, in which they may differ.
 
     The sources are the in-neighbours, ascending, or else `src_ranks` in their order.
     """
@@ -163,11 +163,11 @@ def _gather(tensor: Any, src: Any, dst: Any, check: bool, name: str | None, bloc
         destinations = read_weights(dst, "dst_ranks", range(session.size()), "a rank of this job")
         mixing.require_both_ends(session.rank(), sources, destinations, "rank")
     operand = Operand(tensor, reducing=False)
-    round_ = Round([Message(operand.data, destinations)], sources)
+    exchange = Round([Message(operand.data, destinations)], sources)
     is_checked = check and src is not None and not topology.get_skip_negotiate_stage()
-    edges = mixing.edges_of(round_) if is_checked else None
+    edges = mixing.edges_of(exchange) if is_checked else None
     kind, finish = Kind.NEIGHBOR_ALLGATHER, operand.from_rows
-    return p2p.submit(kind, operand, [round_], mixing.CHANNEL, name, finish, blocking, edges)
+    return p2p.submit(kind, operand, [exchange], mixing.CHANNEL, name, finish, blocking, edges)
 
 
 def _gossip(

@@ -113,9 +113,8 @@ class Site:
     def tensor_of(self, host: int) -> memoryview:
         if host not in self._homes:
             allocation = self._listings[host].home
-            self._homes[host] = memoryview(self._arena.map(allocation))[allocation.start :][
-                : self.bytes
-            ]
+            memory = memoryview(self._arena.map(allocation))
+            self._homes[host] = memory[allocation.start :][: self.bytes]
         return self._homes[host]
 
     def ask(
@@ -128,16 +127,13 @@ class Site:
         note = msgspec.msgpack.encode(
             Request(action, listing.mailbox, self.dtype, self.bytes, **details)
         )
+        plain, weighted = {host: 1.0}, {host: weight}
         if action == "get":
-            round_ = Round(
-                [Message(data, {host: 1.0}, note)], {host: weight}, MIX, self.buffers[host]
-            )
+            rounds = [Round([Message(data, plain, note)], weighted, MIX, self.buffers[host])]
         else:
-            round_ = Round(
-                [Message(data, {host: weight}, note)], {host: 1.0}, CONCATENATE, bytearray()
-            )
+            rounds = [Round([Message(data, weighted, note)], plain, CONCATENATE, bytearray())]
         kind, name = _core.Kind.WINDOW, f"{action} {next(_numbers)} of {self.name}"
-        return int(p2p.submit(kind, self._like, [round_], "windows", name, queue=self.queue))
+        return int(p2p.submit(kind, self._like, rounds, "windows", name, queue=self.queue))
 
     @contextlib.contextmanager
     def locked(self, locks: Iterable[tuple[int, int, Lock]]) -> Iterator[None]:

@@ -132,11 +132,10 @@ class Servers:
 
     def _ask(self, node: int, request: Request, data: Any, reply: Any) -> int:
         host = {self._hosts[node]: 1.0}
-        round_ = Round(
-            [Message(data, host, MARK + msgspec.msgpack.encode(request))], host, CONCATENATE, reply
-        )
+        message = Message(data, host, MARK + msgspec.msgpack.encode(request))
+        rounds = [Round([message], host, CONCATENATE, reply)]
         name = f"{request.action} {next(_numbers)} of {request.spec.name}"
-        return int(p2p.submit(_core.Kind.TABLE, b"", [round_], "tables", name, queue=self._queue))
+        return int(p2p.submit(_core.Kind.TABLE, b"", rounds, "tables", name, queue=self._queue))
 
     def _in_turn(self, spec: Spec, work: Callable[[float], R]) -> R:
         segment, place, identity = self._queue.segment, session.place_in_node()[0], 0

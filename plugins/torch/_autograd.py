@@ -125,7 +125,7 @@ def broadcast(
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Joins the ranks' tensors along dimension 0, in which they may differ, in rank order.
+    """Concatenates the ranks' tensors in order along dimension 0, in which they may differ.
 
     A scalar counts as one row. The gradient is this rank's rows of the average upstream gradient.
     """

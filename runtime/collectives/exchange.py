@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Round:
+class TransferRound:
     """`senders` each have `width` bytes of the slot, in order. A reduction has none."""
 
     width: int
@@ -38,12 +38,12 @@ class Round:
     deliveries: list[Piece] = field(default_factory=list)
 
 
-def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Iterator[Round]:
+def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Iterator[TransferRound]:
     """Every node gets the same rounds, but for its own contributions."""
     sizes = [item.sizes for item in transfer.items]
     if transfer.op is not None:
         for pieces in _cut([each[node] for each in sizes], slot_bytes):
-            yield Round(_end(pieces), [], pieces, pieces)
+            yield TransferRound(_end(pieces), [], pieces, pieces)
         return
     senders = [index for index, column in enumerate(zip(*sizes, strict=True)) if any(column)]
     # Engines gather equal shares from all nodes, so one sender alone is better off broadcasting.
@@ -52,7 +52,7 @@ def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Itera
     streams = [_cut([each[sender] for each in sizes], share) for sender in senders]
     starts = [list(itertools.accumulate(each, initial=0)) for each in sizes]
     while any(cuts := [next(stream, []) for stream in streams]):
-        current = Round(max(_end(pieces) for pieces in cuts if pieces), senders)
+        current = TransferRound(max(_end(pieces) for pieces in cuts if pieces), senders)
         for place, (sender, pieces) in enumerate(zip(senders, cuts, strict=True)):
             for item, offset, size, in_share in pieces:
                 in_slot = place * current.width + in_share

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
-from shoal.runtime.collectives.exchange import SLOT_BYTES, SLOTS, Piece, Round, rounds
+from shoal.runtime.collectives.exchange import SLOT_BYTES, SLOTS, Piece, TransferRound, rounds
 from shoal.runtime.protocol.collectives import Transfer
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Pipeline:
             ]
             return self._gateway.append(route, windows)
 
-        def fill(upcoming: Round) -> tuple[Round, int, int]:
+        def fill(upcoming: TransferRound) -> tuple[TransferRound, int, int]:
             slot = next(self._slots)
             self._gateway.wait_until_run(self._emptied_at[slot])
             return upcoming, slot, append(_core.Route.CONTRIBUTE, upcoming.contributions, slot)
@@ -97,7 +97,9 @@ class Pipeline:
         append(_core.Route.DELIVER, [Piece(item, 0, 0, 0) for item in range(len(totals))], 0, True)
         self.delivered += 1
 
-    def _exchange(self, engine: "Engine", transfer: Transfer, current: Round, slot: int) -> None:
+    def _exchange(
+        self, engine: "Engine", transfer: Transfer, current: TransferRound, slot: int
+    ) -> None:
         start, size = slot * SLOT_BYTES, current.width * max(1, len(current.senders))
         tensor = engine.view(memoryview(self._gateway)[start : start + size], transfer.dtype)
         self.network_calls += 1

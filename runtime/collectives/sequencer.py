@@ -64,7 +64,7 @@ class Sequencer:
                 results.append(ReducedData(key, refusal, refused=True))
             elif announcement.route == _DELEGATED:
                 delegated.append(announcement)
-            elif result := _outcome(parts):
+            elif result := _eager_result(parts):
                 results.append(result)
             else:
                 self._hold(parts)
@@ -151,7 +151,7 @@ class Sequencer:
         self._large.setdefault(group, []).append(item)
 
 
-def _outcome(parts: list[Announcement]) -> ReducedData | None:
+def _eager_result(parts: list[Announcement]) -> ReducedData | None:
     """The result, if the data came with the announcements."""
     first = parts[0]
     if any(part.route != _EAGER for part in parts):

@@ -69,7 +69,7 @@ class Forwarder:
         self._thread.start()
 
     def note_leaver(self, rank: int) -> None:
-        """One of this node's ranks has gone. Any thread may call this and the next three."""
+        """One of this node's ranks has gone. Any thread may call the public methods."""
         self._leavers.append(rank)
         self.doorbell.ring()
 

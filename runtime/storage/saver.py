@@ -51,12 +51,8 @@ class Saver:
         checkpoints: InMemoryCheckpoints,
         shard_store: ShardStore,
     ) -> None:
-        self._settings, self._warn, self._checkpoints, self._shard_store = (
-            settings,
-            warn,
-            checkpoints,
-            shard_store,
-        )
+        self._settings, self._warn = settings, warn
+        self._checkpoints, self._shard_store = checkpoints, shard_store
         self._changed = threading.Condition()
         self._state, self._tables = _Chore("the state"), _Chore("the tables")
         self._is_in_charge = self.is_hurried = self._is_aloud = False
@@ -154,11 +150,8 @@ class Saver:
 
     def _make_way(self, left: float) -> None:
         """Calls off an older snapshot if there is time for the newest, but not for both."""
-        commit, newest, progress = (
-            self._state.commit,
-            self._checkpoints.newest,
-            self._state.progress,
-        )
+        commit, progress = self._state.commit, self._state.progress
+        newest = self._checkpoints.newest
         if commit and newest and commit.name != newest[0].name and progress.done:
             spent = time.monotonic() - self._last_start
             whole = spent * progress.total / progress.done

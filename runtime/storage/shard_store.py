@@ -47,9 +47,8 @@ class ShardStore:
         with self._lock:
             tables = self._shards.setdefault(shard, _Shard()).tables
             if spec.name not in tables:
-                tables[spec.name] = self._store(
-                    spec, Opened(self._allocation(), self._allocation())
-                )
+                allocations = Opened(self._allocate(), self._allocate())
+                tables[spec.name] = self._map(spec, allocations)
             stored = tables[spec.name]
         if stored.spec != spec:
             raise MismatchError(f"the servers have the table {stored.spec}, and not {spec}")
@@ -59,7 +58,7 @@ class ShardStore:
         """Each is a view of its own."""
         with self._lock:
             tables = list(self._shards.get(shard, _Shard()).tables.values())
-        return [self._store(each.spec, each.allocations) for each in tables]
+        return [self._map(each.spec, each.allocations) for each in tables]
 
     def listing(self) -> ShardListing:
         with self._lock:
@@ -82,9 +81,8 @@ class ShardStore:
                 if rolls_back:
                     # A new allocation has a free lock, and is out of an earlier generation's reach.
                     self._arena.free(stored.allocations.fresh)
-                    shard.tables[name] = self._store(
-                        stored.spec, Opened(stored.allocations.kept, self._allocation())
-                    )
+                    allocations = Opened(stored.allocations.kept, self._allocate())
+                    shard.tables[name] = self._map(stored.spec, allocations)
             shard.kept_at = commit.name
 
     def keep_only(self, names: Collection[ShardName], in_background: bool = False) -> None:
@@ -98,10 +96,10 @@ class ShardStore:
             for offset in offsets:
                 self._arena.free(offset)
 
-    def _allocation(self) -> int:
+    def _allocate(self) -> int:
         return self._arena.allocate(_core.TABLE_ALLOCATION_BYTES, os.getpid())
 
-    def _store(self, spec: Spec, allocations: Opened) -> Stored:
+    def _map(self, spec: Spec, allocations: Opened) -> Stored:
         return Stored(spec, allocations, map_table(self._arena.descriptor, allocations, spec))
 
 

@@ -16,7 +16,7 @@ import msgspec
 from shoal.runtime.base.location import without_secrets
 from shoal.runtime.protocol.commits import Commit, Load, Part, Saved, Size, aligned
 from shoal.runtime.protocol.tables import FROM_STORAGE
-from shoal.runtime.storage import table_files as table_files
+from shoal.runtime.storage import table_files
 from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.files import (
     PIECE_BYTES,

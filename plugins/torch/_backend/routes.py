@@ -67,7 +67,7 @@ class Routes:
         handle = collectives.allgather_async(flat, next(self._names))
         if output is None:
             return Started(handle)
-        return Started(handle, lambda concatenated: output.copy_(concatenated.view(output.shape)))
+        return Started(handle, lambda gathered: output.copy_(gathered.view(output.shape)))
 
     def reducescatter(self, tensor: Tensor, counts: list[int], op: Any, output: Tensor) -> Started:
         flat, start = tensor.detach().reshape(-1), sum(counts[: self.team.index])
@@ -89,8 +89,8 @@ class Routes:
         if tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(f"a bitwise reduction needs integers, not {tensor.dtype}")
 
-        def finish(concatenated: Tensor) -> None:
-            parts = concatenated.view(len(self.team.ranks), tensor.numel())[:, kept]
+        def finish(gathered: Tensor) -> None:
+            parts = gathered.view(len(self.team.ranks), tensor.numel())[:, kept]
             output.copy_(functools.reduce(combine, parts).view(output.shape))
 
         return Started(self.allgather(tensor, None).handle, finish)

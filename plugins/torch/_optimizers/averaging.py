@@ -15,7 +15,7 @@ from shoal.torch._optimizers import base, placeholders
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
-from shoal.torch._optimizers.schedule import Round
+from shoal.torch._optimizers.schedule import Turn
 from shoal.torch._tensors import collectives
 
 # Starts averaging a tensor under a name, in place or not, and returns the handle.
@@ -48,7 +48,7 @@ class _Averaging(Gossip[_Average | None]):
             raise AssertionError(f"communication_type must be a CommunicationType, not {kind!r}")
         self._kind = kind
 
-    def plan_round(self, turn: Round | None) -> _Average | None:
+    def plan_round(self, turn: Turn | None) -> _Average | None:
         if self._kind is CommunicationType.empty:
             return None
         if self._kind is CommunicationType.allreduce:

@@ -13,7 +13,7 @@ from shoal.torch._optimizers.arguments import Models, checked_passes, read_model
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.description import all_modules
 from shoal.torch._optimizers.hooks import ExtraPassWarning, ParameterHook, Strategy, is_followed
-from shoal.torch._optimizers.schedule import Round, Schedule
+from shoal.torch._optimizers.schedule import Schedule, Turn
 
 P = TypeVar("P")
 
@@ -31,7 +31,7 @@ class Gossip(ExtraPassWarning, Strategy, Generic[P]):
         self.schedule: Schedule | None = None
         self._plan: tuple[P] | None = None
 
-    def plan_round(self, turn: Round | None) -> P:
+    def plan_round(self, turn: Turn | None) -> P:
         """From the schedule's turn, or else from the optimizer's attributes."""
         raise NotImplementedError
 

@@ -99,7 +99,7 @@ class Reducing(Wrapper):
         self._strategy.optimizer = weakref.ref(self)
         self._roll: Roll | None = None
         # The parameters in the roll's order, and their ids in the groups' order.
-        self._node_table: tuple[list[Tensor], list[int]] = [], []
+        self._listing: tuple[list[Tensor], list[int]] = [], []
         # The hook that started first in this round.
         self._opener: ParameterHook | None = None
         # Whether another optimizer has stepped during the round, which was then for that one.
@@ -184,17 +184,15 @@ class Reducing(Wrapper):
             answer = b"" if self._is_in_flight() else self._answer_roll()
         if not answer:
             return [], True, False
-        node_table, (*marks, some_discarded, some_did_not) = self._listed(), answer
-        if len(marks) != len(node_table) or (
+        listed, (*marks, some_discarded, some_did_not) = self._listed(), answer
+        if len(marks) != len(listed) or (
             UNDECIDED in marks
-            and any(
-                p.requires_grad and m == UNDECIDED for p, m in zip(node_table, marks, strict=True)
-            )
+            and any(p.requires_grad and m == UNDECIDED for p, m in zip(listed, marks, strict=True))
         ):
             # A parameter has thawed, or been added, since some rank's backward pass.
-            self._call_roll([each.requires_grad and each not in missing for each in node_table])
+            self._call_roll([each.requires_grad and each not in missing for each in listed])
             marks = list(self._answer_roll())[:-2]
-        absent = [p for p, m in zip(node_table, marks, strict=True) if m == ABSENT and p in missing]
+        absent = [p for p, m in zip(listed, marks, strict=True) if m == ABSENT and p in missing]
         return absent, not (some_discarded and some_did_not), PRESENT not in marks
 
     def _start_the_rest(self) -> set[Tensor]:
@@ -232,10 +230,10 @@ class Reducing(Wrapper):
     def _listed(self) -> list[Tensor]:
         """By name, since that is all that ranks must agree on. Frozen ones are among them."""
         parameters = self._all_parameters()
-        if (ids := list(map(id, parameters))) != self._node_table[1]:
+        if (ids := list(map(id, parameters))) != self._listing[1]:
             self._parameter_names = dict(parameters_of(self)) | self._parameter_names
-            self._node_table = sorted(parameters, key=self._parameter_names.__getitem__), ids
-        return self._node_table[0]
+            self._listing = sorted(parameters, key=self._parameter_names.__getitem__), ids
+        return self._listing[0]
 
     def _then_synchronize(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:

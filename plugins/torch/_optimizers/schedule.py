@@ -8,7 +8,8 @@ from shoal._collectives import session
 from shoal._decentralized import schedules, topology
 from shoal.runtime.base.errors import StateError
 
-Round = tuple[list[int], list[int]]
+# The ranks to send to in one round, and those to receive from.
+Turn = tuple[list[int], list[int]]
 
 # What a function gets for each parameter of these names.
 _ARGUMENTS: dict[str, Callable[[], Any]] = {
@@ -28,8 +29,8 @@ class Schedule:
 
     def __init__(self, given: Any) -> None:
         self.given = given
-        self._rounds: Iterator[Round] | None = None
-        self._function: Callable[..., Iterable[Round]] | None = given
+        self._rounds: Iterator[Turn] | None = None
+        self._function: Callable[..., Iterable[Turn]] | None = given
         self._generation = session.generation() if session.has_joined() else None
         if callable(given):
             self._arguments = _arguments_of(given)
@@ -48,7 +49,7 @@ class Schedule:
             return vars(self) | {"given": self._function, "_rounds": None}
         return vars(self)
 
-    def next_round(self) -> Round:
+    def next_round(self) -> Turn:
         if self._rounds is None or self._generation != session.generation():
             if self._function is None:
                 raise StateError(

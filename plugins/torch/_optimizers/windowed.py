@@ -16,7 +16,7 @@ from shoal._decentralized.window import Window
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
-from shoal.torch._optimizers.schedule import Round
+from shoal.torch._optimizers.schedule import Turn
 
 # The rounds in which a buffer counts. One that counted until it was written again would hold this
 # rank at a neighbour's old parameters, for as long as that one waits for a core or puts elsewhere.
@@ -96,7 +96,7 @@ class _Windows(Gossip[Any]):
 class _Put(_Windows):
     dst_weights = None
 
-    def plan_round(self, turn: Round | None) -> Any:
+    def plan_round(self, turn: Turn | None) -> Any:
         return turn[0] if turn else self.dst_weights
 
     def transfer(self, window: Window) -> Transfer:
@@ -107,7 +107,7 @@ class _Put(_Windows):
 class _Get(_Windows):
     src_weights = None
 
-    def plan_round(self, turn: Round | None) -> Any:
+    def plan_round(self, turn: Turn | None) -> Any:
         return turn[1] if turn else self.src_weights
 
     def transfer(self, window: Window) -> Transfer:
@@ -138,7 +138,7 @@ class _PushSum(_Windows):
     def dst_weights(self, weights: Any) -> None:
         self._dst_weights = weights
 
-    def plan_round(self, turn: Round | None) -> Any:
+    def plan_round(self, turn: Turn | None) -> Any:
         if turn is None:
             return self.self_weight, self.dst_weights
         share = 1 / (len(turn[0]) + 1)

@@ -1,4 +1,4 @@
-"""Tensors that are merged flat, and cut into the rows of a dense table."""
+"""Tensors that are flattened, concatenated and cut into the rows of a dense table."""
 
 from collections.abc import Sequence
 
