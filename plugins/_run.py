@@ -50,6 +50,7 @@ def run(
     import cloudpickle
 
     from shoal.launcher.jobs import run_folder
+    from shoal.runtime.base.programs import LAUNCH
 
     interfaces = network_interfaces or network_interface
     ranks, least = num_proc if np is None else np, min_num_proc or min_np
@@ -88,7 +89,7 @@ def run(
             pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
             cloudpickle.dump((func, args, kwargs or {}), file)
         worker = [executable or sys.executable, "-P", "-m", "shoal._run_worker", name]
-        status = _launch([f"--run-folder={name}", *flags, *worker])
+        status = _launch([*LAUNCH, f"--run-folder={name}", *flags, *worker])
         if status != 0:
             failure = folder / run_folder.FAILURE
             reason = failure.read_text(errors="replace") if failure.exists() else "see its output"
@@ -103,9 +104,8 @@ def run(
         return results
 
 
-def _launch(arguments: list[str]) -> int:
+def _launch(command: list[str]) -> int:
     """In a subprocess, so that the caller keeps its signal handlers and may have an event loop."""
-    command = [sys.executable, "-P", "-m", "shoal.launcher", "launch", *arguments]
     with subprocess.Popen(command) as launcher:
         try:
             return launcher.wait()

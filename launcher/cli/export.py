@@ -9,6 +9,7 @@ import msgspec
 
 from shoal.launcher.base import values
 from shoal.launcher.cli.options import elastic_flags
+from shoal.runtime.base.programs import module_command
 from shoal.runtime.protocol.commits import Export
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -56,4 +57,4 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     choices = (arguments.attribute, arguments.step, arguments.keep_prefixes)
     order = msgspec.json.encode(Export(arguments.source, str(output), *choices)).decode()
     # The work needs torch, which the launcher never imports.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "shoal.torch.elastic._export", order])
+    os.execv(sys.executable, module_command("shoal.torch.elastic._export", order))

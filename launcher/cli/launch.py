@@ -63,12 +63,7 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     if "TIMELINE" in arguments.variables and placement.is_first_node_here():
         _check_timeline(settings, origins.get("TIMELINE", "--timeline-filename"))
     if settings.engine == "mpi":
-        if (
-            arguments.min_np
-            or arguments.max_np
-            or arguments.join
-            or arguments.host_discovery_script
-        ):
+        if placement.may_resize:
             raise ValueError("MPI cannot resize a job; leave out --mpi")
         print_notices(arguments, settings, is_elastic=False)
         _become_mpirun(arguments, command, environment, placement.fixed_hosts(), placement.ssh)

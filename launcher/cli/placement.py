@@ -34,9 +34,8 @@ class Placement:
         self._arguments = arguments
         self._settings = settings
         is_open = arguments.host_discovery_script or arguments.join
-        self.is_elastic = bool(
-            is_open or arguments.min_np or arguments.max_np or settings.state_dir
-        )
+        self.may_resize = bool(is_open or arguments.min_np or arguments.max_np)
+        self.is_elastic = self.may_resize or bool(settings.state_dir)
         patience = settings.elastic_timeout if self.is_elastic else 0
         self.ssh = SshOptions(
             arguments.ssh_port, arguments.ssh_identity_file, settings.start_timeout, patience

@@ -4,11 +4,8 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
-import logging
 import os
 import signal
-import sys
 import threading
 import time
 from typing import Any
@@ -17,6 +14,7 @@ import zmq
 
 from shoal.launcher.base import values
 from shoal.launcher.cli.options import elastic_flags, flags, watch_flags
+from shoal.launcher.cli.options.notices import say
 from shoal.launcher.jobs import key_file
 from shoal.launcher.jobs.steering import Steering
 from shoal.runtime.base.machine import allow_descriptors
@@ -25,7 +23,6 @@ from shoal.runtime.base.settings import Settings, read_settings
 from shoal.runtime.membership.events import Limits
 from shoal.runtime.membership.fixed_coordinator import Signalled
 from shoal.runtime.protocol.elastic import UNFINISHED
-from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.storage.directory import Directory
 from shoal.runtime.storage.files import reason_for
 from shoal.runtime.transport.sockets import Keys
@@ -38,8 +35,8 @@ class _BegunNote:
     """An empty file, named after the job's key. Nodes that are cut off cannot say as much."""
 
     def __init__(self, settings: Settings, public_key: bytes) -> None:
-        directory = Directory(settings, lambda text: _say(Notice(text)))
-        name = f"begun-{hashlib.sha256(public_key).hexdigest()[:16]}"
+        directory = Directory(settings, say)
+        name = f"begun-{key_file.fingerprint(public_key)}"
         try:
             directory.check()
             self._storage, self._place = directory.snapshots.storage, directory.name
@@ -62,7 +59,7 @@ class _BegunNote:
         try:
             self._storage.remove(self._path)
         except Exception as error:  # Storage libraries raise whatever they like.
-            _say(Notice(f"cannot remove {self._path}: {reason_for(error)}"))
+            say(f"cannot remove {self._path}: {reason_for(error)}")
 
     def _write_until_done(self) -> None:
         pause = 0.0
@@ -72,7 +69,7 @@ class _BegunNote:
                 return
             except Exception as error:
                 problem, pause = reason_for(error), min(2 * pause + 1, 60)
-                _say(Notice(f"cannot note in {self._place} that the job has begun: {problem}"))
+                say(f"cannot note in {self._place} that the job has begun: {problem}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -127,16 +124,15 @@ async def _coordinate(
     allow_descriptors(0, MAX_NODES)
     note = _BegunNote(settings, keys[0][0]) if settings.state_dir else None
     limits = dataclasses.replace(limits, has_begun=bool(note and note.is_there))
-    steering = Steering(
-        limits, settings, int(time.time()), _say, watch_flags.watch_spec(arguments, [])
-    )
+    watch = watch_flags.watch_spec(arguments, [])
+    steering = Steering(limits, settings, int(time.time()), lambda notice: say(notice.text), watch)
     steering.before_first_generation = note.write if note else None
     try:
         steering.channel.listen(keys[0][1], keys[1][0], arguments.loopback, arguments.port)
     except zmq.ZMQError as error:
         steering.channel.close()
         raise ValueError(f"cannot listen on port {arguments.port}: {error.strerror}") from None
-    _say(Notice(f"listening on port {arguments.port}", logging.INFO))
+    say(f"listening on port {arguments.port}")
     loop, running = asyncio.get_running_loop(), asyncio.create_task(steering.run())
     # A scheduler that moves the coordinator must not end the job, so only Ctrl-C does that.
     loop.add_signal_handler(signal.SIGTERM, running.cancel)
@@ -149,7 +145,7 @@ async def _coordinate(
     if steering.outcome.done():
         outcome = steering.outcome.result()
         status, words = outcome.status, outcome.last_words.decode(errors="replace")
-        _say(Notice(f"{outcome.reason or 'the job has finished'}\n{words}".strip()))
+        say(f"{outcome.reason or 'the job has finished'}\n{words}".strip())
         if note and status == 0:
             await asyncio.to_thread(note.remove)
         loop.add_signal_handler(signal.SIGINT, running.cancel)
@@ -159,7 +155,3 @@ async def _coordinate(
         await running
     steering.channel.close(_LAST_WORDS_MS)
     return status
-
-
-def _say(notice: Notice) -> None:
-    print("shoal:", notice.text, file=sys.stderr, flush=True)

@@ -11,11 +11,11 @@ import time
 from dataclasses import dataclass
 
 from shoal.launcher.hosts.lists import Host
+from shoal.runtime.base.programs import module_command
 from shoal.runtime.transport.beacon import local_addresses
 
 _DAEMON = "shoal.runtime.daemon"
 # The launcher's interpreter if the host has one there, and otherwise the one on its PATH.
-# -P keeps the user's files, such as a random.py, from shadowing Shoal's imports.
 _FIND_PYTHON = 'p=$0; [ -x "$p" ] || p=$(command -v python3); exec "${p:-$0}" -P -m '
 _RESOLVE_SECONDS = 2.0
 
@@ -60,7 +60,7 @@ def starters_for(hosts: list[Host], ssh: SshOptions, module: str = _DAEMON) -> l
 
 
 def here(name: str, module: str = _DAEMON) -> Starter:
-    return Starter(name, [sys.executable, "-P", "-m", module])
+    return Starter(name, module_command(module))
 
 
 def through_slurm(host: str, gpus: int) -> Starter:

@@ -118,11 +118,8 @@ class Job(ABC):
         self._in_background(self._watch(id, node))
 
     async def _relay(self, id: int, node: DaemonProcess) -> None:
-        async def show(received: list[stdio.Display]) -> None:
-            await self._show(id, received)
-
         try:
-            await node.relay_display(show)
+            await node.relay_display(lambda received: self._show(id, received))
         except ProtocolError as error:
             self._on_node_ended(id, str(error))
             node.cut_off()

@@ -45,6 +45,10 @@ def read_keys(path: str) -> tuple[Keys, Keys]:
     return _derive(secret, "coordinator"), _derive(secret, "node")
 
 
+def fingerprint(public_key: bytes) -> str:
+    return hashlib.sha256(public_key).hexdigest()[:16]
+
+
 def _derive(secret: str, role: str) -> Keys:
     key: bytes = z85.encode(hashlib.sha256(f"shoal {role} {secret}".encode()).digest())
     return zmq.curve_public(key), key

@@ -64,10 +64,9 @@ class Observatory:
         if isinstance(sighting, Vitals):
             if sighting.number in self._answers:
                 self._answers[sighting.number].put_nowait((node, sighting))
-        elif isinstance(sighting, Fault):
-            self.record("fault", **msgspec.structs.asdict(sighting))
         else:
-            self.record("recovery", **msgspec.structs.asdict(sighting))
+            event = "fault" if isinstance(sighting, Fault) else "recovery"
+            self.record(event, **msgspec.structs.asdict(sighting))
 
     async def survey(self) -> Survey:
         hosts = self._hosts()

@@ -1,77 +1,40 @@
 """The names that every plugin exports unchanged."""
 
-from shoal._collectives.collectives import barrier
-from shoal._collectives.handles import poll, synchronize, wait
-from shoal._collectives.objects import allgather_object, broadcast_object
-from shoal._collectives.ops import Adasum, Average, Max, Min, Product, Sum
-from shoal._collectives.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from shoal._collectives.session import (
-    cross_rank,
-    cross_size,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    machine_rank,
-    machine_size,
-    rank,
-    resume,
-    shutdown,
-    size,
-    suspend,
-)
-from shoal._collectives.timeline import (
-    start_timeline,
-    stop_timeline,
-    timeline_context,
-    timeline_end_activity,
-    timeline_start_activity,
-)
-from shoal._collectives.uneven import join
-from shoal.runtime.base.errors import HorovodInternalError, MismatchError, PeerLost
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "MismatchError",
-    "PeerLost",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "allgather_object",
-    "barrier",
-    "broadcast_object",
-    "cross_rank",
-    "cross_size",
-    "global_process_set",
-    "is_homogeneous",
-    "is_initialized",
-    "join",
-    "local_rank",
-    "local_size",
-    "machine_rank",
-    "machine_size",
-    "poll",
-    "rank",
-    "remove_process_set",
-    "resume",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-    "suspend",
-    "synchronize",
-    "timeline_context",
-    "timeline_end_activity",
-    "timeline_start_activity",
-    "wait",
-]
+from shoal._collectives.collectives import barrier as barrier
+from shoal._collectives.handles import poll as poll
+from shoal._collectives.handles import synchronize as synchronize
+from shoal._collectives.handles import wait as wait
+from shoal._collectives.objects import allgather_object as allgather_object
+from shoal._collectives.objects import broadcast_object as broadcast_object
+from shoal._collectives.ops import Adasum as Adasum
+from shoal._collectives.ops import Average as Average
+from shoal._collectives.ops import Max as Max
+from shoal._collectives.ops import Min as Min
+from shoal._collectives.ops import Product as Product
+from shoal._collectives.ops import Sum as Sum
+from shoal._collectives.process_sets import ProcessSet as ProcessSet
+from shoal._collectives.process_sets import add_process_set as add_process_set
+from shoal._collectives.process_sets import global_process_set as global_process_set
+from shoal._collectives.process_sets import remove_process_set as remove_process_set
+from shoal._collectives.session import cross_rank as cross_rank
+from shoal._collectives.session import cross_size as cross_size
+from shoal._collectives.session import is_homogeneous as is_homogeneous
+from shoal._collectives.session import is_initialized as is_initialized
+from shoal._collectives.session import local_rank as local_rank
+from shoal._collectives.session import local_size as local_size
+from shoal._collectives.session import machine_rank as machine_rank
+from shoal._collectives.session import machine_size as machine_size
+from shoal._collectives.session import rank as rank
+from shoal._collectives.session import resume as resume
+from shoal._collectives.session import shutdown as shutdown
+from shoal._collectives.session import size as size
+from shoal._collectives.session import suspend as suspend
+from shoal._collectives.timeline import start_timeline as start_timeline
+from shoal._collectives.timeline import stop_timeline as stop_timeline
+from shoal._collectives.timeline import timeline_context as timeline_context
+from shoal._collectives.timeline import timeline_end_activity as timeline_end_activity
+from shoal._collectives.timeline import timeline_start_activity as timeline_start_activity
+from shoal._collectives.uneven import join as join
+from shoal.runtime.base.errors import HorovodInternalError as HorovodInternalError
+from shoal.runtime.base.errors import MismatchError as MismatchError
+from shoal.runtime.base.errors import PeerLost as PeerLost

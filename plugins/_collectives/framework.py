@@ -78,7 +78,7 @@ def framework_of(tensor: object) -> Framework[Any]:
 
 
 def dtype_name(data: Any) -> str:
-    """The core's name for the dtype of a direct tensor."""
+    """Such as "float32". For a direct tensor, that is the core's name for it."""
     return _name_of(data.dtype)
 
 

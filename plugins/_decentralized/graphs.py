@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, ParamSpec, TypeAlias, cast
 
@@ -92,10 +93,7 @@ def MeshGrid2DGraph(size: int, shape: tuple[int, int] | None = None) -> Graph:
     require(rows > 0 and rows * columns == _checked(size), f"a {shape} grid has not {size} cells")
     pairs = [(cell, cell + 1) for cell in range(size) if (cell + 1) % columns]
     pairs += [(cell, cell + columns) for cell in range(size - columns)]
-    degrees = [0] * size
-    for first, second in pairs:
-        degrees[first] += 1
-        degrees[second] += 1
+    degrees = Counter(cell for pair in pairs for cell in pair)
     return _symmetric(size, {(a, b): 1 / (1 + max(degrees[a], degrees[b])) for a, b in pairs})
 
 

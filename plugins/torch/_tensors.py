@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal._collectives.collectives import Collectives
-from shoal._collectives.framework import Staged, Storage, frameworks
+from shoal._collectives.framework import Staged, Storage, dtype_name, frameworks
 from shoal.runtime import _core
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
@@ -49,7 +49,7 @@ class Tensors:
             return Staged(_host_copy(tensor, dtype), None, lambda result: result.to(device))
         if tensor.is_quantized:
             return _stage_quantized(tensor)
-        alias = str(dtype).removeprefix("torch.")
+        alias = dtype_name(tensor)
         if not reducing:
             bits = _BITS_OF_SIZE[dtype.itemsize]
             data = _host_copy(tensor.resolve_conj().view(bits), bits)
@@ -137,15 +137,11 @@ def _host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:
     if tensor.qscheme() != torch.per_tensor_affine:
         raise ValueError("a tensor quantized per channel is not supported; use broadcast_object")
-    scale, zero, dtype, device = (
-        tensor.q_scale(),
-        tensor.q_zero_point(),
-        tensor.dtype,
-        tensor.device,
-    )
+    scale, zero = tensor.q_scale(), tensor.q_zero_point()
+    dtype, device = tensor.dtype, tensor.device
     return Staged(
         _host_copy(tensor.dequantize(), torch.float32),
-        f"{str(dtype).removeprefix('torch.')} (scale {scale!r}, zero {zero})",
+        f"{dtype_name(tensor)} (scale {scale!r}, zero {zero})",
         lambda result: torch.quantize_per_tensor(result.to(device), scale, zero, dtype),
     )
 

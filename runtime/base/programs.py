@@ -3,6 +3,7 @@
 import importlib.resources
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 
 from shoal.runtime.base.settings import read_settings
@@ -14,6 +15,14 @@ _PER_HOST = (
     *(b"ROCR_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL"),
 )
 _PER_HOST_PREFIXES = (b"SSH_", b"XDG_SESSION", b"XDG_RUNTIME", b"BASH_FUNC_", b"SLURM")
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """-P keeps the user's files, such as a random.py, from shadowing Shoal's imports."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+LAUNCH = module_command("shoal.launcher", "launch")
 
 
 def travels(name: bytes) -> bool:

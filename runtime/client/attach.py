@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,6 +14,7 @@ import msgspec
 from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.foreign import ForeignJob
 from shoal.runtime.base.machine import machine_id
+from shoal.runtime.base.programs import module_command
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.client.commits import end_as_unsaved
@@ -57,7 +57,7 @@ class Attachment:
         self.settings = settings
         if job.rank == table.nodes[node][0]:
             self._daemon = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shoal.runtime.daemon", "--attached"],
+                module_command("shoal.runtime.daemon", "--attached"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,

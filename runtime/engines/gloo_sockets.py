@@ -46,7 +46,7 @@ class GlooSockets:
     def adopt(self) -> None:
         """Call this once the group has connected."""
         ends = set()
-        for each, _, far in self._connections():
+        for each, far in self._connections():
             ends.add(far)
             each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
@@ -75,22 +75,22 @@ class GlooSockets:
 
     def cut(self) -> None:
         self._is_cut = True
-        for each, _, _ in self._connections():
+        for each, _ in self._connections():
             with contextlib.suppress(OSError):  # It has just broken.
                 each.shutdown(socket.SHUT_RDWR)
 
     def _lost_ends(self) -> set[bytes]:
-        return set() if self._is_cut else self._ends - {far for _, _, far in self._connections()}
+        return set() if self._is_cut else self._ends - {far for _, far in self._connections()}
 
-    def _connections(self) -> Iterator[tuple[socket.socket, bytes, bytes]]:
-        """With the names of this end and the other."""
+    def _connections(self) -> Iterator[tuple[socket.socket, bytes]]:
+        """With the name of the far end."""
         for each in _tcp_sockets() if self.listener else ():
             try:
                 near, far = _name(each.getsockname()), _name(each.getpeername())
             except OSError:  # It is not connected.
                 continue
             if near == self.listener or far in self._listeners:
-                yield each, near, far
+                yield each, far
 
 
 def _name(address: tuple[str, int]) -> bytes:

@@ -30,19 +30,18 @@ class SharedArena:
             self._allocations[offset] = size, owner
         return offset
 
-    def free(self, offset: int) -> None:
-        _core.punch_hole(self.descriptor, offset, self._allocations.pop(offset)[0])
-
-    def free_later(self, offsets: Iterable[int], mappings: object = None) -> None:
+    def free(self, offsets: Iterable[int], later: bool = False, mappings: object = None) -> None:
         """It takes time that grows with the memory, as does dropping the last `mappings` of it."""
         allocations = [(offset, self._allocations.pop(offset)[0]) for offset in offsets]
 
-        def free(_: object) -> None:
+        def punch_holes(_: object) -> None:
             for allocation in allocations:
                 _core.punch_hole(self.descriptor, *allocation)
 
-        if allocations:
-            threading.Thread(target=free, args=[mappings], daemon=True).start()
+        if later and allocations:
+            threading.Thread(target=punch_holes, args=[mappings], daemon=True).start()
+        else:
+            punch_holes(mappings)
 
     def map(self, offset: int, size: int) -> _core.Mapping:
         if offset + size > self.size:
@@ -54,7 +53,7 @@ class SharedArena:
         allocations = list(self._allocations.items())
         living = {owner for _, (_, owner) in allocations if owner}
         living = set(filter(psutil.pid_exists, living))
-        self.free_later(offset for offset, (_, owner) in allocations if owner not in living)
+        self.free([offset for offset, (_, owner) in allocations if owner not in living], later=True)
 
 
 def map_allocation(descriptor: int, offset: int, size: int) -> _core.Mapping:

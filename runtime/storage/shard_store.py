@@ -80,7 +80,7 @@ class ShardStore:
                     stored.table.keep_fresh_rows(_SPARE_SHARE * is_own, PATIENCE)
                 if rolls_back:
                     # A new allocation has a free lock, and is out of an earlier generation's reach.
-                    self._arena.free(stored.allocations.fresh)
+                    self._arena.free([stored.allocations.fresh])
                     allocations = Opened(stored.allocations.kept, self._allocate())
                     shard.tables[name] = self._map(stored.spec, allocations)
             shard.kept_at = commit.name
@@ -90,11 +90,7 @@ class ShardStore:
             dropped = [self._shards.pop(name) for name in list(self._shards) if name not in names]
         allocations = [each.allocations for shard in dropped for each in shard.tables.values()]
         offsets = [offset for each in allocations for offset in (each.kept, each.fresh)]
-        if in_background:
-            self._arena.free_later(offsets, dropped)
-        else:
-            for offset in offsets:
-                self._arena.free(offset)
+        self._arena.free(offsets, in_background, dropped)
 
     def _allocate(self) -> int:
         return self._arena.allocate(_core.TABLE_ALLOCATION_BYTES, os.getpid())

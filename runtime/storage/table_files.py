@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from shoal.runtime.protocol.tables import ShardName, Spec
+from shoal.runtime.storage.files import PIECE_BYTES
 from shoal.runtime.storage.shard_store import PATIENCE, ShardStore, Stored
 
-_PIECE_BYTES = 8 << 20
 _ID_BYTES = _LENGTH_BYTES = 8
 CODES = {"float32": "F32", "float64": "F64"}
 # Each tensor's dtype, shape and size in bytes.
@@ -34,7 +34,7 @@ def entries_of(name: str, spec: Spec, count: int, rows: str) -> Entries:
 
 
 def rows_at_once(spec: Spec) -> int:
-    return max(1, _PIECE_BYTES // (spec.row_bytes + _ID_BYTES))
+    return max(1, PIECE_BYTES // (spec.row_bytes + _ID_BYTES))
 
 
 def size_of(tables: Sequence[Stored]) -> int:

@@ -5,11 +5,11 @@ import json
 import os
 import re
 import subprocess
-import sys
 from dataclasses import dataclass
 
 from shoal.launcher.cli.bench.cases import LACKING, Case
 from shoal.launcher.hosts import mpirun
+from shoal.runtime.base.programs import LAUNCH, module_command
 
 NAMES = {"shoal": "Shoal", "gloo": "Gloo", "mpi": "Open MPI", "nccl": "NCCL"}
 
@@ -50,7 +50,7 @@ def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[flo
 def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
     """Returns what the ranks print."""
     with subprocess.Popen(
-        [*_launcher(system, setup), sys.executable, "-P", "-m", *module_and_arguments],
+        [*_launcher(system, setup), *module_command(*module_and_arguments)],
         env=dict(os.environ) | {"OMP_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -68,5 +68,4 @@ def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
 def _launcher(system: str, setup: Setup) -> list[str]:
     if system == "mpi":
         return mpirun.local_command(setup.ranks)
-    command = [sys.executable, "-P", "-m", "shoal.launcher", "launch", "-np", str(setup.ranks)]
-    return command + ([f"--hosts={setup.hosts}"] if setup.hosts else [])
+    return [*LAUNCH, "-np", str(setup.ranks), *([f"--hosts={setup.hosts}"] if setup.hosts else [])]

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -12,17 +11,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.launcher.cli.bench.runner import BenchmarkError
+from shoal.runtime.base.programs import LAUNCH as LAUNCH
+from shoal.runtime.base.programs import module_command
 
 T = TypeVar("T")
 Event = dict[str, Any]
 
-LAUNCH = [sys.executable, "-P", "-m", "shoal.launcher", "launch"]
 _PATIENCE = 600.0
 
 
 def torchrun(ranks: int) -> list[str]:
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--no-python"]
-    return [sys.executable, "-P", "-m", "torch.distributed.run", *flags, "--max-restarts=1000"]
+    return module_command("torch.distributed.run", *flags, "--max-restarts=1000")
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ class Training:
     def __init__(self, folder: Path, launcher: list[str], mode: str, *arguments: object) -> None:
         """`mode` is a module of the benchmarks' workers, and a function in it."""
         module, function = mode.split(".")
-        worker = [sys.executable, "-P", "-m", f"shoal._bench.{module}", function]
+        worker = module_command(f"shoal._bench.{module}", function)
         for name in ("events", "stop", "checkpoint.pt"):
             (folder / name).unlink(missing_ok=True)
         self._folder = folder
@@ -85,16 +85,11 @@ class Training:
         self.wait_until(has_stepped, f"a step on {size} ranks")
 
     def first_step_after(self, generation: int) -> Event:
-        def find() -> Event | None:
-            steps = self.events("step")
-            is_there = steps and steps[-1]["generation"] > generation
-            return (
-                next(each for each in steps if each["generation"] > generation)
-                if is_there
-                else None
-            )
+        def is_later(step: Event) -> bool:
+            return bool(step["generation"] > generation)
 
-        return self.wait_until(find, "the next step")
+        self.wait_until(lambda: any(map(is_later, self.events("step")[-1:])), "the next step")
+        return next(filter(is_later, self.events("step")))
 
     def wait_until(self, find: Callable[[], T | None], what: str) -> T:
         deadline = time.monotonic() + _PATIENCE / 5

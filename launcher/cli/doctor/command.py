@@ -15,6 +15,7 @@ from shoal.launcher.cli.doctor.facts import MARK
 from shoal.launcher.hosts import lists
 from shoal.launcher.hosts.lists import Host
 from shoal.launcher.hosts.starters import SshOptions, Starter, starters_for
+from shoal.runtime.base.programs import LAUNCH, module_command
 
 # For torch's import, beside the time to connect.
 _IMPORT_SECONDS = 60
@@ -138,18 +139,10 @@ def _problems(answer: dict[str, Any] | str, first: dict[str, Any]) -> Iterator[t
 
 
 def _try_a_job(listed: list[Host], arguments: argparse.Namespace) -> bool:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "shoal.launcher",
-        "launch",
-        f"--start-timeout={arguments.timeout}",
-    ]
+    command = [*LAUNCH, f"--start-timeout={arguments.timeout}"]
     for flag in ("ssh_port", "ssh_identity_file", "network_interface"):
-        command += (
-            [f"--{flag.replace('_', '-')}={value}"] if (value := getattr(arguments, flag)) else []
-        )
+        if value := getattr(arguments, flag):
+            command.append(f"--{flag.replace('_', '-')}={value}")
     with tempfile.NamedTemporaryFile("w") as hostfile:
         for host in listed:
             options = {"user": host.user, "port": host.port}
@@ -161,7 +154,7 @@ def _try_a_job(listed: list[Host], arguments: argparse.Namespace) -> bool:
             f"-np={max(2, len(listed))}",
             "--stall-check-shutdown-time-seconds=60",
         ]
-        command += [sys.executable, "-P", "-m", "shoal._bench.links"]
+        command += module_command("shoal._bench.links")
         output, failure = _run(command, arguments.timeout + 120 + 5 * len(listed))
     print("a trial job:")
     for rank, rate, seconds in re.findall(r"link (\d+) (\S+) (\S+)", output):

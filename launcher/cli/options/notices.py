@@ -43,4 +43,8 @@ def print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic:
         arguments.ignored = arguments.ignored | {flag: reason for flag in given if given[flag]}
     if settings.log_level <= logging.WARNING:
         for flag, reason in arguments.ignored.items():
-            print(f"shoal: {flag} has no effect: {reason}", file=sys.stderr)
+            say(f"{flag} has no effect: {reason}")
+
+
+def say(text: str) -> None:
+    print("shoal:", text, file=sys.stderr, flush=True)

@@ -1,14 +1,13 @@
 """Checks `--state-dir` before anything starts."""
 
 import argparse
-import hashlib
 import os
 import secrets
-import sys
 from collections.abc import Mapping
 
 import msgspec
 
+from shoal.launcher.cli.options.notices import say
 from shoal.launcher.jobs import key_file
 from shoal.runtime.base.settings import Settings, read_settings
 
@@ -35,7 +34,7 @@ def storage_variables(
 def _check_storage(settings: Settings, must_be_free: bool) -> None:
     from shoal.runtime.storage.directory import Directory
 
-    directory = Directory(settings, _say)
+    directory = Directory(settings, say)
     try:
         directory.check()
         if must_be_free:
@@ -57,8 +56,4 @@ def _id_from_key(path: str) -> str:
     from shoal.runtime.storage.claim import FROM_KEY
 
     (public_key, _), _ = key_file.read_keys(path)
-    return FROM_KEY + hashlib.sha256(public_key).hexdigest()[:16]
-
-
-def _say(text: str) -> None:
-    print("shoal:", text, file=sys.stderr, flush=True)
+    return FROM_KEY + key_file.fingerprint(public_key)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shoal._collectives import session
+from shoal._collectives.framework import dtype_name
 from shoal.runtime.base.settings import Settings
 
 _RELEVANT = re.compile(
@@ -67,7 +68,7 @@ def describe(
         "num_parameter_tensors": len(parameters),
         "num_parameters": sum(each.numel() for each in parameters),
         "total_parameter_size_bytes": sum(each.nbytes for each in parameters),
-        "dtypes": sorted({str(each.dtype).removeprefix("torch.") for each in parameters}),
+        "dtypes": sorted(set(map(dtype_name, parameters))),
         "bucket_sizes": [sum(each.nbytes for each in bucket) for bucket in buckets],
         "bucket_indices": [[indices[each] for each in bucket] for bucket in buckets],
         "broadcast_buffers": False,

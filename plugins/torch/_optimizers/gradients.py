@@ -67,12 +67,9 @@ def DistributedGradientAllreduceOptimizer(
     backward_passes_per_step: int | None = None,
 ) -> Reducing:
     """BlueFog's form of `DistributedOptimizer`. The last argument is the third's older name."""
-    given = (
-        num_steps_per_communication
-        if backward_passes_per_step is None
-        else backward_passes_per_step
-    )
-    passes = checked_passes(given, "num_steps_per_communication")
+    if backward_passes_per_step is not None:
+        num_steps_per_communication = backward_passes_per_step
+    passes = checked_passes(num_steps_per_communication, "num_steps_per_communication")
     models, names = read_models(optimizer, model)
     return Reducing.around(optimizer, names, MeanOfCopies(passes), models)
 

@@ -116,23 +116,21 @@ def _between(start: Any, end: Any) -> float:
 _meters = WeakIdKeyDictionary()
 
 
+def _timing(model: nn.Module) -> Meter | None:
+    """Not for a forward pass that evaluates, or that a checkpoint repeats during backward."""
+    meter = _meters.get(model) if torch.is_grad_enabled() else None
+    return meter if meter and "backward" not in meter._moments else None
+
+
 @_disable_dynamo
 def _before_forward(model: nn.Module, inputs: Any) -> None:
-    if (
-        torch.is_grad_enabled()
-        and (meter := _meters.get(model))
-        and "backward" not in meter._moments
-    ):
+    if meter := _timing(model):
         meter.note("forward")
 
 
 @_disable_dynamo
 def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
-    if (
-        torch.is_grad_enabled()
-        and (meter := _meters.get(model))
-        and "backward" not in meter._moments
-    ):
+    if meter := _timing(model):
         meter.note("forward end")
         if isinstance(output, Tensor) and output.grad_fn:
             output.grad_fn.register_prehook(lambda _: meter.note("backward"))
