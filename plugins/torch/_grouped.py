@@ -11,6 +11,7 @@ from shoal._collectives.dealing import reducescatter_async
 from shoal._collectives.ops import Average, Max, Min, Product, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
 from shoal.runtime.base.errors import UnsupportedOpError
+from shoal.torch import _internals
 from shoal.torch._tensors import collectives
 
 
@@ -71,8 +72,8 @@ def sparse_allreduce_async(
         raise ValueError("sparse_allreduce_async needs a sparse tensor in COO layout")
     if op in (Min, Max, Product):
         raise UnsupportedOpError("sparse tensors can only be summed or averaged")
-    parts = [tensor._indices().T, tensor._values().detach()]
-    handle = grouped_allgather_async(parts, name, process_set)
+    own_indices, own_values = _internals.uncoalesced_entries(tensor)
+    handle = grouped_allgather_async([own_indices.T, own_values.detach()], name, process_set)
     divisor = len(members_of(process_set)) if op == Average else 1
 
     def finish() -> Tensor:

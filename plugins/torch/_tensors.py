@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._collectives.collectives import Collectives
 from shoal._collectives.framework import Staged, Storage, dtype_name, frameworks
 from shoal.runtime import _core
+from shoal.torch import _internals
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
 _REAL = frozenset(
@@ -17,12 +18,7 @@ _REAL = frozenset(
 )
 _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _HAS_NCCL = torch.distributed.is_available() and torch.distributed.is_nccl_available()
-_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Without this interface, which older versions lack, a tensor that requires grad cannot be exported.
-_EXPORTS_ANY_TENSOR = (
-    type(getattr(Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
-)
 
 
 class Tensors:
@@ -37,7 +33,7 @@ class Tensors:
                 and tensor.is_cpu
                 and tensor.layout is torch.strided
                 and tensor.is_contiguous()
-                and (_EXPORTS_ANY_TENSOR or not tensor.requires_grad)
+                and (_internals.EXPORTS_ANY_TENSOR or not tensor.requires_grad)
             )
         ) and not tensor.is_neg()
 
@@ -110,12 +106,12 @@ class Tensors:
         storage = tensor.untyped_storage()
         # One that cannot be resized is borrowed, or has been lent to NumPy.
         is_own = storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
-        return Storage(storage.data_ptr(), storage.nbytes(), _CAN_MOVE and is_own)
+        return Storage(storage.data_ptr(), storage.nbytes(), _internals.CAN_SWAP_MEMORY and is_own)
 
     def move(self, tensor: Tensor, memory: memoryview) -> None:
         new: Any = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         new.copy_(tensor.untyped_storage())
-        new._swap_data_ptr_(tensor.untyped_storage())
+        _internals.swap_memory(new, tensor.untyped_storage())
 
 
 def _require_dense(tensor: object) -> None:
@@ -125,7 +121,7 @@ def _require_dense(tensor: object) -> None:
         raise ValueError("sparse and nested tensors are not supported; make the tensor dense first")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise ValueError("the tensor has no data yet: it is on the meta device, or lazy")
-    if hasattr(tensor, "__tensor_flatten__"):
+    if _internals.is_wrapper_subclass(tensor):
         raise ValueError(f"a {type(tensor).__name__} only wraps its data; pass a plain tensor")
 
 

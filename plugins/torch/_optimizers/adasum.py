@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal._collectives.ops import Adasum
+from shoal.torch import _internals
 from shoal.torch._autograd import grouped_allreduce
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of
@@ -25,7 +26,7 @@ class Merging(base.Wrapper):
     def set_backward_passes_per_step(self, passes: int) -> None:
         checked_passes(passes, "backward_passes_per_step")
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from shoal._collectives import session
 from shoal._decentralized.mixing import plan_mixing
-from shoal.torch._optimizers import base, placeholders
+from shoal.torch import _internals
+from shoal.torch._optimizers import placeholders
 from shoal.torch._optimizers.arguments import Models
 from shoal.torch._optimizers.gossip import Gossip, Gossiping, Setting
 from shoal.torch._optimizers.hooks import Finish
@@ -143,7 +144,7 @@ class AdaptThenCombine(Averaging):
         """
         self._strategy.step_function = step_func
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:
@@ -157,7 +158,7 @@ class AdaptThenCombine(Averaging):
         if not self._can_step_one():
             loss = self._step_whole(closure, options, *arguments)
         elif self._is_in_flight() or self._synchronized:
-            loss = Optimizer.profile_hook_step(AdaptThenCombine._finish_step)(self)
+            loss = _internals.with_step_hooks(AdaptThenCombine._finish_step)(self)
         else:
             loss = self._step_locally(None, options)
         self._hook_new_parameters()
@@ -214,8 +215,8 @@ class AdaptThenCombine(Averaging):
         else:
             groups, self.param_groups = self.param_groups, [group | {"params": [parameter]}]
             try:
-                # Without torch's wrapper, whose step hooks run once, in `step`.
-                type(self._wrapped).step.__wrapped__(self)  # type: ignore[attr-defined]
+                # The hooks run once, in `step`.
+                _internals.without_step_hooks(type(self._wrapped).step)(self)
             finally:
                 self.param_groups = groups
         return True
@@ -227,7 +228,7 @@ class AdaptThenCombine(Averaging):
         return self.param_groups[numbers[parameter]]
 
     def _finish_step(self) -> None:
-        vars(self._wrapped)["_opt_called"] = True
+        _internals.note_step(self._wrapped)
         self._synchronized = False
         late = [p for p, hook in self._hooks.items() if p.requires_grad and not hook.in_flight]
         is_partial = bool(late) and self._is_in_flight()

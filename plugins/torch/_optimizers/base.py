@@ -9,7 +9,6 @@ import pickle
 import sys
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._collectives import session, timeline, uneven
+from shoal.torch import _internals
 from shoal.torch._compression import Compression
 from shoal.torch._optimizers import description
 from shoal.torch._optimizers.arguments import parameters_of
@@ -130,11 +130,7 @@ class Wrapper(Optimizer):
             )
         # A scheduler puts its own `step`, bound to the old optimizer, into the instance.
         vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-        # A class that wraps another optimizer often skips `Optimizer.__init__`.
-        for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-            vars(self).setdefault(table, OrderedDict())
-        if _after_step not in self._optimizer_step_post_hooks.values():
-            self.register_step_post_hook(_after_step)
+        _internals.add_step_post_hook_once(self, _after_step)
 
     def _wake(self) -> None:
         self._is_dormant = False
@@ -283,8 +279,8 @@ class Wrapper(Optimizer):
     def _step_locally(
         self, closure: Callable[[], Any] | None, options: dict[str, Any], *arguments: Any
     ) -> Any:
-        # A scheduler that was made before the wrapping looks for this on the old optimizer.
-        vars(self._wrapped)["_opt_called"] = True
+        # A scheduler that was made before the wrapping still holds the old optimizer.
+        _internals.note_step(self._wrapped)
         base_step = cast(Callable[..., Any], super().step)
         given = (closure, *arguments) if closure or arguments else ()
         loss = base_step(*given, **options)
@@ -333,12 +329,6 @@ def _follow_timeline() -> None:
 
 _alive: "weakref.WeakSet[Wrapper]" = weakref.WeakSet()
 timeline.after_switching.append(_follow_timeline)
-
-
-def runs_step_hooks(step: Callable[..., Any]) -> Any:
-    """Tells torch not to wrap this `step`, which sees to the optimizer's step hooks itself."""
-    step.hooked = True  # type: ignore[attr-defined]
-    return step
 
 
 def has_peers() -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shoal._collectives import session
 from shoal._collectives.framework import dtype_name
 from shoal.runtime.base.settings import Settings
+from shoal.torch import _internals
 
 _RELEVANT = re.compile(
     r"(SHOAL|HOROVOD|BLUEFOG|NCCL|TORCH_NCCL|GLOO)_.*|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS"
@@ -38,7 +39,7 @@ def find_models(named_parameters: object, parameters: Collection[Tensor]) -> lis
 
 def all_modules() -> Iterator[nn.Module]:
     for each in gc.get_objects():
-        if issubclass(type(each), nn.Module) and "_parameters" in vars(each):
+        if issubclass(type(each), nn.Module) and _internals.is_constructed(each):
             yield each
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._collectives import collectives
-from shoal.torch._optimizers import base
+from shoal.torch import _internals
 from shoal.torch._optimizers.arguments import Models, checked_passes, read_models
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.description import all_modules
@@ -93,7 +93,7 @@ class Gossiping(Wrapper):
         self._hook_new_parameters()
         self._synchronized = True
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:

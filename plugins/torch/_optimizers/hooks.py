@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal._collectives import naming, session
+from shoal.torch import _internals
 from shoal.torch._optimizers.meter import Meter
 
 # Waits for a parameter's communication, and puts the result in its place.
@@ -159,7 +159,7 @@ class ParameterHook:
         self.passes, self._gradient, self.in_flight = 0, None, None
 
     def _count_gradient(self) -> None:
-        strategy, backward_id = self.strategy, torch._C._current_graph_task_id()
+        strategy, backward_id = self.strategy, _internals.current_backward_id()
         if backward_id != strategy.backward_id:
             strategy.backward_id = backward_id
             strategy.before_backward(self)
@@ -180,7 +180,7 @@ def unique_name(parameter: Tensor, name: str) -> str:
 
 def is_followed(model: nn.Module) -> bool:
     """Also of a copy of a model whose forward passes have counted."""
-    return _on_forward in model._forward_hooks.values()
+    return _internals.has_forward_hook(model, _on_forward)
 
 
 def finish_all(hooks: Iterable[ParameterHook]) -> None:
@@ -214,11 +214,11 @@ def _mark_names() -> Callable[[], None]:
     return rewind
 
 
-@_disable_dynamo
+@_internals.never_compiled
 def _on_forward(model: nn.Module, inputs: Any, output: Any) -> None:
     """A plain function, so that a model can be copied and pickled. A copy has no followers."""
     # A forward pass inside backward is a checkpoint's, and repeats one that has counted.
-    if model.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+    if model.training and torch.is_grad_enabled() and not _internals.is_in_backward():
         for hook in list(_followers.get(model, ())):
             if hook.strategy.follows_forward and hook.model and hook.model() is model:
                 hook.count_pass()

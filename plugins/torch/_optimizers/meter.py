@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
+
+from shoal.torch import _internals
 
 # The first iteration warms up or compiles. So many after it are sampled, and then one in a period.
 FIRST_SAMPLES = 10
@@ -122,13 +123,13 @@ def _timing(model: nn.Module) -> Meter | None:
     return meter if meter and "backward" not in meter._moments else None
 
 
-@_disable_dynamo
+@_internals.never_compiled
 def _before_forward(model: nn.Module, inputs: Any) -> None:
     if meter := _timing(model):
         meter.note("forward")
 
 
-@_disable_dynamo
+@_internals.never_compiled
 def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
     if meter := _timing(model):
         meter.note("forward end")

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal._collectives import session, uneven
-from shoal.torch._optimizers import base, placeholders
+from shoal.torch import _internals
+from shoal.torch._optimizers import placeholders
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of
 from shoal.torch._optimizers.attendance import ABSENT, PRESENT, UNDECIDED, Roll
 from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST, Wrapper
-from shoal.torch._optimizers.compiling import split_compiled_backward
 from shoal.torch._optimizers.hooks import ParameterHook, finish_all, unique_name
 from shoal.torch._optimizers.reduction import GradientChanged, Reduction, sparse_weights_of
 from shoal.torch._tensors import collectives
@@ -56,7 +56,7 @@ class Reducing(Wrapper):
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._strategy.passes_per_step = checked_passes(passes, "backward_passes_per_step")
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:
@@ -114,7 +114,7 @@ class Reducing(Wrapper):
 
     def _hook(self, parameter: Tensor, name: str) -> None:
         super()._hook(parameter, name)
-        split_compiled_backward()
+        _internals.split_compiled_backward()
 
     def _expect_micro_batches(self, count: int, is_any_rank_idle: bool = False) -> None:
         self._strategy.passes_per_step = max(1, count)

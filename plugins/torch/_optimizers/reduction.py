@@ -12,6 +12,7 @@ from shoal._collectives.ops import Average
 from shoal._collectives.process_sets import ProcessSet, global_process_set
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._grouped import sparse_allreduce_async
+from shoal.torch._internals import version_of
 from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST
 from shoal.torch._optimizers.hooks import ExtraPassWarning, Finish, ParameterHook, Strategy
 from shoal.torch._optimizers.placeholders import sparse_zeros
@@ -70,7 +71,7 @@ class Reduction(Strategy):
         if parameter.grad is None:
             parameter.grad = self._zeros(parameter, name)
         gradient = parameter.grad
-        is_sparse, version = gradient.is_sparse, gradient._version
+        is_sparse, version = gradient.is_sparse, version_of(gradient)
         if gradient.is_cpu or is_sparse:
             self._previous[name] = gradient
         if not is_sparse:
@@ -84,7 +85,7 @@ class Reduction(Strategy):
 
         def finish() -> None:
             result = reduced()
-            is_changed = parameter.grad is not gradient or gradient._version != version
+            is_changed = parameter.grad is not gradient or version_of(gradient) != version
             if is_changed and not self.sends_copies:
                 raise GradientChanged(
                     f"the gradient of {name} was changed while it was being reduced. "

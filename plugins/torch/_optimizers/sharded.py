@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shoal._collectives import handles, naming
 from shoal._collectives.grid import Grid
 from shoal._collectives.ops import Average, Max, Sum
-from shoal.torch._optimizers import base
+from shoal.torch import _internals
 from shoal.torch._optimizers.arguments import checked_passes, names_of
 from shoal.torch._optimizers.buckets import Bucket, fill_buckets
 from shoal.torch._optimizers.hooks import Finish
@@ -73,7 +73,7 @@ class Sharded(Reducing):
             each.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:

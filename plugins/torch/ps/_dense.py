@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._tables import servers
 from shoal._tables.servers import Array, Batch
 from shoal.runtime.protocol.tables import Spec
+from shoal.torch import _internals
 
 _BLOCK = 4096
 
@@ -65,7 +66,7 @@ class Blocks:
         return earlier != self._versions
 
     def _read_versions(self) -> list[int]:
-        return [each._version for each in self.tensors]
+        return list(map(_internals.version_of, self.tensors))
 
     def _parts(self, flat: Array) -> list[Tensor]:
         parts = torch.from_numpy(flat).view(-1)[: sum(self._sizes)].split(self._sizes)

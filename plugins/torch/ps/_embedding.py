@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -18,6 +17,7 @@ from shoal._collectives.team import Team
 from shoal._tables import keeping, servers
 from shoal._tables.servers import Array, Batch
 from shoal.runtime.protocol.tables import Spec
+from shoal.torch import _internals
 from shoal.torch.ps._rows import Push, Rows, merge, push_mean, summed
 from shoal.torch.ps._rules import rule_for
 
@@ -81,9 +81,9 @@ class Embedding(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_gradients": [], "_read": None}
 
-    @_disable_dynamo
+    @_internals.never_compiled
     def forward(self, ids: Tensor) -> Tensor:
-        if self.anchor.grad is None and torch._C._current_graph_task_id() == -1:
+        if self.anchor.grad is None and not _internals.is_in_backward():
             self._forget()  # `zero_grad` has been called.
         batch = servers.current().sort(self._spec, _as_array(ids))
         rows = self._read(batch) if self._read else servers.current().read(self._spec, batch)

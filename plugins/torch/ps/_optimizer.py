@@ -18,6 +18,7 @@ from shoal._collectives.team import Team
 from shoal._tables import keeping
 from shoal.runtime.base.errors import MismatchError
 from shoal.runtime.protocol.tables import Rule
+from shoal.torch import _internals
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.arguments import checked_passes, parameters_of, read_models
 from shoal.torch._optimizers.hooks import Finish, Strategy
@@ -64,12 +65,12 @@ class Serving(base.Wrapper):
         """The workers' mean number of steps, as far as this one has heard."""
         return math.floor(float(self._clock) + 1e-6)
 
-    @base.runs_step_hooks
+    @_internals.runs_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._wake_if_copied()
         with torch.enable_grad():
             loss = closure() if closure else None
-        Optimizer.profile_hook_step(Serving._step)(self)
+        _internals.with_step_hooks(Serving._step)(self)
         return loss
 
     def synchronize(self) -> None:
@@ -124,7 +125,7 @@ class Serving(base.Wrapper):
         return False
 
     def _step(self) -> None:
-        vars(self._wrapped)["_opt_called"] = True
+        _internals.note_step(self._wrapped)
         if self._lr_schedule:
             factor = self._lr_schedule(self.global_step)
             for group in self.param_groups:
@@ -132,7 +133,7 @@ class Serving(base.Wrapper):
         self._clock += 1
         self._local_steps += 1
         if isinstance(self._mode, Geo) and not isinstance(self, torch.optim.SparseAdam):
-            type(self._wrapped).step.__wrapped__(self)  # type: ignore[attr-defined]
+            _internals.without_step_hooks(type(self._wrapped).step)(self)
         self._mode.step()
 
     def _rule(self, number: int, is_sparse: bool) -> Rule:
