@@ -116,6 +116,17 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks():
 
 
 @on_ranks(3)
+def test_finite_half_gradients_are_no_overflow_though_their_sum_is():
+    weight = nn.Parameter(torch.zeros(3000, dtype=torch.float16))
+    optimizer = hvd.ShardedOptimizer(torch.optim.SGD([weight], 1 / 128))
+    (128 * weight).sum().backward()
+    optimizer.synchronize()
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    assert_close(weight.detach(), torch.full_like(weight, -1))
+
+
+@on_ranks(3)
 def test_what_cannot_be_sharded_is_refused():
     model = nn.Linear(2, 2)
     with pytest.raises(ValueError, match="Adafactor cannot be sharded"):

@@ -59,7 +59,9 @@ class Sharded(Reducing):
         """
         self._reduce()
         if gradients := self._gradients():
-            worst = torch.stack([each.sum().float().mul(0).nan_to_num(1) for each in gradients])
+            # In float16, the sum of finite numbers would often overflow.
+            sums = [g.sum(dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
+            worst = torch.stack([each.float().mul(0).nan_to_num(1) for each in sums])
             gradients[0].div_(1 - collectives.allreduce(worst.max(), None, "overflow", Max))
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
