@@ -58,7 +58,8 @@ def _describe(survey: Survey) -> Iterator[RenderableType]:
         what = describe_progress(saved.sequence, saved.step)
         yield _plain(f"{what} was saved {saved.age:,.0f} s ago, in {saved.location}")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("rank", "host", "pid", "steps/s", "CPU", "memory", "waiting", ""):
+    shares = ["share"] * any(rank.share is not None for rank in survey.ranks)
+    for heading in ("rank", "host", "pid", "steps/s", "CPU", "memory", "waiting", *shares, ""):
         table.add_column(heading, justify="left" if heading in ("host", "") else "right")
     for rank in survey.ranks:
         figures = (
@@ -66,6 +67,7 @@ def _describe(survey: Survey) -> Iterator[RenderableType]:
             f"{rank.cpu:.0%}",
             f"{rank.memory_bytes / 2**20:,.0f} MiB",
             f"{rank.waiting:.0%}",
+            *("" if rank.share is None else f"{rank.share:.1%}" for _ in shares),
         )
         remark = "stopped" if rank.is_stopped else "straggler" * (rank.rank == survey.straggler)
         table.add_row(str(rank.rank), _plain(rank.host), str(rank.pid), *figures, remark)

@@ -25,6 +25,8 @@ class RankStatus(msgspec.Struct):
     memory_bytes: int
     is_stopped: bool
     stack: str | None = None
+    # Of each global batch, if a sampler deals them.
+    share: float | None = None
 
 
 class Pending(msgspec.Struct):
@@ -83,6 +85,7 @@ def compare(earlier: dict[int, Vitals], later: dict[int, Vitals], hosts: dict[in
                     min(1, waiting),
                     new.memory_bytes,
                     new.is_stopped,
+                    share=new.share,
                 )
             )
     ranks.sort(key=lambda each: each.rank)

@@ -185,6 +185,18 @@ def count_step() -> None:
         _runtime.queue.count_step()
 
 
+def waited() -> float:
+    """The seconds that this rank has spent waiting for others in this generation."""
+    runtime = _require_runtime()
+    return runtime.queue.segment.counters()[runtime.place_in_node[0]][1] / 1e9
+
+
+def report_share(fraction: float) -> None:
+    """Of each global batch, for `shoal status`."""
+    if _runtime is not None:
+        _runtime.report_share(fraction)
+
+
 def has_joined() -> bool:
     return _runtime is not None
 

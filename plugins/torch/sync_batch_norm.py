@@ -12,11 +12,15 @@ from shoal.torch._tensors import collectives
 
 __all__ = ["SyncBatchNorm"]
 
+# A sampler sets this during a micro-batch that only keeps this rank in step with the others.
+_is_padding = False
+
 
 class SyncBatchNorm(_BatchNorm):
     """In training, every rank must call it, and run backward through it, even on an empty batch.
 
     The gradients of its weight and bias are this rank's own, for the optimizer to reduce.
+    A sampler's `steps` gives all ranks equally many micro-batches, and its padding does not count.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ def _joint_statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor
     channels = input.shape[1]
     own = input.new_zeros(2 * channels + 1, dtype=torch.float64)
     own[channels:-1] = 1
-    if input.numel():
+    if input.numel() and not _is_padding:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, _other_dimensions(input), correction=0)
         own[:channels], own[channels:-1] = mean, (variance.double() + eps).rsqrt()
@@ -91,6 +95,7 @@ class _Normalize(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         context.save_for_backward(input, weight, mean, (variance + eps).rsqrt(), count)
+        context.is_padding = _is_padding
         affine = [None if each is None else each.to(mean.dtype) for each in (weight, bias)]
         return nn.functional.batch_norm(input, mean, variance, affine[0], affine[1], False, 0, eps)
 
@@ -102,6 +107,8 @@ class _Normalize(torch.autograd.Function):
         normalized = (input - mean.view(shape)) * inverse_deviation.view(shape)
         gradient = gradient.to(mean.dtype)
         own = torch.stack([gradient.sum(others), (gradient * normalized).sum(others)])
+        if context.is_padding:
+            own.zero_()
         needs_input, needs_weight, needs_bias, *_ = context.needs_input_grad
         of_input = None
         if needs_input:
@@ -109,6 +116,8 @@ class _Normalize(torch.autograd.Function):
             shift, slope = (each.view(shape) for each in sums / count.to(sums.dtype))
             gain = inverse_deviation if weight is None else inverse_deviation * weight
             of_input = normalized.mul_(-slope).add_(gradient).sub_(shift).mul_(gain.view(shape))
+            if context.is_padding:  # It had no part in the statistics.
+                of_input.zero_()
         # Copies, or the two gradients would share a storage and its version counter.
         affine = (own[1].clone() if needs_weight else None, own[0].clone() if needs_bias else None)
         return of_input, *affine, None, None, None, None

@@ -19,7 +19,7 @@ from shoal.runtime.base.settings import read_settings
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.protocol import control, requests
-from shoal.runtime.protocol.inspection import Stack, WantStack
+from shoal.runtime.protocol.inspection import Share, Stack, WantStack
 from shoal.runtime.transport.beacon import local_addresses
 from shoal.runtime.transport.link import DaemonLink
 
@@ -85,6 +85,10 @@ class Runtime:
     @property
     def has_engines(self) -> bool:
         return self._engines is not None
+
+    def report_share(self, fraction: float) -> None:
+        if self._link:
+            self._link.tell(Share(fraction))
 
     def leave(self) -> None:
         """Discards what is in flight. Collectives that need this rank then fail on the others."""

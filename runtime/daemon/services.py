@@ -18,7 +18,7 @@ from shoal.runtime.membership.stalls import StallWatch
 from shoal.runtime.protocol import control, requests, stdio
 from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Obtain
 from shoal.runtime.protocol.control import Bootstrap, Generation, Refusal, RegisterWorker
-from shoal.runtime.protocol.inspection import Inspect, Recovered, Stack, Vitals
+from shoal.runtime.protocol.inspection import Inspect, Recovered, Share, Stack, Vitals
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import ListTables, OpenTable, SettleTables
 from shoal.runtime.transport.beacon import LOOPBACK
@@ -175,6 +175,8 @@ class NodeServices:
                 self._register_worker(client, request)
             case Stack(text):
                 self._examiner.note_stack(client, text)
+            case Share(fraction):
+                self._examiner.note_share(client, fraction)
             case requests.Set() | requests.Lookup():
                 self._use_key_values(client, request)
             case _ if isinstance(request, CommitRequest | SettleTables):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 import psutil
@@ -20,6 +21,10 @@ class Examiner:
     def __init__(self, host: str) -> None:
         self._host = host
         self._stacks: dict[Client, asyncio.Future[str]] = {}
+        self._shares: weakref.WeakKeyDictionary[Client, float] = weakref.WeakKeyDictionary()
+
+    def note_share(self, client: Client, fraction: float) -> None:
+        self._shares[client] = fraction
 
     def note_stack(self, client: Client, text: str) -> None:
         if wanted := self._stacks.pop(client, None):
@@ -45,9 +50,9 @@ class Examiner:
                 usage = (sum(process.cpu_times()[:2]), process.memory_info().rss)
                 stack = stacks[rank].result() if rank in stacks and stacks[rank].done() else None
                 is_stopped = process.status() == psutil.STATUS_STOPPED
-                ranks.append(
-                    RankVitals(rank, client.pid, steps, waited_ns / 1e9, *usage, is_stopped, stack)
-                )
+                measured = (steps, waited_ns / 1e9, *usage, is_stopped)
+                share = self._shares.get(client)
+                ranks.append(RankVitals(rank, client.pid, *measured, stack, share))
         waits = [(each.identity, each.what, each.missing) for each in stalls[:_MOST_WAITS]]
         return Vitals(order.number, self._host, generation, now, ranks, waits)
 

@@ -29,6 +29,7 @@ class RankVitals(msgspec.Struct, frozen=True):
     memory_bytes: int
     is_stopped: bool
     stack: str | None = None
+    share: float | None = None
 
 
 class Vitals(Message, frozen=True):
@@ -48,6 +49,12 @@ class WantStack(Message, frozen=True):
 
 class Stack(Message, frozen=True):
     text: str
+
+
+class Share(Message, frozen=True):
+    """From a member to its daemon: the part of each global batch that it now gets."""
+
+    fraction: float
 
 
 class Fault(Message, frozen=True):

@@ -212,7 +212,9 @@ def test_global_batches_do_not_depend_on_the_size():
             )
             torch.testing.assert_close(weights.grad, expected, rtol=0, atol=1e-15)
             assert sampler.state_dict()["position"] == sum(map(len, batches[: number + 1]))
-        assert sampler.state_dict() == {"epoch": 1, "position": 0}
+        settings = {"length": count, "batch_size": batch_size, "drop_last": drop_last}
+        settings |= {"shuffle": True, "seed": case, "always_lists": False}
+        assert sampler.state_dict() == {"epoch": 1, "position": 0, **settings}
     with pytest.raises(ValueError, match="must have this sampler as its batch_sampler"):
         next(sampler.steps(DataLoader(range(3)), optimizer))
     sampler = elastic.GlobalBatchSampler(range(50), 10)

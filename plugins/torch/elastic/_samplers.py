@@ -1,24 +1,90 @@
 """Samplers that know their place in the epoch, so that a resize neither skips nor repeats data."""
 
+import functools
 import itertools
 import math
-import random
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-import numpy as np
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import Sampler
 
 from shoal._collectives import session
-from shoal._collectives.ops import Sum
-from shoal.torch._optimizers.base import Wrapper
+from shoal.runtime.base.errors import MismatchError
+from shoal.torch.elastic import _orders
+from shoal.torch.elastic._dealer import Dealer
+from shoal.torch.elastic._settings import report_changes, require_positive
+from shoal.torch.elastic._stepping import Stepper
 
 T = TypeVar("T")
 
+_INDICES_AT_ONCE = 1024
 
-class ElasticSampler(Sampler[int]):
+
+class _Shuffling(Sampler[T]):
+    """Has an order for each epoch, and remembers the settings that the order depends on."""
+
+    epoch: int
+    # A run that the first release began goes on with its lists, at any length.
+    _always_lists = True
+    # Those with which the epoch began, and whether they were loaded and are yet to be checked.
+    _began_with: dict[str, Any] | None = None
+    _is_unchecked = False
+    # These two are made again when needed. The order is kept, since a list takes long to shuffle.
+    _kept_order: tuple[object, _orders.Order] | None = None
+    _dealer: Dealer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_kept_order", "_dealer")}
+
+    def _settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _describe(self, name: str, position: int) -> dict[str, Any]:
+        settings = self._began_with or self._settings()
+        state = {"epoch": self.epoch, name: position}
+        # A new sampler asks for no more than the first release saved, since a loader such as
+        # torch.distributed.checkpoint looks for each of its keys.
+        if self.epoch or position or settings["length"] > _orders.LONGEST_LIST:
+            state.update(settings, always_lists=self._always_lists)
+        return state
+
+    def _take_settings(self, state: dict[str, Any], position: int) -> None:
+        self.epoch = state["epoch"]
+        self._always_lists = state.get("always_lists", bool(self.epoch or position))
+        saved = {name: state[name] for name in self._settings() if name in state}
+        self._began_with, self._is_unchecked = saved if "length" in saved else None, True
+
+    def _begin(self, position: int) -> int:
+        """Returns where to go on. It checks only now, as a script may swap its data first."""
+        saved, now = self._began_with or {}, self._settings()
+        if self._is_unchecked:
+            is_over = bool(position and saved and position >= _end(saved))
+            binding = {"shuffle", "length", "seed"} if position and not is_over else set()
+            if not now["shuffle"]:
+                binding -= {"seed", "length"} if position <= now["length"] else {"seed"}
+            report_changes(saved, now, binding, f"at sample {position} of epoch {self.epoch}")
+            position = _end(now) if is_over and saved != now else position
+        self._began_with, self._is_unchecked = now, False
+        return position
+
+    def _order(
+        self, listing: Callable[[int, int, int], _orders.Order], epoch: int
+    ) -> _orders.Order:
+        settings = self._settings()
+        if not settings["shuffle"]:
+            return list
+        arguments = settings["length"], settings["seed"], epoch
+        is_listed = self._always_lists or settings["length"] <= _orders.LONGEST_LIST
+        if not self._kept_order or self._kept_order[0] != (is_listed, arguments):
+            self._kept_order = None  # Two long lists may not fit.
+            order = listing(*arguments) if is_listed else _orders.Permutation(*arguments)
+            self._kept_order = (is_listed, arguments), order
+        return self._kept_order[1]
+
+
+class ElasticSampler(_Shuffling[int]):
     """Horovod's: each rank gets an equal part of the samples that are not recorded yet."""
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -27,20 +93,23 @@ class ElasticSampler(Sampler[int]):
         self.seed = seed
         self.epoch = 0
         self.processed_num = 0
+        self._always_lists = False
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
         """Call this at the end of an epoch. At the start, it would undo a restore."""
-        self.load_state_dict({"epoch": epoch, "processed_num": 0})
+        self.epoch, self.processed_num = epoch, 0
+        self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         self.processed_num += batch_size * self.num_replicas
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "processed_num": self.processed_num}
+    def state_dict(self) -> dict[str, Any]:
+        return self._describe("processed_num", self.processed_num)
 
-    def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.processed_num = state_dict["processed_num"]
+        self._take_settings(state_dict, self.processed_num)
         self.reset()
 
     def reset(self) -> None:
@@ -48,22 +117,34 @@ class ElasticSampler(Sampler[int]):
         self._start = (self.epoch, self.processed_num)
 
     def __len__(self) -> int:
-        return math.ceil(max(0, len(self.dataset) - self._start[1]) / self.num_replicas)
+        return -(-max(0, len(self.dataset) - self._start[1]) // self.num_replicas)
 
     def __iter__(self) -> Iterator[int]:
-        (epoch, processed), order = self._start, list(range(len(self.dataset)))
-        if self.shuffle:
-            random.Random(self.seed + epoch).shuffle(order)
-        padded = itertools.cycle(order[processed:])
-        return itertools.islice(padded, self.rank, len(self) * self.num_replicas, self.num_replicas)
+        epoch, processed = self._start
+        if (start := self._begin(processed)) != processed:
+            self._start, self.processed_num = (epoch, start), start
+        order, length = self._order(_orders.python_list, epoch), len(self.dataset)
+        own = range(start + self.rank, length, self.num_replicas)
+        runs = (own[at : at + _INDICES_AT_ONCE] for at in range(0, len(own), _INDICES_AT_ONCE))
+        padding = range(0)
+        if len(own) < len(self):  # It comes from the start of what is left.
+            again = start + (self.rank + len(own) * self.num_replicas) % (length - start)
+            padding = range(again, again + 1)
+        return itertools.chain.from_iterable(map(order, itertools.chain(runs, [padding])))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"length": len(self.dataset), "shuffle": bool(self.shuffle), "seed": int(self.seed)}
 
 
-class GlobalBatchSampler(Sampler[list[int]]):
+class GlobalBatchSampler(_Shuffling[list[int]]):
     """Fixes the samples of each step, and divides them among whichever ranks are present.
 
     Give it to a DataLoader as `batch_sampler`, put it into the state, and train through `steps`.
-    A rank's share is cut into micro-batches of at most `max_micro_batch` samples.
+    A rank's share is cut into micro-batches of at most `max_micro_batch` samples. With `balance`,
+    a rank that is clearly slower than the others gets a smaller share.
     """
+
+    _balance = True
 
     def __init__(
         self,
@@ -73,25 +154,26 @@ class GlobalBatchSampler(Sampler[list[int]]):
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        *,
+        balance: bool = True,
     ) -> None:
         cap = batch_size if max_micro_batch is None else max_micro_batch
-        for name, value in {"batch_size": batch_size, "max_micro_batch": cap}.items():
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} must be a whole number above zero, not {value!r}")
+        require_positive(batch_size=batch_size, max_micro_batch=cap)
         self._dataset = dataset
         self._batch_size = batch_size
         self._cap = cap
         self._shuffle = shuffle
         self._seed = seed
         self._drop_last = drop_last
+        self._balance = balance
+        self._always_lists = False
         self.epoch = 0
         # The samples of this epoch that all ranks together have used.
         self._position = 0
-        self._is_padded = False
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self._end() / self._batch_size)
+        return math.ceil(_end(self._settings()) / self._batch_size)
 
     def steps(
         self, loader: Iterable[T], *optimizers: Optimizer | Module
@@ -102,91 +184,65 @@ class GlobalBatchSampler(Sampler[list[int]]):
         loss. It may yield none. The optimizers are told how many backward passes to expect.
 
         For DistributedDataParallel or FSDP, give the model in their place. Every rank then gets as
-        many micro-batches as any other, the extra ones with a weight of zero.
+        many micro-batches as any other, the extra ones with a weight of zero. So it does if the
+        model has a SyncBatchNorm.
         """
-        if getattr(loader, "batch_sampler", self) is not self or not getattr(
-            loader, "in_order", True
-        ):
-            raise ValueError(
-                "the loader must have this sampler as its batch_sampler, and keep order"
-            )
-        models = [each for each in optimizers if isinstance(each, Module)]
-        others = [each for each in optimizers if not isinstance(each, Module)]
-        wrappers, sums = _distributed(others) if others or not models else ([], False)
-        self._is_padded = bool(models)
-        scale, batches = 1 if sums else session.size(), iter(loader)
-
-        def micro_batches(pieces: list[range], start: int, end: int) -> Iterator[tuple[T, float]]:
-            for left in range(len(pieces), 0, -1) or [0]:
-                _announce(left, wrappers, models)
-                if left:
-                    yield next(batches), scale * len(pieces[-left]) / (end - start)
-            self._position = end
-
-        for start, end, pieces in self._plan():
-            for each in wrappers:
-                each._expect_micro_batches(len(pieces), end - start < session.size())
-            yield micro_batches(pieces, start, end)
-            if self._position != end:
-                raise RuntimeError("every micro-batch of a step must be used before the next step")
+        stepper = Stepper(self, self._current_dealer(), loader, optimizers, self._balance)
+        self._resume()
+        batches, last = iter(loader), _end(self._settings())
+        for start in range(self._position, last, self._batch_size):
+            end = min(start + self._batch_size, last)
+            done = functools.partial(setattr, self, "_position", end)
+            yield stepper.begin((self.epoch, start), end - start, batches, done)
+            stepper.check_finished()
         self.epoch, self._position = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "position": self._position}
+        return self._describe("position", self._position)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.epoch, self._position = state_dict["epoch"], state_dict["position"]
+        self._position = state_dict["position"]
+        self._take_settings(state_dict, self._position)
 
     def __len__(self) -> int:
-        return sum(len(pieces) for _, _, pieces in self._plan())
+        place = self.epoch, self._position
+        return self._current_dealer().count_passes(place, _end(self._settings()))
 
     def __iter__(self) -> Iterator[list[int]]:
         """This rank's micro-batches from here on. Reading ahead does not move the position."""
-        count = len(self._dataset)
-        # NumPy promises that this older generator's stream never changes.
-        generator = np.random.RandomState([self._seed % 2**32, self.epoch])
-        order = generator.permutation(count) if self._shuffle else np.arange(count)
+        self._resume()
+        order, dealer = self._order(_orders.numpy_list, self.epoch), self._current_dealer()
+        epoch, last, size = self.epoch, _end(self._settings()), self._batch_size
         return (
-            order[piece.start : piece.stop].tolist() or [int(order[start])]
-            for start, _, pieces in self._plan()
-            for piece in pieces
+            order(range(start + piece.start, start + piece.stop) or range(start, start + 1))
+            for start in range(self._position, last, size)
+            for piece in dealer.cut_for_loader((epoch, start), min(size, last - start))
         )
 
-    def _end(self) -> int:
-        count = len(self._dataset)
-        return count - count % self._batch_size if self._drop_last else count
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "length": len(self._dataset),
+            "batch_size": self._batch_size,
+            "shuffle": bool(self._shuffle),
+            "seed": int(self._seed),
+            "drop_last": bool(self._drop_last),
+        }
 
-    def _plan(self) -> Iterator[tuple[int, int, list[range]]]:
-        rank, size, last = session.rank(), session.size(), self._end()
-        for start in range(self._position, last, self._batch_size):
-            end = min(start + self._batch_size, last)
-            share = _part(range(start, end), rank, size)
-            largest = math.ceil((end - start) / size) if self._is_padded else len(share)
-            count = math.ceil(largest / self._cap)
-            yield start, end, [_part(share, index, count) for index in range(count)]
+    def _resume(self) -> None:
+        self._position = self._begin(self._position)
+        if self._position > len(self._dataset):
+            raise MismatchError(
+                f"cannot resume at sample {self._position} of epoch {self.epoch}: the dataset's "
+                f"length is now only {len(self._dataset)}"
+            )
 
-
-def _distributed(optimizers: Sequence[Optimizer]) -> tuple[list[Wrapper], bool]:
-    """And whether they sum their gradients, not average them."""
-    wrappers = [each for each in optimizers if isinstance(each, Wrapper)]
-    if len(wrappers) < len(optimizers):
-        raise ValueError(
-            "the optimizer must be one that DistributedOptimizer or its kin returned; "
-            "with DistributedDataParallel or FSDP, give the model instead"
-        )
-    sums = {getattr(each._strategy, "op", None) == Sum for each in wrappers}
-    if len(sums) != 1:
-        raise ValueError("steps needs the distributed optimizers, all with the same op")
-    return wrappers, sums.pop()
+    def _current_dealer(self) -> Dealer:
+        if not (self._dealer and self._dealer.is_current):
+            self._dealer = Dealer(self._batch_size, self._cap)
+        return self._dealer
 
 
-def _announce(left: int, wrappers: list[Wrapper], models: list[Module]) -> None:
-    for each in wrappers:
-        each._note_micro_batches_left(left)
-    for model in models:
-        if hasattr(model, "require_backward_grad_sync"):
-            vars(model)["require_backward_grad_sync"] = left == 1
-
-
-def _part(whole: range, index: int, count: int) -> range:
-    return whole[len(whole) * index // count : len(whole) * (index + 1) // count]
+def _end(settings: dict[str, Any]) -> int:
+    """The position at which an epoch is over."""
+    length: int = settings["length"]
+    return length - length % settings["batch_size"] if settings.get("drop_last") else length

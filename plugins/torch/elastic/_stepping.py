@@ -1,0 +1,158 @@
+"""Takes optimizers and models through a sampler's steps, one micro-batch at a time."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from shoal._collectives.ops import Sum
+from shoal._collectives.process_sets import global_process_set
+from shoal.torch import sync_batch_norm
+from shoal.torch._optimizers.base import Wrapper
+from shoal.torch._optimizers.reducing import Reducing
+from shoal.torch.elastic._dealer import Dealer, Place
+
+T = TypeVar("T")
+
+# With no max_micro_batch, a share is one pass, whose memory may grow by this factor.
+_MOST_GROWTH = 2
+# Plain batch norm needs enough samples for its statistics: this part of an equal share.
+_LEAST_FOR_BATCH_NORM = 0.25
+
+
+class Stepper:
+    """For one call of `steps`. Make it before the loader's iterator, which follows the dealer."""
+
+    def __init__(
+        self,
+        sampler: object,
+        dealer: Dealer,
+        loader: Iterable[Any],
+        reducers: Sequence[Optimizer | Module],
+        balance: bool,
+    ) -> None:
+        source = getattr(loader, "batch_sampler", sampler)
+        if source is not sampler or not getattr(loader, "in_order", True):
+            raise ValueError(
+                "the loader must have this sampler as its batch_sampler, and keep order"
+            )
+        models = [each for each in reducers if isinstance(each, Module)]
+        others = [each for each in reducers if not isinstance(each, Module)]
+        self._wrappers, sums = _distributed(others) if others or not models else ([], False)
+        self._ddp = [each for each in models if hasattr(each, "require_backward_grad_sync")]
+        self._dealer, self._scale = dealer, 1 if sums else dealer.size
+        self._is_unfinished = False
+
+        trained = [*models, *(model for each in self._wrappers for model in each._live_models())]
+        norms = [m for model in trained for m in model.modules() if isinstance(m, _BatchNorm)]
+        has_synced = any(isinstance(each, sync_batch_norm.SyncBatchNorm) for each in norms)
+        parameters: list[Tensor] = [p for model in models for p in model.parameters()]
+        parameters += [p for each in self._wrappers for p in each._all_parameters()]
+        dealer.clock.is_on_gpu = any(each.is_cuda for each in parameters)
+        of_ddp = [p for model in self._ddp for p in model.parameters() if p.requires_grad]
+        dealer.clock.outermost = [*of_ddp[:1], *of_ddp[-1:]]
+        workers = getattr(loader, "num_workers", 0)
+        dealer.set_loader(workers, loader is sampler or hasattr(loader, "batch_sampler"))
+        # Its time includes the start of the loader's workers.
+        self._skips_timing = workers > 0
+        is_free = balance and all(map(_ignores_shares, self._wrappers))
+        dealer.set_rules(bool(models) or has_synced, _limits(dealer, norms) if is_free else None)
+
+    def begin(
+        self, place: Place, count: int, batches: Iterator[T], done: Callable[[], None]
+    ) -> Iterator[tuple[T, float]]:
+        """The micro-batches of the step with the `count` samples from `place` on."""
+        dealer = self._dealer
+        is_timed = dealer.begin_step(place) and count == dealer.batch_size
+        is_timed, self._skips_timing = is_timed and not self._skips_timing, False
+        pieces = dealer.cut(place, count)
+        for each in self._wrappers:
+            each._expect_micro_batches(len(pieces), count < dealer.size)
+        self._is_unfinished = True
+        return self._micro_batches(pieces, count, batches, done, is_timed)
+
+    def check_finished(self) -> None:
+        if self._is_unfinished:
+            raise RuntimeError("every micro-batch of a step must be used before the next step")
+
+    def _micro_batches(
+        self,
+        pieces: Sequence[range],
+        count: int,
+        batches: Iterator[T],
+        done: Callable[[], None],
+        is_timed: bool,
+    ) -> Iterator[tuple[T, float]]:
+        clock, left = self._dealer.clock, len(pieces)
+        if is_timed:
+            clock.start()
+        if not left:
+            self._announce(0)
+        for piece in pieces:
+            self._announce(left)
+            batch = self._load_timed(batches, left) if is_timed else next(batches)
+            left -= 1
+            sync_batch_norm._is_padding = not piece
+            try:
+                yield batch, self._scale * len(piece) / count
+            except GeneratorExit:
+                clock.cancel()
+                raise
+            finally:
+                sync_batch_norm._is_padding = False
+        if is_timed:
+            clock.stop()
+        self._is_unfinished = False
+        done()
+
+    def _load_timed(self, batches: Iterator[T], left: int) -> T:
+        clock, asked_at = self._dealer.clock, time.perf_counter()
+        batch = next(batches)
+        clock.note_loading(time.perf_counter() - asked_at)
+        if left == 1:
+            clock.before_last_pass()
+        return batch
+
+    def _announce(self, left: int) -> None:
+        for each in self._wrappers:
+            each._note_micro_batches_left(left)
+        for model in self._ddp:
+            vars(model)["require_backward_grad_sync"] = left == 1
+
+
+def _distributed(optimizers: Sequence[Optimizer]) -> tuple[list[Wrapper], bool]:
+    """And whether they sum their gradients, not average them."""
+    wrappers = [each for each in optimizers if isinstance(each, Wrapper)]
+    if len(wrappers) < len(optimizers):
+        raise ValueError(
+            "the optimizer must be one that DistributedOptimizer or its kin returned; "
+            "with DistributedDataParallel or FSDP, give the model instead"
+        )
+    sums = {getattr(each._strategy, "op", None) == Sum for each in wrappers}
+    if len(sums) != 1:
+        raise ValueError("steps needs the distributed optimizers, all with the same op")
+    return wrappers, sums.pop()
+
+
+def _ignores_shares(optimizer: Wrapper) -> bool:
+    """Whether it adds up all ranks' gradients. Others' results depend on who had which sample."""
+    return isinstance(optimizer, Reducing) and optimizer._strategy.process_set is global_process_set
+
+
+def _limits(dealer: Dealer, norms: Sequence[_BatchNorm]) -> tuple[int, int] | None:
+    """The smallest and the largest share, if they leave room for a choice."""
+    low, high = dealer.batch_size // dealer.size, math.ceil(dealer.batch_size / dealer.size)
+    synced = [isinstance(each, sync_batch_norm.SyncBatchNorm) for each in norms]
+    least = 1 if all(synced) else max(2, math.ceil(low * _LEAST_FOR_BATCH_NORM))
+    most = dealer.batch_size
+    if dealer.cap >= dealer.batch_size:
+        # A GPU's memory is usually full, and only max_micro_batch can say that it is not.
+        most = high if dealer.clock.is_on_gpu else _MOST_GROWTH * high
+    if any(synced):  # A further pass would change which samples are normalized together.
+        most = min(most, dealer.cap)
+    return (least, most) if dealer.size > 1 and least < low and most > high else None

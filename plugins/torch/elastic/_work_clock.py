@@ -1,0 +1,82 @@
+"""Times the part of a rank's step that grows with its share, less its waits for other ranks."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shoal._collectives import session
+
+# A rank that spends this much of its working time waiting for loader workers is held back by them.
+_STARVED = 0.2
+# Seconds in which a rank with a small share forgets half of how slow its loader workers were.
+_HALF_LIFE = 120.0
+
+
+class WorkClock:
+    def __init__(self) -> None:
+        self.has_loader_workers = self.is_on_gpu = False
+        # Under DistributedDataParallel, parameters whose gradients come first and last.
+        self.outermost: Sequence[Tensor] = ()
+        self._work: list[float] = []
+        self._loading = self._started = self._waited_before = 0.0
+        self._loading_in_all = 0.0
+        self._hooks: list[RemovableHandle] = []
+        self._end: tuple[float, float] | None = None
+        # The seconds per sample when the loader workers last held this rank back.
+        self._supply = 0.0
+
+    def start(self) -> None:
+        self.cancel()
+        self._started, self._waited_before, self._loading = self._now(), session.waited(), 0.0
+
+    def note_loading(self, seconds: float) -> None:
+        if self.has_loader_workers:
+            self._loading += seconds
+
+    def before_last_pass(self) -> None:
+        """DDP waits on another thread while backward goes on, and once more before that returns.
+
+        So waits count only up to the first gradient, and time up to the last.
+        """
+        self._hooks = [
+            each.register_post_accumulate_grad_hook(self._note_gradient) for each in self.outermost
+        ]
+
+    def stop(self) -> None:
+        ended, waited = self._end or (self._now(), session.waited())
+        self.cancel()
+        self._work.append(ended - self._started - (waited - self._waited_before) - self._loading)
+        self._loading_in_all += self._loading
+
+    def cancel(self) -> None:
+        self._end = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def read(self, share: int, is_small: bool, step_seconds: float, seconds: float) -> float:
+        """The time in a typical step of the last `seconds`, or 0 if none was timed."""
+        if not self._work:
+            return 0.0
+        # Loader workers deliver in bursts, which a median would miss.
+        loading = self._loading_in_all / len(self._work)
+        work = max(1e-6, statistics.median_low(self._work)) + loading
+        self._work, self._loading_in_all = [], 0.0
+        # Workers that keep up cost no time, but would again if this rank's share grew.
+        if loading > _STARVED * work:
+            self._supply = work / share
+        else:
+            kept = 0.5 ** (seconds / _HALF_LIFE) if is_small else 1
+            self._supply = min(self._supply * kept, step_seconds / share)
+        return max(work, self._supply * share)
+
+    def _note_gradient(self, _: Tensor) -> None:
+        self._end = self._now(), self._end[1] if self._end else session.waited()
+
+    def _now(self) -> float:
+        if self.is_on_gpu:
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
