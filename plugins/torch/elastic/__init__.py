@@ -5,11 +5,13 @@ from shoal._elastic.object_state import ObjectState
 from shoal._elastic.state import State
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, StateError
 from shoal.torch.elastic._samplers import ElasticSampler, GlobalBatchSampler
+from shoal.torch.elastic._stream import GlobalBatchStream
 from shoal.torch.elastic.state import TorchState
 
 __all__ = [
     "ElasticSampler",
     "GlobalBatchSampler",
+    "GlobalBatchStream",
     "HostsUpdatedInterrupt",
     "ObjectState",
     "State",

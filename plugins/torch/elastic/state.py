@@ -14,6 +14,7 @@ from shoal._elastic.packing import Packed
 from shoal._elastic.values import Declared, Values, Watch
 from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch._optimizers.sharded import Sharded, is_shard
+from shoal.torch.elastic import _split_loaders
 from shoal.torch.elastic._samplers import ElasticSampler
 from shoal.torch.elastic._shards import FlatShard
 from shoal.torch.elastic._watches import ModuleWatch, OptimizerWatch
@@ -130,6 +131,14 @@ class SamplerStateHandler(_InCommit):
         self.value.reset()
 
 
+class _StreamLoaderHandler(_InCommit):
+    def _capture(self) -> object:
+        return _split_loaders.capture(self.value)
+
+    def _install(self, captured: Any) -> None:
+        _split_loaders.install(self.value, captured)
+
+
 class _ScalerHandler(_InCommit):
     def _install(self, captured: Any) -> None:
         self.value.load_state_dict(captured)
@@ -189,7 +198,8 @@ def set_handler_registry(registry: Iterable[tuple[Any, type[StateHandler]]]) -> 
 
 
 def _handler_class(value: object) -> type[StateHandler] | None:
-    kinds: _Registry = [*_registry, (_Stateful, _InCommit)]
+    stateful = _StreamLoaderHandler if _split_loaders.reads_a_stream(value) else _InCommit
+    kinds: _Registry = [*_registry, (_Stateful, stateful)]
     return next((handler for kind, handler in kinds if isinstance(value, kind)), None)
 
 
