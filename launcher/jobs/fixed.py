@@ -7,10 +7,11 @@ from shoal.launcher.hosts.starters import Starter
 from shoal.launcher.jobs.job import Job
 from shoal.launcher.jobs.spec import JobSpec
 from shoal.launcher.watch import remote
+from shoal.launcher.watch.hangs import find_hangs
 from shoal.launcher.watch.observatory import Observatory
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.membership import fixed_coordinator as control
-from shoal.runtime.protocol.control import Bootstrap, Generation, JobResult, Report
+from shoal.runtime.protocol.control import Bootstrap, Generation, JobResult, Report, Stalled
 from shoal.runtime.protocol.inspection import Sighting
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.transport.channel import CoordinatorChannel
@@ -38,6 +39,7 @@ class FixedJob(Job):
             await self._start_node(starter, bootstrap)
         self._in_background(self._receive_reports())
         self._in_background(self._observatory.sample())
+        self._in_background(self._fail_on_hangs())
         self._in_background(remote.serve(self._obey, is_elastic=False))
         while True:
             try:
@@ -65,6 +67,12 @@ class FixedJob(Job):
                 self._observatory.hear(node, report)
             else:
                 self._events.put_nowait(control.Reported(node, report))
+
+    async def _fail_on_hangs(self) -> None:
+        timeout = self._spec.settings.hang_timeout
+        async for finding in find_hangs(self._observatory, timeout, self._screen.announce):
+            if finding.is_fatal:
+                self._events.put_nowait(control.Reported(0, Stalled(finding.text)))
 
     async def _obey(self, command: remote.Command) -> remote.Reply:
         if isinstance(command, remote.Look):

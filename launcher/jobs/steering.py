@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from shoal.launcher.watch import remote
+from shoal.launcher.watch.hangs import find_hangs
 from shoal.launcher.watch.observatory import Observatory, WatchSpec
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
@@ -30,7 +31,7 @@ class Steering:
         watch: WatchSpec,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._limits = limits
+        self._limits, self._hang_timeout = limits, settings.hang_timeout
         self._announce = announce
         self._events: list[events.Event] = []
         self._has_events = asyncio.Event()
@@ -53,11 +54,18 @@ class Steering:
             tasks.create_task(self._receive())
             tasks.create_task(remote.serve(self._obey, is_elastic=True))
             tasks.create_task(self.observatory.sample())
+            tasks.create_task(self._report_hangs())
             while True:
                 self._step()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout_at(self.coordinator.deadline):
                         await self._has_events.wait()
+
+    async def _report_hangs(self) -> None:
+        async for finding in find_hangs(
+            self.observatory, self._hang_timeout, self._announce, self.coordinator.is_regrouping
+        ):
+            self.post(finding)
 
     def _step(self) -> None:
         batch, self._events = self._events, []

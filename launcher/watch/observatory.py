@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -76,11 +76,24 @@ class Observatory:
         await asyncio.sleep(_PERIOD)
         survey = compare(earlier, await self._look(hosts, with_waits=True), hosts)
         if missing := sorted({rank for each in survey.stuck for rank in each.missing_ranks}):
-            answers = await self._look(hosts, stacks=tuple(missing[:_MOST_STACKS]))
-            stacks = {each.rank: each.stack for vitals in answers.values() for each in vitals.ranks}
+            stacks = await self.stacks(missing)
             for rank in survey.ranks:
                 rank.stack = stacks.get(rank.rank)
         return self._with_snapshot(survey)
+
+    async def look_at_all(self) -> dict[int, Vitals]:
+        """Empty unless every node answers."""
+        hosts = self._hosts()
+        answers = await self._look(hosts, with_waits=True)
+        return answers if len(answers) == len(hosts) else {}
+
+    async def stacks(
+        self, ranks: Sequence[int], is_thorough: bool = False
+    ) -> dict[int, str | None]:
+        """Of the first few of those ranks."""
+        asked = tuple(ranks[:_MOST_STACKS])
+        answers = await self._look(self._hosts(), stacks=asked, is_thorough=is_thorough)
+        return {r.rank: r.stack for each in answers.values() for r in each.ranks if r.rank in asked}
 
     async def sample(self) -> None:
         """Returns at once if nobody wants samples."""

@@ -3,7 +3,9 @@
 Workers append what happens to FOLDER/events, and stop after the epoch in which FOLDER/stop appears.
 """
 
+import ctypes
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -115,8 +117,16 @@ class Tables(Plain):
         self.bench.use(nn.Sequential(_Shades(), embedding, nn.Flatten(), self._head), momentum=0)
 
 
+def _hang(*_: object) -> None:
+    """In C, holding the GIL."""
+    mutex = ctypes.create_string_buffer(64)
+    while True:
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
 def train(kind: Plain) -> None:
     bench, results = kind.bench, dict[str, Any]()
+    signal.signal(signal.SIGUSR1, _hang)
 
     @elastic.run
     def run(state: elastic.TorchState) -> None:

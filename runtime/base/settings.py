@@ -32,12 +32,13 @@ _SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """Times are in seconds, and zero turns a stall limit off."""
+    """Times are in seconds, and zero turns a limit on stalls or hangs off."""
 
     grace_period: float = 5.0
     start_timeout: float = 30.0
     stall_warning: float = 60.0
     stall_limit: float = 0.0
+    hang_timeout: float = 1800.0
     fusion_bytes: int = 64 << 20
     max_restarts: int = 0
     log_level: int = logging.WARNING
@@ -109,6 +110,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "START_TIMEOUT": ("start_timeout", _positive),
     "STALL_CHECK_TIME_SECONDS": ("stall_warning", non_negative),
     "STALL_SHUTDOWN_TIME_SECONDS": ("stall_limit", non_negative),
+    "HANG_TIMEOUT": ("hang_timeout", non_negative),
     "STALL_CHECK_DISABLE": ("no_stall_check", _one_of(_SWITCHES)),
     "FUSION_THRESHOLD": ("fusion_bytes", lambda text: int(non_negative(text))),
     "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
@@ -152,6 +154,8 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
                     raise ValueError(f"{prefix}{suffix}: {error}") from None
     if fields.pop("no_stall_check", False):
         fields |= {"stall_warning": 0.0, "stall_limit": 0.0}
+    if "stall_limit" in fields:  # The user has said how long a wait may last.
+        fields.setdefault("hang_timeout", 0.0)
     if fields.get("timeline", "").endswith(".json"):
         fields["timeline_file"] = fields.pop("timeline")
     return Settings(**fields)

@@ -17,7 +17,7 @@ from shoal.runtime.base.errors import HorovodInternalError, MismatchError, PeerL
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Name
 from shoal.runtime.protocol.control import Refusal
-from shoal.runtime.protocol.inspection import Recovered
+from shoal.runtime.protocol.inspection import Delay, Recovered
 from shoal.runtime.protocol.requests import Reply, Stage, WorkerRequest
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import (
@@ -96,7 +96,7 @@ class CommitClient:
         assert isinstance(reply, ShardListing)
         return dict(reply.shards)
 
-    def tell(self, message: Stage | Notice | Recovered) -> None:
+    def tell(self, message: Stage | Notice | Recovered | Delay) -> None:
         if self.daemon_address:
             self._exchange(message)
 

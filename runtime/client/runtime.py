@@ -2,9 +2,7 @@
 
 import ctypes
 import os
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,6 +14,7 @@ from shoal.runtime.base import foreign
 from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.ranks import Position, RankTable
 from shoal.runtime.base.settings import read_settings
+from shoal.runtime.client import stacks
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.protocol import control, requests
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
     from shoal.runtime.engines.engine import Engine
     from shoal.runtime.engines.worker import WorkerEngines
-
-_STACK_FRAMES = 40
 
 
 class Runtime:
@@ -162,7 +159,7 @@ class Runtime:
         assert self._link
         for message in self._link.listen():
             if isinstance(message, WantStack):
-                self._link.tell(Stack(_main_stack()))
+                self._link.tell(Stack(stacks.describe(message.with_other_threads)))
             else:
                 self.is_asked_to_regroup = True
                 if message == control.Regroup(is_urgent=True):
@@ -181,15 +178,9 @@ def expected_position() -> Position:
     return Position(size - 1, size, slot, slots, 0, 1, 0, 1)
 
 
-def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    text = "".join(traceback.format_stack(frame, _STACK_FRAMES)) if frame else ""
-    return text.encode(errors="replace").decode()
-
-
 def _join(link: DaemonLink) -> tuple[control.Generation, list[int]]:
     try:
-        reply, descriptors = link.ask(control.RegisterWorker(link.rank))
+        reply, descriptors = link.ask(control.RegisterWorker(link.rank, stacks.dump_file()))
         if isinstance(reply, control.Refusal):
             raise PeerLost(reply.reason)
         if isinstance(reply, control.Dismissal):

@@ -25,6 +25,7 @@ class Client:
         self.on_close: Callable[[], None] = lambda: None
         self.closed = False
         self.pid = peer_credentials(connection)[0]
+        self.dump_file: int | None = None
         self._connection = connection
         self._on_message = on_message
         self._decoder = Decoder[WorkerRequest](WorkerRequest)

@@ -18,7 +18,7 @@ from shoal.runtime.membership.stalls import StallWatch
 from shoal.runtime.protocol import control, requests, stdio
 from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Obtain
 from shoal.runtime.protocol.control import Bootstrap, Generation, Refusal, RegisterWorker
-from shoal.runtime.protocol.inspection import Inspect, Recovered, Share, Stack, Vitals
+from shoal.runtime.protocol.inspection import Delay, Inspect, Recovered, Share, Stack, Vitals
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import ListTables, OpenTable, SettleTables
 from shoal.runtime.transport.beacon import LOOPBACK
@@ -149,7 +149,10 @@ class NodeServices:
         current = self._generation
         seated, counters = (current.seated, current.segment.counters()) if current else ({}, [])
         stalls = current.stalls() if current and order.with_waits else []
-        return await self._examiner.examine(order, self._last_number, seated, counters, stalls)
+        has_ended = bool(current and current.segment.ending())
+        return await self._examiner.examine(
+            order, self._last_number, seated, counters, stalls, has_ended, self._requesters.values()
+        )
 
     def end_generation(self) -> None:
         if self._generation:
@@ -177,6 +180,9 @@ class NodeServices:
                 self._examiner.note_stack(client, text)
             case Share(fraction):
                 self._examiner.note_share(client, fraction)
+            case Delay():
+                self._examiner.note_delay(client, request)
+                client.send(Held())
             case requests.Set() | requests.Lookup():
                 self._use_key_values(client, request)
             case _ if isinstance(request, CommitRequest | SettleTables):
@@ -205,7 +211,7 @@ class NodeServices:
             reason = f"rank {rank} is in the job already; its subprocess cannot call init()"
             client.send(Refusal(rank, reason))
             return
-        self._members[rank] = client
+        self._members[rank], client.dump_file = client, registration.dump_file
         if rank not in self._joining:
             self._joining.add(rank)
             self._on_event(registration)

@@ -11,6 +11,7 @@ from shoal.runtime.membership.absence import Absence, name_hosts
 from shoal.runtime.membership.causes import Causes
 from shoal.runtime.membership.events import Action, Event, Limits, Send
 from shoal.runtime.membership.fixed_coordinator import STOP_WAIT, Signalled
+from shoal.runtime.membership.health import Finding
 from shoal.runtime.membership.node_table import NodeRecord, NodeTable
 from shoal.runtime.membership.succession import SHORT_LEASE, Succession, describe_generation
 from shoal.runtime.protocol.control import JobResult, signal_name
@@ -54,6 +55,7 @@ class ElasticCoordinator:
         self._gathering_since: float | None = None
         self._resets = -1
         self._regroup = self._abort = 0
+        self._hang = Finding("")
         self._is_training = self._had_state = self._has_state_dir = self._is_finishing = False
         # What went wrong in this generation, and how the last node went.
         self._failure: JobResult | None = None
@@ -75,6 +77,12 @@ class ElasticCoordinator:
     @property
     def is_ending(self) -> bool:
         return bool(self._ending or self._is_finishing)
+
+    def is_regrouping(self) -> bool:
+        """Whether the job wants a new generation, or any worker waits for one."""
+        is_wanted = self._succession.formation.number in (self._abort, self._regroup)
+        workers = (worker for node in self.nodes.values() for worker in node.workers)
+        return not self.is_ending and (is_wanted or any(w.phase == "waiting" for w in workers))
 
     def handle(self, batch: Sequence[Event], now: float) -> list[Action]:
         """Takes all the events that have piled up, since one decision serves them all."""
@@ -107,6 +115,10 @@ class ElasticCoordinator:
                 self._causes.note_resize()
             case events.Abandon(reason):
                 self._end(JobResult(1, reason), now)
+            case Finding(text, is_fatal=True):
+                self._end(JobResult(1, text), now)
+            case Finding() if event.hung and event.generation == self._succession.formation.number:
+                self._abort, self._hang = event.generation, event
             case Signalled(number):
                 self._on_signal(number, now)
         return True
@@ -380,6 +392,7 @@ class ElasticCoordinator:
                 is_training=self._is_training,
                 regroup=self._regroup,
                 abort=self._abort,
+                hung=self._hang.hung if self._hang.generation == self._abort else (),
                 probe={n.id: n.status.contact for n in probes.get(node.id, ()) if n.status},
                 wants_members=status.generation > succession.formation.number,
                 saves=node is saver,

@@ -59,7 +59,7 @@ class ElasticNode:
         self.heard_at = now
         match order:
             case Directive():
-                self._obey(order)
+                self._obey(order, now)
             case Formation() if order.number > self.formation.number:
                 self._form(order)
             case Release(outcome):
@@ -147,7 +147,7 @@ class ElasticNode:
             self._dismiss(slot)
         self._hands.abort(AbortCause.MEMBER_LOST)
 
-    def _obey(self, directive: Directive) -> None:
+    def _obey(self, directive: Directive, now: float) -> None:
         hands, earlier, self.directive = self._hands, self.directive, directive
         self.slots.want(directive.slots)
         self.slots.is_finishing = directive.is_finishing
@@ -155,6 +155,7 @@ class ElasticNode:
         if directive.saves:
             hands.take_charge(saves=True)
         if directive.abort == self.formation.number:
+            self._kill_hung_workers(directive.hung, now)
             hands.abort(AbortCause.MEMBER_LOST)
         if directive.regroup == self.formation.number:
             hands.ask_to_regroup()
@@ -206,6 +207,14 @@ class ElasticNode:
             self.slots.is_broken |= bool(self.slots.in_phase("member"))
             if silence >= lease + self.directive.heartbeat_timeout:
                 self._hands.take_charge(saves=False)
+
+    def _kill_hung_workers(self, ranks: tuple[int, ...], now: float) -> None:
+        """The others do not wait for its end, which the kernel may put off."""
+        for slot in self.slots.in_phase("member"):
+            if self.ranks.get(slot.label) in ranks:
+                slot.has_hung = True
+                self._hands.end_worker(slot.label, None)
+                self.note_death(slot.label, now)
 
     def _kill_frozen_workers(self, frozen: list[int]) -> None:
         """Counts beats and not seconds, since the daemon may have been frozen with them."""

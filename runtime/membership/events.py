@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.runtime.membership.fixed_coordinator import Signalled
+from shoal.runtime.membership.health import Finding
 from shoal.runtime.protocol.elastic import ElasticOrder, Status
 from shoal.runtime.protocol.stdio import Notice
 
@@ -64,7 +65,7 @@ class Abandon:
     reason: str
 
 
-Event = Heard | Expected | Lost | Drain | Resize | Abandon | Signalled
+Event = Heard | Expected | Lost | Drain | Resize | Abandon | Signalled | Finding
 
 
 @dataclass(frozen=True)

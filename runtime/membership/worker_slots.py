@@ -25,6 +25,7 @@ class Slot:
     # Whether `elastic.run` has returned, and whether it has raised what no retry would cure.
     has_returned: bool = False
     has_erred: bool = False
+    has_hung: bool = False
     # Whether a later generation has begun while its worker was dying.
     is_outlived: bool = False
     retry_at: float = 0.0
@@ -156,6 +157,7 @@ class WorkerSlots:
             slot.phase = "done"
             return None
         code, how = describe_exit(status)
+        how = f"hung, and {how}" if slot.has_hung else how
         how += "" if status else " before training had finished"
         failure = JobResult(code or 1, f"worker {label} on {self._host} {how}", last_words)
         has_joined = was in ("member", "dying") or slot.has_state_since
@@ -167,7 +169,7 @@ class WorkerSlots:
         self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
         delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.failed_starts, 20))
         slot.phase, slot.retry_at = "down", now + delay
-        slot.has_state_since = 0
+        slot.has_state_since, slot.has_hung = 0, False
         slot.is_training = slot.has_returned = slot.has_erred = slot.is_outlived = False
         return failure
 

@@ -111,6 +111,8 @@ class RegisterWorker(Message, frozen=True):
     """A worker has called `init()`. Also what the worker itself sends its daemon."""
 
     rank: int
+    # Its descriptor of the file to which it dumps its stacks.
+    dump_file: int | None = None
 
 
 class Exited(Message, frozen=True):

@@ -110,6 +110,8 @@ class Directive(Message, frozen=True):
     # The generation to end after its next step, and the one to end at once.
     regroup: int = 0
     abort: int = 0
+    # The ranks of the latter that are to be killed.
+    hung: tuple[int, ...] = ()
     probe: dict[int, Contact] = {}
     wants_members: bool = False
     # The node that wrote the snapshots is gone, so this one must until the next generation.

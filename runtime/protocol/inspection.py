@@ -1,5 +1,6 @@
 """What a job tells whoever watches it."""
 
+import signal
 from typing import Literal
 
 import msgspec
@@ -7,6 +8,9 @@ import msgspec
 from shoal.runtime.protocol.wire import Message
 
 Cause = Literal["fault", "drain", "replacement", "resize"]
+
+# Makes a worker dump its stacks. Scripts and schedulers use SIGUSR1 and SIGUSR2.
+DUMP_SIGNAL = signal.SIGRTMAX - 3
 
 
 class Inspect(Message, frozen=True):
@@ -16,6 +20,16 @@ class Inspect(Message, frozen=True):
     with_waits: bool = False
     # The ranks whose Python stacks are wanted.
     stacks: tuple[int, ...] = ()
+    # If so, those of all threads, and by a signal from a rank that does not answer.
+    is_thorough: bool = False
+
+
+class Delay(Message, frozen=True):
+    """From a worker: how long it may keep the others waiting. 0 leaves that to the job."""
+
+    seconds: float = 0.0
+    # Tells one stretch from the next.
+    number: int = 0
 
 
 class RankVitals(msgspec.Struct, frozen=True):
@@ -30,6 +44,8 @@ class RankVitals(msgspec.Struct, frozen=True):
     is_stopped: bool
     stack: str | None = None
     share: float | None = None
+    delay: Delay = Delay()
+    has_left: bool = False
 
 
 class Vitals(Message, frozen=True):
@@ -41,10 +57,13 @@ class Vitals(Message, frozen=True):
     ranks: list[RankVitals]
     # Each has an identity, a description and the ranks that it lacks.
     waits: list[tuple[int, str, list[int]]]
+    has_ended: bool = False
 
 
 class WantStack(Message, frozen=True):
     """From a daemon to a member."""
+
+    with_other_threads: bool = False
 
 
 class Stack(Message, frozen=True):

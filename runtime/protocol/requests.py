@@ -6,7 +6,7 @@ import msgspec
 
 from shoal.runtime.protocol.commits import CommitRequest, Denied, Held
 from shoal.runtime.protocol.control import Dismissal, Generation, Refusal, RegisterWorker, Regroup
-from shoal.runtime.protocol.inspection import Recovered, Share, Stack, WantStack
+from shoal.runtime.protocol.inspection import Delay, Recovered, Share, Stack, WantStack
 from shoal.runtime.protocol.stdio import Answer, Notice, Request
 from shoal.runtime.protocol.tables import Opened, ShardListing, TableRequest
 from shoal.runtime.protocol.wire import Message
@@ -74,6 +74,7 @@ WorkerRequest = (
     | TableRequest
     | Stack
     | Share
+    | Delay
     | Recovered
 )
 Reply = (

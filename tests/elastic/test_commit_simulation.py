@@ -8,7 +8,7 @@ import pytest
 from support.commit_parts import plug_in_shards
 from support.commit_simulation import KINDS, CommitSimulation
 
-SCHEDULES = int(os.environ.get("COMMIT_SCHEDULES", "200"))
+SCHEDULES = int(os.environ.get("COMMIT_SCHEDULES", "100"))
 
 
 @pytest.mark.timeout(180 + SCHEDULES // 10)

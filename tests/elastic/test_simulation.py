@@ -7,7 +7,7 @@ import pytest
 from shoal.runtime.membership import events
 from shoal.runtime.membership.worker_slots import WorkerSlots
 from shoal.runtime.protocol.requests import Stage
-from support.simulation import Launch, Standalone
+from support.simulation import HANG_TIMEOUT, Launch, Standalone
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "500"))
 
@@ -41,6 +41,19 @@ def test_a_survivor_writes_the_snapshots_when_the_job_cannot_go_on_without_their
     for _ in range(2):
         simulation.advance()
     assert other.member.directive.saves
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+def test_a_rank_that_hangs_is_replaced_and_those_in_the_chain_behind_it_are_not(victim):
+    job = Launch(seed=0, nodes=3, slots=1, maximum=None, lateness=0, has_hangs=True)
+    job.run(rounds=0)
+    job.afflict(job.nodes[job.trained.members[victim]], "hang")
+    steps = job.steps
+    job.wait(HANG_TIMEOUT)
+    assert job.steps == steps
+    job.wait(15)
+    assert job.has_said(f"rank {victim} on ")
+    assert (job.steps > steps, job.is_at_full_strength()) == (True, True)
 
 
 def test_a_worker_that_missed_the_start_cannot_fail_a_job_that_finishes():

@@ -144,7 +144,8 @@ def test_variables():
         "SHOAL_ENGINE": "",
     }
     variables |= {"SHOAL_FUSION_THRESHOLD": "8", "HOROVOD_FUSION_THRESHOLD": "9"}
-    assert read_settings(variables) == Settings(stall_warning=0, log_level=40, fusion_bytes=8)
+    expected = Settings(stall_warning=0, hang_timeout=0, log_level=40, fusion_bytes=8)
+    assert read_settings(variables) == expected
     with pytest.raises(ValueError, match="HOROVOD_START_TIMEOUT: 'soon' is not a number"):
         read_settings({"HOROVOD_START_TIMEOUT": "soon"})
 

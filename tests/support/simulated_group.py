@@ -28,19 +28,19 @@ class Group:
 
     def enter(self, generation, rank):
         self.current, self._rank, self._calls = generation, rank, Counter()
+        self._position = generation.table.position(rank)
 
     def rank(self):
         return self._rank
 
     def size(self):
-        return self.current.table.size
+        return self._position.size
 
     def nodes(self):
         return self.current.table
 
     def place_in_node(self):
-        position = self.current.table.position(self._rank)
-        return position.local_rank, position.local_size
+        return self._position.local_rank, self._position.local_size
 
     def is_first(self):
         return self.place_in_node()[0] == 0

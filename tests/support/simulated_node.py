@@ -5,6 +5,7 @@ from collections import deque
 from shoal.runtime.membership.elastic_node import ElasticNode
 from shoal.runtime.protocol.commits import NO_COMMIT
 from shoal.runtime.protocol.control import Contact
+from shoal.runtime.protocol.inspection import RankVitals, Vitals
 from shoal.runtime.protocol.requests import Stage
 
 # The chance in each round that a worker in that phase gets on.
@@ -26,7 +27,9 @@ class Node:
         # Fields of its status that a test replaces.
         self.said = {}
         self._exits, self._reached, self._unreachable = {}, {}, {}
-        self._stuck_since = job.now
+        self._stuck_since, self._steps = job.now, 0
+        # The labels of the members that hang.
+        self.hung = set()
 
     @property
     def members(self):
@@ -44,6 +47,17 @@ class Node:
             self.contact, commit=self.commit, has_engine=self.has_engine, **facts
         )
 
+    def vitals(self):
+        """While there is no step, each rank waits for the one before it, as in a ring."""
+        now, formation = self.job.now, self.member.formation
+        size, ranks, waits = sum(len(seat.slots) for seat in formation.seats), [], []
+        for slot in self.members:
+            rank, is_hung = self.member.ranks[slot.label], slot.label in self.hung
+            ranks.append(RankVitals(rank, 0, self._steps, 0 if is_hung else now, 0, 0, False))
+            if not (is_hung or self.is_aborted) and now > self._stuck_since and size > 1:
+                waits.append((hash((rank, self._steps)), f"it on rank {rank}", [(rank - 1) % size]))
+        return Vitals(0, str(self.id), formation.number, now, ranks, waits, self.is_aborted)
+
     def kill(self, label):
         if not self.member.note_death(label, self.job.now) or self.job.chance(0.3):
             self._exit(label, -9)
@@ -51,6 +65,7 @@ class Node:
     def note_step(self, number):
         generation = self.member.formation.number
         self.commit, self._stuck_since = (generation, number), self.job.now
+        self._steps += 1
         for label in self.member.ranks:
             self.slots.note(Stage(label, "synced"), generation)
             self.slots.note(Stage(label, "committed", number), generation)
@@ -59,7 +74,8 @@ class Node:
         for label, status in list(self._exits.items()):
             self._exit(label, status)
         for slot in self.slots.in_phase("starting", "dying", *["member"] * self.is_aborted):
-            if not self.job.chance(_PACE[slot.phase]):
+            is_hung = slot.phase == "member" and slot.label in self.hung
+            if is_hung or not self.job.chance(_PACE[slot.phase]):
                 continue
             if slot.phase == "dying":
                 self._exit(slot.label, -9)
@@ -69,6 +85,7 @@ class Node:
 
     def _exit(self, label, status):
         self._exits.pop(label, None)
+        self.hung.discard(label)
         self.member.note_exit(label, status, b"", self.job.now)
 
     def _try_peers(self, now):
@@ -94,6 +111,7 @@ class Node:
     # The hands.
 
     def end_worker(self, label, dismissal):
+        assert label in self.hung or not self.slots.find(label).has_hung, "the wrong rank is blamed"
         self._exits[label] = -9 if dismissal is None else dismissal
 
     def stop_workers(self, signal):

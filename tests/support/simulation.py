@@ -12,11 +12,13 @@ from shoal.launcher.hosts.lists import Host
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership import events
 from shoal.runtime.membership.elastic_coordinator import ElasticCoordinator
+from shoal.runtime.membership.health import HangWatch
 from shoal.runtime.protocol.commits import NO_COMMIT
 from shoal.runtime.protocol.elastic import Formation, Release
 from support.simulated_node import Node
 
 ROUND = 1.0
+HANG_TIMEOUT = 12
 
 
 class Simulation:
@@ -31,6 +33,8 @@ class Simulation:
         self.minimum = choices.randint(1, min(2, nodes))
         self.lateness = choices.choice([0, 0, 0.3])
         self.state_dir, self.slots = choices.choice(self.state_dirs), None
+        self.has_hangs = self.chance(0.3)
+        self.faults += ("hang",) * self.has_hangs
         vars(self).update(fixed)
         self.settings = Settings(heartbeat_timeout=5, elastic_timeout=40, state_dir=self.state_dir)
         self.nodes, self.events, self.notices = {}, [], []
@@ -76,6 +80,8 @@ class Simulation:
         if kind == "worker":
             for slot in node.slots.in_phase("starting", "waiting", "member")[:1]:
                 node.kill(slot.label)
+        elif kind == "hang":
+            node.hung.update(slot.label for slot in node.members[:1])
         elif kind == "node":
             self.remove(node, says_farewell=self.chance(0.5))
         elif kind == "notice":
@@ -104,6 +110,21 @@ class Simulation:
             else:
                 self.notices.append(action.text)
         self.train()
+        if self.has_hangs and self.coordinator:
+            self.look_for_hangs()
+
+    def look_for_hangs(self):
+        asked = [self.nodes.get(id) for id, each in self.coordinator.nodes.items() if each.status]
+        is_in_touch = all(node and not node.side for node in asked)
+        nodes = {node.id: node.vitals() for node in asked if is_in_touch}
+        if finding := self.hang_watch.observe(nodes, self.now, self.coordinator.is_regrouping()):
+            self.notices.append(finding.text)
+            self.events.append(finding)
+            assert not finding.text.startswith("all ranks hung"), "a fault passed for a deadlock"
+            if finding.text.startswith("all ranks may hang"):  # It is for the owner to act.
+                for node in asked:
+                    for label in sorted(node.hung & node.member.ranks.keys()):
+                        node.kill(label)
 
     def send(self, id, order):
         if id in self.nodes:
@@ -144,7 +165,7 @@ class Simulation:
             if all(
                 node
                 and node.member.formation.number == formation.number
-                and not node.is_aborted
+                and not (node.is_aborted or node.hung & node.member.ranks.keys())
                 and len(node.members) == len(seat.slots)
                 and node.side == nodes[0].side
                 and (len(nodes) == 1 or seat.address in node.addresses)
@@ -176,7 +197,10 @@ class Simulation:
             self.advance()
         # Faults stop. As a scheduler would, bring back whatever exits.
         self.heal()
-        for _ in range(200):
+        for round in range(200):
+            for node in list(self.nodes.values()) if round == 100 else ():
+                if node.member.is_preempted:  # Its host cannot start again while it has the state.
+                    self.remove(node, says_farewell=False)
             if not self.coordinator or self.coordinator.outcome:
                 for node in list(self.nodes.values()) if self.coordinator else ():
                     self.remove(node, says_farewell=False)
@@ -203,6 +227,7 @@ class Standalone(Simulation):
         sizes = self.minimum, self.minimum, self.maximum, self.maximum
         limits = events.Limits(*sizes, is_open=True, is_alone=True, has_begun=bool(self.formed))
         self.coordinator = ElasticCoordinator(limits, self.settings, 1 + int(self.now), self.now)
+        self.hang_watch = HangWatch(HANG_TIMEOUT, can_replace=True)
 
     def replenish(self):
         staying = sum(not node.member.is_preempted for node in self.nodes.values())
@@ -228,6 +253,7 @@ class Launch(Simulation):
         sizes = self.minimum, self.minimum, self.maximum, self.maximum
         limits = events.Limits(*sizes, is_open=True, needs_lease=bool(self.state_dir))
         self.coordinator = ElasticCoordinator(limits, self.settings, 0, self.now)
+        self.hang_watch = HangWatch(HANG_TIMEOUT, can_replace=True)
         self._pool = HostPool(cooldown=(3, 3))
         self._hosts = [(Host(str(n)), self.new_capacity()) for n in range(self.wanted_nodes)]
         self.events, self.formed, self.trained = [], 0, Formation(0, [])

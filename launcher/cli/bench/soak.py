@@ -28,11 +28,11 @@ _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
 # What may come and go without a leak: a thread that is ending, a connection, the allocator's slack.
 _SLACK = {"threads": 3, "descriptors": 8, "MiB": 64}
 
-RESET = "reset a connection"
+RESET, HANG = "reset a connection", "hang a worker"
 # Each once, and then the quick ones again. A number is a blackout of so many seconds.
 FAULTS: list[str | float] = [
     *("kill rank 0", "kill a daemon", "resize", RESET, "kill in recovery", "SIGTERM a daemon"),
-    *("freeze a node", "delist a host", 8, "freeze a worker", 3),
+    *("freeze a node", "delist a host", 8, "freeze a worker", 3, HANG),
     *("kill a worker", "kill in recovery", "resize", RESET) * 3,
     *("kill a worker", "kill rank 0", "kill a worker"),
 ]
@@ -56,6 +56,7 @@ class Soak:
         flags = [f"-np={_SIZE}", "--min-np=1", "--preload=torch", "--network-interface=lo"]
         flags += ["--host-discovery-script", f"cat {shlex.quote(str(self._folder / 'hosts'))}"]
         flags += ["--blacklist-cooldown-range", "0.1", "0.1", "--commit-interval=1"]
+        flags += ["--hang-timeout=5"]
         with Training(self._folder, LAUNCH + flags, "chaos.train", self._training) as self._job:
             self._job.wait_for_size(_SIZE)
             started, kinds, number = time.monotonic(), self._kinds(0 if seconds else faults), 0
@@ -151,6 +152,7 @@ class Soak:
             "kill a daemon": (signal.SIGKILL, [node["daemon"]]),
             "SIGTERM a daemon": (signal.SIGTERM, [node["daemon"]]),
             "freeze a worker": (signal.SIGSTOP, choices.sample(workers, 1)),
+            HANG: (signal.SIGUSR1, choices.sample(workers, 1)),
             "freeze a node": (signal.SIGSTOP, [node["daemon"], *siblings]),
         }.get(kind, (0, []))
         for pid in victims:

@@ -37,6 +37,12 @@ def add_limits(group: argparse._ActionsContainer) -> None:
     for flag, meaning, default in [
         ("elastic-timeout", "to wait for enough ranks", defaults.elastic_timeout),
         ("heartbeat-timeout", "until a silent node is evicted", defaults.heartbeat_timeout),
+        (
+            "hang-timeout",
+            "until a rank that the others wait for is replaced, or ends a job of fixed size; "
+            "0 is never",
+            defaults.hang_timeout,
+        ),
     ]:
         group.add_argument(
             f"--{flag}",

@@ -9,6 +9,7 @@ from shoal.runtime.base.settings import Settings
 
 def print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic: bool) -> None:
     watching = {"--event-log": arguments.event_log, "--metrics-port": arguments.metrics_port}
+    watching["--hang-timeout"] = "HANG_TIMEOUT" in arguments.variables
     if settings.engine == "mpi":
         unused = watching | {
             "--show-ranks": arguments.show_ranks,

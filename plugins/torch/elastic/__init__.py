@@ -1,5 +1,6 @@
 """Training that goes on while workers and machines come and go."""
 
+from shoal._elastic.delays import expect_delay
 from shoal._elastic.loop import run
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.state import State
@@ -17,5 +18,6 @@ __all__ = [
     "State",
     "StateError",
     "TorchState",
+    "expect_delay",
     "run",
 ]
