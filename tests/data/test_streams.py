@@ -125,6 +125,17 @@ def test_the_order_depends_on_no_size_and_goes_on_from_any_state():
 
 
 @on_ranks(3)
+def test_a_batch_that_skips_most_lanes_goes_on_from_every_state():
+    shards = [range(100 * n, 100 * n + 3 + 2 * n) for n in range(6)]
+    stream = elastic.GlobalBatchStream(shards, 2, shuffle_buffer=24)
+    found = read(stream)
+    assert batches(found) == expected_batches(shards, 2, [0, 0], 6, 24)
+    for at, (_, state) in enumerate(found):
+        stream.load_state_dict(state)
+        assert read(stream, steps=4) == found[at + 1 :][:4]
+
+
+@on_ranks(3)
 def test_a_rank_reads_only_its_lanes_and_nothing_is_read_again_to_resume():
     opened = set()
 

@@ -119,7 +119,8 @@ class Epoch:
             unknown = [
                 lane
                 for lane, taken in enumerate(self._after)
-                if self._lengths[lane] is None and taken > self._known_blocks(lane) * size
+                if self._lengths[lane] is None
+                and taken > max(self._before[lane], self._known_blocks(lane) * size)
             ]
             if not unknown:
                 break
