@@ -216,6 +216,8 @@ class CommitSimulation:
         step = min(commit.step for commit in commits)
         if self.kind == "per-rank":  # Its ranks commit alone, and go back to the slowest one's.
             step = min(step, self._last_common_step())
+        if self._is_recoverable() and step < self._whole.step:
+            return  # Going back to an older commit must not lower what is expected.
         self._whole, self._whole_name = _Whole(step, holders or [set(self._nodes)]), name
 
     def _last_common_step(self):
