@@ -1,6 +1,8 @@
 """Real workers hang, and are replaced or end the job."""
 
 import re
+import socket
+import subprocess
 
 import pytest
 
@@ -44,11 +46,14 @@ print("finished at", state.step)
 """
 
 
+def script(fault, communicate="sh.allreduce(np.ones(2), name='sum')"):
+    return SCRIPT.replace("FAULT", fault).replace("COMMUNICATE", communicate)
+
+
 @pytest.fixture
 def launch(jobs):
-    def start(ranks, fault, flags, communicate="sh.allreduce(np.ones(2), name='sum')"):
-        script = SCRIPT.replace("FAULT", fault).replace("COMMUNICATE", communicate)
-        return jobs.launch(ranks, script, "--hang-timeout=2", *flags.split())
+    def start(ranks, fault, flags, *communicate):
+        return jobs.launch(ranks, script(fault, *communicate), "--hang-timeout=2", *flags.split())
 
     return start
 
@@ -95,6 +100,27 @@ def test_a_rank_that_hangs_while_the_others_regroup_is_replaced(launch):
     job = launch(3, f"sh.barrier(); {fault}", "--min-np=3").succeed()
     assert blamed(job) == ["rank 1"]
     assert "in the regrouping" in job.stderr
+
+
+def test_a_coordinator_on_its_own_has_a_rank_replaced(jobs):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--key-file=key -np=2 --loopback --port={port} --linger=0 --hang-timeout=2"
+    coordinator = jobs.start("shoal", "coordinator", *flags.split())
+    coordinator.wait_for("listening")
+    source = script("if sh.rank() == 1 and once(): sleep_for_ever()")
+    node = jobs.launch(2, source, f"--join=127.0.0.1:{port}", "--key-file=key")
+    assert node.succeed().stdout.count("finished at 10") == 2
+    assert blamed(coordinator.succeed()) == ["rank 1"]
+
+
+def test_a_rank_at_a_debuggers_prompt_does_not_hang(jobs):
+    flags = ["--hang-timeout=2", "--stall-check-warning-time-seconds=3"]
+    source = script("if sh.rank() == 1: breakpoint()")
+    job = jobs.launch(2, source, *flags, stdin=subprocess.PIPE)
+    job.wait_for("stall warning")
+    job.process.communicate(b"continue\n")
+    assert blamed(job.succeed()) == []
 
 
 def test_hanging_again_and_again_ends_the_job(launch):
