@@ -1,7 +1,10 @@
 """What commits need to know about arrays. A framework overrides this, which is NumPy's."""
 
 import importlib
+import random
 import sys
+import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +21,7 @@ _DTYPES = {
     **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DIGEST_COLUMNS = 1024
 
 # Snapshots hold these two, so their form is part of the format.
 # Where an array was: its device type or "numpy", its strides, and `requires_grad`.
@@ -31,6 +35,15 @@ class Piece(NamedTuple):
 
     offset: tuple[int, ...]
     array: Any
+
+
+class Generator(NamedTuple):
+    """A process's global random generator. Its states must pickle without the framework."""
+
+    itself: object
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
 
 
 class Arrays:
@@ -55,6 +68,16 @@ class Arrays:
         """Differs after any write, and may without one."""
         return object()
 
+    def digest(self, array: Any) -> int:
+        """Any one flipped bit changes it, as nearly any change does. It runs at memory's speed."""
+        data = self._bytes(array)
+        whole = len(data) - len(data) % (8 * _DIGEST_COLUMNS)
+        parts = [data[whole:]]
+        if whole:
+            table = self._words(data[:whole]).reshape(-1, _DIGEST_COLUMNS)
+            parts += [table.sum(0), table.sum(1)]
+        return zlib.crc32(b"".join(np.asarray(self.clone(each, True)).tobytes() for each in parts))
+
     def view(self, memory: memoryview, code: str, shape: tuple[int, ...]) -> Any:
         if code not in _DTYPES:
             raise StateError(f"the saved state has {code} tensors; import their framework first")
@@ -73,11 +96,11 @@ class Arrays:
     def origin(self, value: Any) -> Origin:
         return "numpy", (), False
 
-    def rebuild(self, array: Any, origin: Origin, borrow: bool) -> Any:
-        """The value that it was. If the caller will only `borrow` it, no copy is needed."""
+    def rebuild(self, array: Any, origin: Origin, borrow: bool, is_spare: bool) -> Any:
+        """The value that it was. No copy is needed to `borrow` it, or if it `is_spare`."""
         if origin[0] != "numpy":
             raise StateError("the saved state has tensors; import their framework first")
-        return array.copy()
+        return array if is_spare else array.copy()
 
     def take_apart(self, value: Any, meshes: dict[object, Any]) -> tuple[Recipe, Piece] | None:
         """None unless it is sharded. Notes the mesh of ranks that it was made for, if any."""
@@ -89,6 +112,19 @@ class Arrays:
 
     def may_have_meshes(self) -> bool:
         return False
+
+    def generators(self) -> dict[str, Generator]:
+        legacy = np.random.mtrand._rand
+        return {
+            "python": Generator(random._inst, random.getstate, random.setstate, random.seed),
+            "numpy": Generator(legacy, legacy.get_state, legacy.set_state, legacy.seed),
+        }
+
+    def _bytes(self, array: Any) -> Any:
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+    def _words(self, data: Any) -> Any:
+        return data.view(np.int64)
 
 
 def current() -> Arrays:

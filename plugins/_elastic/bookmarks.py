@@ -4,42 +4,55 @@ A copy after every step would cost too much. But weights and optimizers change o
 so a *bookmark* copies the rest, which is small, and notes enough to tell whether they have.
 """
 
+import time
 from typing import Any, NamedTuple
 
-from shoal._elastic.packing import Packed
+from shoal._elastic import own
+from shoal._elastic.packing import Packed, owner
+from shoal._elastic.resume import Position
 from shoal._elastic.values import Values, Watch
 
 # Above this, the values that have no watch are not copied.
 _MOST_BYTES = 16 << 20
+# Bookmarks take at most this share of the time, and this many seconds at a stretch.
+_TIME_SHARE, _ALLOWANCE = 0.01, 0.05
+# A vote carries the attributes that have changed as the bits of a float.
+_CHANGE_BITS = 52
 
 
 class Unmarkable(Exception):
-    """The state holds something that can change unseen."""
+    """The state holds something that can change unseen. Its text says what."""
 
 
 class Bookmark(NamedTuple):
+    position: Position
     rest: Packed
     marks: dict[str, Any]
+    seat: own.Seat
 
 
 class Bookmarker:
     """Good for as long as the watched values keep their arrays. It may raise Unmarkable."""
 
     def __init__(self, values: Values) -> None:
-        if values.per_rank():  # Their communication goes on between steps.
-            raise Unmarkable
-        self._values, self._watched = values, values.watchable()
-        self._rest = [name for name in values.names if name not in self._watched]
+        if values.decentralized():  # Their communication goes on between steps.
+            raise Unmarkable("the state is decentralized")
+        self._values, self._watched, self._per_rank = values, values.watchable(), values.per_rank()
+        self._rest = [name for name in values.shared() if name not in self._watched]
         self._watches: dict[str, Watch] = {}
+        self._first: dict[str, object] | None = None
+        # The attributes that have changed since the first bookmark, one bit for each.
+        self.changes = 0
 
-    def mark(self) -> Bookmark:
+    def mark(self, position: Position) -> Bookmark:
         if len(self._watches) < len(self._watched):
             self._watches.update((name, self._values.watch(name)) for name in self._watched)
-        rest = self._values.pack(self._rest)
+        rest, seat = self._values.pack(self._rest), own.capture(self._values, self._per_rank)
         if sum(each.nbytes for each in rest.tensors.values()) > _MOST_BYTES:
-            raise Unmarkable
+            raise Unmarkable("the state has over 16 MiB outside its modules and optimizers")
+        self._note_changes(rest)
         marks = {name: watch.mark() for name, watch in self._watches.items()}
-        return Bookmark(rest.copy(to_host=False) if rest.tensors else rest, marks)
+        return Bookmark(position, rest.copy(to_host=False) if rest.tensors else rest, marks, seat)
 
     def holds(self, bookmark: Bookmark, is_script_paused: bool) -> bool:
         """If the script is running, ask again after copying."""
@@ -49,11 +62,63 @@ class Bookmarker:
         )
 
     def pack(self, bookmark: Bookmark) -> Packed:
-        packed = Packed(dict(bookmark.rest.objects), dict(bookmark.rest.tensors))
+        """The shared values. The large arrays that have not changed are the live ones."""
+        packed = Packed()
         for name, mark in bookmark.marks.items():
             packed.add(name, self._watches[name].capture_at(mark))
-        return packed
+        packed.spare = set(packed.tensors)
+        return packed.updated(bookmark.rest)
 
     def close(self) -> None:
         for watch in self._watches.values():
             watch.close()
+
+    def _note_changes(self, rest: Packed) -> None:
+        now: dict[str, object] = dict(rest.objects)
+        for name, array in rest.tensors.items():
+            now[owner(name)] = now[owner(name)], rest.arrays.version(array)
+        self._first = self._first or now
+        for number, name in enumerate(self._rest):
+            self.changes |= (now[name] != self._first[name]) << number % _CHANGE_BITS
+
+
+class LastStep:
+    """One rank's newest bookmark, which outlasts its generation, or why it has none."""
+
+    def __init__(self) -> None:
+        self.bookmark: Bookmark | None = None
+        self.bookmarker: Bookmarker | None = None
+        self.doubt = ""
+        self._allowance, self._marked_at = _ALLOWANCE, time.monotonic()
+
+    def begin(self, values: Values, obstacle: str) -> None:
+        """Call this whenever the state has been saved or replaced as a whole."""
+        self.forget(obstacle)
+        if not obstacle:
+            try:
+                self.bookmarker = Bookmarker(values)
+            except Unmarkable as error:
+                self.doubt = str(error)
+
+    def mark(self, position: Position, is_needed: bool = False) -> None:
+        now, started = time.monotonic(), time.thread_time()
+        earned, self._marked_at = _TIME_SHARE * (now - self._marked_at), now
+        self._allowance = min(_ALLOWANCE, self._allowance + earned)
+        if self.bookmarker and (self._allowance > 0 or is_needed):
+            try:
+                self.bookmark = self.bookmarker.mark(position)
+            except Unmarkable as error:
+                self.forget(str(error))
+            self._allowance = max(-_ALLOWANCE, self._allowance - (time.thread_time() - started))
+
+    def prove(self) -> Position | None:
+        """Where the paused script's state can be taken back to."""
+        if self.bookmarker and self.bookmark and not self.bookmarker.holds(self.bookmark, True):
+            self.forget("the weights had changed since the last step_done()")
+        return self.bookmark.position if self.bookmark else None
+
+    def forget(self, doubt: str) -> None:
+        if self.bookmarker:
+            self.bookmarker.close()
+        self.bookmark = self.bookmarker = None
+        self.doubt = doubt

@@ -11,6 +11,7 @@ from shoal._elastic.layout import Layout
 from shoal._elastic.packing import Packed
 from shoal._elastic.parts import PartReader, PartWriter
 from shoal._elastic.resume import Plan, Source, Standing
+from shoal._elastic.values import RANKS
 from shoal._tables import keeping
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, StateError
 from shoal.runtime.protocol.commits import (
@@ -38,14 +39,14 @@ class Journal:
         self._shared: Name = NO_COMMIT
         # A copy in this process that is newer than those.
         self.private: Packed | None = None
-        # Of per-rank state: its common part at the last commit, and the steps until then.
+        # Of decentralized state: its common part at the last commit, and the steps until then.
         self.common: Packed | None = None
         self.common_steps = 0
 
     def write(
         self,
         packed: Packed,
-        sequence: int,
+        name: Name,
         step: int,
         parts: PartWriter | None = None,
         alone: bool = False,
@@ -57,7 +58,6 @@ class Journal:
         """
         group, layout = self.group, packed.layout()
         index, writers = (0, 1) if alone else group.place_in_node()
-        name = group.generation(), sequence
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
         commit = Commit(*name, layout.data_bytes, len(header), len(objects), step=step)
         size = max(commit.size, parts.place(commit.size) if parts else 0)
@@ -77,7 +77,9 @@ class Journal:
             keeping.settle()
         data = memory[: layout.data_bytes]
         shards = memory[commit.size : size][-_SAMPLE_BYTES:]
-        self.mark = zlib.crc32(objects + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
+        # Generators differ from one start to the next, which is no progress.
+        pickles = b"".join(each for key, each in packed.objects.items() if key != RANKS)
+        self.mark = zlib.crc32(pickles + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
         return True
 
     def read(self, must_be_shared: bool) -> Packed:
@@ -87,9 +89,8 @@ class Journal:
         """
         held, memory = self.group.commits().ask(Newest())
         commit = held.commit
-        assert commit
-        if must_be_shared and commit.name != self._shared:
-            raise HostsUpdatedInterrupt  # A rank made it alone, so the others must fetch it first.
+        if not commit or (must_be_shared and commit.name != self._shared):
+            raise HostsUpdatedInterrupt  # Not all nodes have it, so they must fetch it first.
         header_end = commit.data_bytes + commit.header_bytes
         layout = Layout.parse(memory[commit.data_bytes : header_end])
         objects = msgspec.msgpack.decode(memory[header_end : commit.size], type=dict[str, bytes])
@@ -98,25 +99,32 @@ class Journal:
         fill = PartReader(self.group, commit, memory).fill if commit.part_count else None
         return Packed(objects, layout.views(memory, arrays.current()), fill=fill)
 
-    def fetch(self, own: Standing, is_per_rank: bool) -> Plan:
-        """Agrees on a plan, and brings its commit to the nodes that lack it."""
+    def fetch(self, own: Standing, is_decentralized: bool) -> tuple[Plan, list[Standing]]:
+        """Agrees on a plan, and brings its commit to the nodes that need it."""
         own = own._replace(commit=self.name, steps=self.common_steps)
         standings = self._take_stock(own, Newest())
-        plan = resume.plan(standings, is_per_rank)
+        plan = resume.plan(standings, is_decentralized)
         if plan.source is Source.SURVIVORS:
             # Each node commits alone, so a rank that has not written must learn the count.
             self.name = self.name[0], plan.commit.sequence if plan.commit else 0
-            return plan
-        if not plan.commit:
+            return plan, standings
+        if not plan.commit and plan.source is not Source.LIVE:
             standings = self._load_snapshot(own, standings)
-            plan = resume.plan(standings, is_per_rank)
+            plan = resume.plan(standings, is_decentralized)
         commit = plan.commit
         self.name, self.step = (commit.name, commit.step or 0) if commit else (NO_COMMIT, 0)
         self._shared = self.name
+        if plan.must_commit:  # Snapshots go by their sequence numbers, which must not fall.
+            self.name = max(self.name, *(each.commit for each in standings))
         if plan.source is Source.COMMIT:
             self._transfer(plan, standings)
+        if plan.source is not Source.START:
             self.private = None
-        return plan
+        return plan, standings
+
+    def fetch_behind_training(self, plan: Plan, standings: list[Standing]) -> None:
+        if self.group.rank() in plan.fetching:
+            self._obtain(plan, standings, waits=False)
 
     def _take_stock(self, own: Standing, request: Newest | Load) -> list[Standing]:
         held = self.group.commits().ask(request)[0] if self.group.is_first() else None
@@ -125,18 +133,20 @@ class Journal:
     def _load_snapshot(self, own: Standing, standings: list[Standing]) -> list[Standing]:
         """Each node checks only its own parts, so it may take several tries."""
         is_lost, table, before = resume.has_had_whole_commit(standings), self.group.nodes(), None
+        is_sharded = resume.furthest(standings) is not None
         while self.group.settings().state_dir:
             load = Load(table.node_of(self.group.rank()), len(table.nodes), before)
             standings = self._take_stock(own, load)
-            if resume.plan(standings, is_per_rank=False).commit:
+            if resume.plan(standings, is_decentralized=False).commit:
                 return standings
             if not (torn := resume.furthest(standings)):
                 break
-            is_lost, before = True, torn.sequence
+            is_lost, is_sharded, before = True, True, torn.sequence
         if is_lost:
+            what = "some of the state's shards are" if is_sharded else "the state is"
             raise StateError(
-                "some of the state's shards are lost, since the nodes that had them and their "
-                "copies went at once, and no --state-dir has a whole snapshot"
+                f"{what} lost, since the nodes that had the last commit and its copies went at "
+                "once, and no --state-dir has a whole snapshot"
             )
         return standings
 
@@ -149,9 +159,13 @@ class Journal:
         if plan.reverting:
             group.meet("elastic state transfer")
         if rank in plan.fetching:
-            holder = standings[plan.fetching[rank]].held
-            assert holder
-            assert holder.source
-            group.commits().ask(Obtain(plan.commit, holder.source))
+            self._obtain(plan, standings, waits=True)
         if plan.fetching:
             group.meet("elastic state transfer")
+
+    def _obtain(self, plan: Plan, standings: list[Standing], waits: bool) -> None:
+        holder = standings[plan.fetching[self.group.rank()]].held
+        assert holder
+        assert holder.source
+        assert plan.commit
+        self.group.commits().ask(Obtain(plan.commit, holder.source, waits))

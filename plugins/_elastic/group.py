@@ -1,5 +1,7 @@
 """All that the commit protocol needs of the job, so that a simulation can stand in for it."""
 
+import os
+import socket
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from shoal._collectives.collectives import Collectives, broadcast_all
 from shoal._collectives.framework import framework_of
 from shoal._collectives.ops import Max, Sum
 from shoal._collectives.team import Team
+from shoal.runtime.protocol.stdio import Notice
 
 
 class Group:
@@ -21,6 +24,8 @@ class Group:
     place_in_node = staticmethod(session.place_in_node)
     generation = staticmethod(session.generation)
     has_aborted = staticmethod(session.has_aborted)
+    is_elastic = staticmethod(session.is_elastic)
+    has_engines = staticmethod(session.has_engines)
     settings = staticmethod(session.settings)
     commits = staticmethod(session.commits)
     meet = staticmethod(meeting.meet)
@@ -31,6 +36,14 @@ class Group:
     def is_first(self) -> bool:
         """Whether it acts for its node."""
         return self.place_in_node()[0] == 0
+
+    def host(self) -> str:
+        return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+
+    def say(self, text: str) -> None:
+        """Every rank may call it, and the user hears it once."""
+        if self.rank() == 0:
+            self.commits().tell(Notice(text))
 
     def highest(self, values: list[int], name: str) -> list[int] | None:
         """Of each value. None while some rank is in `join()`, where it adds zeros."""

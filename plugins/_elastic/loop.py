@@ -11,10 +11,10 @@ from shoal._collectives.meeting import meet
 from shoal._collectives.objects import allgather_object
 from shoal._collectives.uneven import after_join
 from shoal._decentralized.resizing import Resizer
-from shoal._elastic import restart, termination
+from shoal._elastic import restart, termination, votes
+from shoal._elastic.replicas import Diverged
 from shoal._elastic.resume import Standing
-from shoal._elastic.state import ResizeAfterCommit, State
-from shoal._elastic.votes import meet_in_time
+from shoal._elastic.state import ResizeAfterCommit, Resumed, State
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
 from shoal.runtime.protocol.elastic import UNFINISHED
 from shoal.runtime.protocol.inspection import Recovered, describe_cause
@@ -43,7 +43,7 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
                         result, exits = func(state, *args, **kwargs), False
                     except SystemExit as request:
                         # A rank that exits alone has failed, whatever its status.
-                        exits = request.code in (None, 0) and meet_in_time("exit from elastic.run")
+                        exits = request.code in (None, 0) and loop.are_all_exiting()
                         if not exits:
                             raise
                     loop.finish()
@@ -89,8 +89,9 @@ class Loop:
     def __exit__(self, *_: object) -> None:
         global _is_running
         with self._entered:
-            self._stop_training()
-            _is_running, self._state._pacer = False, None
+            self._close_rescue(is_leaving=True)
+            self._state._note_end()
+            _is_running = False
             after_join.pop()
 
     def resume(self) -> bool:
@@ -115,7 +116,11 @@ class Loop:
         self._has_ended = True
         meet("the end of elastic.run")
         self._is_finished = True
-        self._stop_training()
+
+    def are_all_exiting(self) -> bool:
+        """Ask this when training wants to exit. If so, that counts as done."""
+        assert self._state._pacer
+        return self._state._pacer.are_all_exiting()
 
     def recover(self, error: Exception) -> None:
         """Raises the error, unless it is a fault or a resize that `resume` can get over."""
@@ -125,9 +130,7 @@ class Loop:
                 self._resizer.hand_over()
         except Exception as later:
             error = later
-        if self._state._rescue and session.has_aborted():
-            self._state._rescue.note_fault()
-        self._stop_training()
+        self._is_training = False
         if isinstance(error, MismatchError | StateError):
             session.report("erred")
             raise error
@@ -136,7 +139,15 @@ class Loop:
         if not (is_fault or isinstance(error, HostsUpdatedInterrupt)):
             raise error
         has_faulted = not isinstance(error, ResizeAfterCommit)
-        self._standing = self._standing._replace(has_faulted=has_faulted)
+        wants_rollback = has_faulted and isinstance(error, HostsUpdatedInterrupt)
+        reason = "the ranks differed" if isinstance(error, Diverged) else "the script asked for it"
+        self._state._note_interruption(reason if wants_rollback else "")
+        if self._state._rescue and has_faulted:
+            self._state._rescue.note_fault()
+        wants_rollback |= self._standing.wants_rollback
+        self._standing = self._standing._replace(
+            has_faulted=has_faulted, wants_rollback=wants_rollback
+        )
         self._must_join = self._has_been_interrupted = True
 
     def _exit_unless_wanted(self) -> None:
@@ -167,6 +178,7 @@ class Loop:
             if self._has_ended:
                 return False
             raise
+        self._close_rescue(is_leaving=False)
         self._rewind_names()
         return True
 
@@ -192,7 +204,7 @@ class Loop:
             load = state._fetch(own, has_regrouped=left_at is not None)
         fetched_at, committed_at = time.monotonic(), state._committed_at
         with timeline.span("elastic", "RESTORE"):
-            load()
+            resumed = load()
         state._committed_at = time.monotonic()
         if left_at:
             self._resizer.reopen(has_trained)
@@ -200,10 +212,16 @@ class Loop:
             self._resizer.refill()
         self._standing = Standing(is_survivor=True)
         session.report("synced")
+        if resumed.has_rolled_back:
+            votes.note_rollback()
         if left_at and session.rank() == 0:
             times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)
-            rolled_back = left_at - committed_at if own.has_faulted and committed_at else 0.0
-            _announce(own.has_faulted, times, rolled_back)
+            rolled_back = (
+                left_at - committed_at if resumed.has_rolled_back and committed_at else 0.0
+            )
+            assert state._pacer
+            state._pacer.note_pause(sum(times))
+            _announce(own.has_faulted, resumed, times, rolled_back)
 
     def _start_training(self) -> None:
         self._is_training = True
@@ -213,20 +231,23 @@ class Loop:
             if session.is_urged() or termination.is_requested:
                 rescue.hurry()
 
-    def _stop_training(self) -> None:
-        state, self._is_training = self._state, False
+    def _close_rescue(self, is_leaving: bool) -> None:
+        """It stays until the job has regrouped, which may take long."""
+        state = self._state
         if rescue := state._rescue:
             session.on_urgency.remove(rescue.hurry)
             state._rescue = None
-            rescue.close()
+            rescue.close(is_leaving)
             state._committed_at = max(state._committed_at, rescue.committed_at)
 
 
-def _announce(has_faulted: bool, times: tuple[float, float, float], rolled_back: float) -> None:
+def _announce(
+    has_faulted: bool, resumed: Resumed, times: tuple[float, float, float], rolled_back: float
+) -> None:
     phases = "regroup {:.3f} s, transfer {:.3f} s, restore {:.3f} s".format(*times)
     cause, drained = session.cause_of_generation()
     # A drain that cannot wait for the end of the step rolls back too.
     cause = "fault" if has_faulted and cause != "drain" else cause
     session.commits().tell(Recovered(cause, session.size(), *times, rolled_back, drained))
     what = f"training on {session.size()} ranks after {describe_cause(cause, drained)}"
-    session.commits().tell(Notice(f"{what}: {phases}"))
+    session.commits().tell(Notice(f"{what}{', ' * bool(resumed.origin)}{resumed.origin}: {phases}"))

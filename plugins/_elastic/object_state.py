@@ -1,20 +1,19 @@
 """A state whose attributes Shoal saves, restores and shares by itself."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shoal._elastic import policies
 from shoal._elastic.commits import Journal
 from shoal._elastic.group import Group
+from shoal._elastic.records import Records
 from shoal._elastic.rescue import Rescue
-from shoal._elastic.resume import Source, Standing
-from shoal._elastic.state import State
+from shoal._elastic.resume import Plan, Position, Source, Standing
+from shoal._elastic.state import Resumed, State
 from shoal._elastic.values import Declared, Values
 from shoal._elastic.votes import Pacer
 from shoal._tables import keeping
-from shoal.runtime.protocol.stdio import Notice
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
 _SAVED_AT_ONCE = 64 << 20
@@ -35,6 +34,7 @@ class ObjectState(State):
         super().__init__()
         self._declared = Declared(list(kwargs))
         self._journal = Journal(Group())
+        self._records = Records(self._journal)
         for name, value in kwargs.items():
             if hasattr(State, name) or name in vars(self):
                 raise ValueError(f"{name!r} cannot be part of a state, which uses that name itself")
@@ -56,21 +56,38 @@ class ObjectState(State):
         After a fault or resize, survivors keep theirs as they are, and a newcomer gets their mean.
         Give `in_step=False` if ranks may be at different steps, as with windows.
         """
-        if unknown := sorted(set(names) - set(self._declared.names)):
-            raise ValueError(f"the state has no attribute {unknown[0]!r}")
-        self._declared.per_rank, self._declared.are_in_step = set(names), in_step
+        self._declared.decentralized, self._declared.are_in_step = self._known(names), in_step
+
+    def keep_per_rank(self, *names: str) -> None:
+        """Makes commits keep these attributes for each rank, and not rank 0's for all.
+
+        A survivor keeps its own. A worker that starts from a commit takes those of a rank that has
+        gone, if there is one, and otherwise keeps the values that it was made with.
+        """
+        self._declared.per_rank |= self._known(names)
 
     def save(self) -> None:
         with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
             self._commit_policy().save()
+            self._begin_bookmarks()
 
     def restore(self) -> None:
         with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
+            self._records.last_step.forget("the script was rolling back")
             self._commit_policy().restore()
+            self._records.roots.forget()
+            self._begin_bookmarks()
 
     def sync(self) -> None:
         """Gives every rank the live state of rank 0."""
-        policies.Policy(self, self._tracked_values(), self._journal).sync()
+        if not self._has_common_bulk:
+            self._records.last_step.forget("the ranks were taking rank 0's state")
+        policies.Policy(self, self._tracked_values(), self._records).sync()
+
+    def _known(self, names: tuple[str, ...]) -> set[str]:
+        if unknown := sorted(set(names) - set(self._declared.names)):
+            raise ValueError(f"the state has no attribute {unknown[0]!r}")
+        return set(names)
 
     def _tracked_values(self) -> Values:
         """Made when needed, as policies are, so that no cycle keeps a dropped state alive."""
@@ -79,17 +96,23 @@ class ObjectState(State):
     def _commit_policy(self) -> policies.Policy:
         if self._pacer:
             return self._training_policy()
-        return policies.Local(self, self._tracked_values(), self._journal)
+        return policies.Local(self, self._tracked_values(), self._records)
 
     def _training_policy(self) -> policies.Replicated:
-        if (values := self._tracked_values()).per_rank():
-            return policies.PerRank(self, values, self._journal)
+        if (values := self._tracked_values()).decentralized():
+            return policies.Decentralized(self, values, self._records)
         kind = policies.Sharded if values.is_sharded() else policies.Replicated
-        return kind(self, values, self._journal)
+        return kind(self, values, self._records)
 
-    def _has_stock_save(self) -> bool:
-        """A subclass's own may keep more, which no rank could then commit alone."""
-        return type(self).save is ObjectState.save
+    def _has_stock_methods(self) -> bool:
+        return (type(self).save, type(self).restore) == (ObjectState.save, ObjectState.restore)
+
+    def _obstacle(self) -> str:
+        """Why one rank's values are not all that a commit keeps, if they are not."""
+        values = self._tracked_values()
+        if not (self._has_stock_methods() and values.are_all_packed()):
+            return "the state has its own way to save or restore"
+        return "the state is sharded" if values.is_sharded() else ""
 
     def _new_pacer(self) -> Pacer:
         return self._training_policy().new_pacer()
@@ -98,7 +121,49 @@ class ObjectState(State):
         if not self._journal.group.is_first():
             return None
         values, steps = self._tracked_values(), lambda: self._finished_steps
-        return Rescue(values, self._journal, steps, self._has_stock_save())
+        return Rescue(values, self._records, steps, self._can_commit_alone(self._obstacle()))
+
+    def _can_commit_alone(self, obstacle: str) -> bool:
+        return not obstacle and (not self._declared.per_rank or self._journal.group.size() == 1)
+
+    def _begin_bookmarks(self) -> None:
+        if not self._pacer:
+            return
+        obstacle, settings = self._obstacle(), self._journal.group.settings()
+        if self._rescue:
+            self._rescue.is_possible = self._can_commit_alone(obstacle)
+        is_of_use = self._journal.group.is_elastic() or settings.state_dir
+        self._records.last_step.begin(self._tracked_values(), obstacle if is_of_use else "unused")
+        self._note_step()
+
+    def _note_step(self) -> None:
+        if self._finished_steps:
+            journal = self._journal
+            position = Position(journal.group.generation(), self._finished_steps, journal.name[1])
+            self._records.last_step.mark(position, is_needed=bool(self._declared.per_rank))
+
+    def _changes(self) -> int:
+        bookmarker = self._records.last_step.bookmarker
+        return bookmarker.changes if bookmarker else 0
+
+    def _note_join(self) -> None:
+        """The ranks have taken different numbers of steps, so the count names no one state."""
+        super()._note_join()
+        self._records.last_step.forget("the ranks had called join()")
+        if self._rescue:
+            self._rescue.is_possible = False
+
+    def _note_interruption(self, wanted_rollback: str) -> None:
+        group, last = self._journal.group, self._records.last_step
+        if wanted_rollback:
+            last.forget(wanted_rollback)
+        elif group.has_aborted() and group.has_engines():
+            # An engine on a GPU returns before it has finished.
+            last.forget("the result of an aborted reduction may have reached the weights")
+
+    def _note_end(self) -> None:
+        super()._note_end()
+        self._records.last_step.forget("")
 
     def _is_bound_to_ranks(self) -> bool:
         return self._tracked_values().is_bound_to_ranks()
@@ -107,15 +172,40 @@ class ObjectState(State):
         return self._journal.mark
 
     def _must_regroup(self) -> bool:
-        if not (self._pacer and self._tracked_values().per_rank()):
+        if not (self._pacer and self._tracked_values().decentralized()):
             return super()._must_regroup()
         verdict = self._pacer.vote()
         return bool(verdict and verdict.regroup)
 
-    def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], None]:
-        policy, group = self._training_policy(), self._journal.group
-        plan = self._journal.fetch(own, isinstance(policy, policies.PerRank))
-        starts_anew = plan.source is Source.LEADER and has_regrouped and not own.is_ahead
-        if starts_anew and keeping.users and group.rank() == 0:
-            group.commits().tell(Notice(_TABLES_EMPTIED))
-        return functools.partial(policy.resume, plan, own)
+    def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], Resumed]:
+        policy, journal, records = self._training_policy(), self._journal, self._records
+        records.own.note_seeds()
+        own = own._replace(
+            position=records.last_step.prove(),
+            doubt=records.last_step.doubt,
+            has_own_values=bool(self._declared.per_rank),
+            seats=records.own.numbers,
+            seeds=records.own.seeds,
+        )
+        plan, standings = journal.fetch(own, isinstance(policy, policies.Decentralized))
+        records.own.compare_seeds([dict(each.seeds) for each in standings])
+        if plan.source is Source.START and has_regrouped and not own.is_ahead and keeping.users:
+            journal.group.say(_TABLES_EMPTIED)
+
+        def resume() -> Resumed:
+            policy.resume(plan, own)
+            self._begin_bookmarks()
+            if plan.source is Source.LIVE and plan.commit and plan.commit.name == journal.name:
+                journal.fetch_behind_training(plan, standings)
+            return _describe(plan, own.has_faulted, self._finished_steps)
+
+        return resume
+
+
+def _describe(plan: Plan, has_faulted: bool, step: int) -> Resumed:
+    if not has_faulted or plan.source is Source.SURVIVORS:
+        return Resumed(has_faulted)
+    if plan.keeping:
+        return Resumed(False, f"from the survivors' step {step}" if step else "")
+    commit = f"the commit of step {step}" if step else "the last commit"
+    return Resumed(True, f"from {commit}" + (f", since {plan.doubt}" if plan.doubt else ""))

@@ -3,11 +3,13 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from shoal._elastic.arrays import Arrays, Piece, current
 from shoal._elastic.layout import Layout
@@ -24,6 +26,8 @@ class Packed:
     meshes: dict[object, Any] = field(default_factory=dict)
     # Fills pieces from a commit, as a collective. Without it they come from `pieces`.
     fill: Callable[[list[tuple[str, Piece]]], None] | None = None
+    # The arrays that a value may take over, since nothing else will use them.
+    spare: Collection[str] = ()
     arrays: Arrays = field(default_factory=current)
 
     def add(self, attribute: str, value: object) -> None:
@@ -49,6 +53,29 @@ class Packed:
 
     def layout(self) -> Layout:
         return Layout.of(self.tensors, self.arrays)
+
+    def only(self, attributes: Collection[str]) -> "Packed":
+        objects = {name: each for name, each in self.objects.items() if name in attributes}
+        tensors = {name: each for name, each in self.tensors.items() if owner(name) in objects}
+        return replace(self, objects=objects, tensors=tensors)
+
+    def updated(self, other: "Packed") -> "Packed":
+        """With the other's attributes in place of its own."""
+        kept = self.only(self.objects.keys() - other.objects.keys())
+        return replace(
+            self, objects=self.objects | other.objects, tensors=kept.tensors | other.tensors
+        )
+
+    def to_bytes(self) -> bytes:
+        layout = self.layout()
+        self.copy_into(data := memoryview(bytearray(layout.data_bytes)), layout, 0, 1)
+        return msgspec.msgpack.encode((self.objects, layout.header(), data))
+
+    @classmethod
+    def from_bytes(cls, encoded: bytes) -> "Packed":
+        kinds = tuple[dict[str, bytes], bytes, bytearray]
+        objects, header, data = msgspec.msgpack.decode(encoded, type=kinds)
+        return cls(objects, Layout.parse(header).views(memoryview(data), current()))
 
     def copy(self, to_host: bool = True) -> "Packed":
         """One that does not change with the live arrays."""
@@ -84,6 +111,11 @@ class Packed:
             if own is None or (own.offset, own.array.shape) != (offset, array.shape):
                 raise ValueError(f"this rank does not have its shard of {name}")
             self.arrays.copy(array, own.array)
+
+
+def owner(array_name: str) -> str:
+    """The attribute that has the array."""
+    return re.split("[.#]", array_name, maxsplit=1)[0]
 
 
 class _NotPlain(Exception):
@@ -141,8 +173,10 @@ class _Unpickler(pickle.Unpickler):
             self.blanks.append((name, piece))
             return value
         if reference not in self._made:
-            array = packed.tensors[name]
-            self._made[reference] = packed.arrays.rebuild(array, reference[1:], self._borrow)
+            array, is_spare = packed.tensors[name], name in packed.spare
+            self._made[reference] = packed.arrays.rebuild(
+                array, reference[1:], self._borrow, is_spare
+            )
         return self._made[reference]
 
 

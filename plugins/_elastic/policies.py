@@ -1,29 +1,20 @@
 """The four kinds of commit, each with its way to save, restore and resume."""
 
-import msgspec
-import numpy as np
+from typing import Any
 
-from shoal._elastic import termination, votes
-from shoal._elastic.commits import Journal
-from shoal._elastic.layout import Layout
-from shoal._elastic.packing import Packed
+from shoal._elastic import own, roots, termination, votes
+from shoal._elastic.packing import Packed, owner
 from shoal._elastic.parts import PartWriter
-from shoal._elastic.resume import Plan, Source, Standing
+from shoal._elastic.records import Records
+from shoal._elastic.resume import Plan, Position, Source, Standing
+from shoal._elastic.sharing import share
 from shoal._elastic.state import State
-from shoal._elastic.values import Values
+from shoal._elastic.values import RANKS, Values
 from shoal._tables import keeping
 from shoal.runtime.base.errors import StateError
+from shoal.runtime.protocol.commits import Name
 
 _OPTIONS, _STEP = "(optimizer options)", "(step)"
-
-
-class _Outline(msgspec.Struct):
-    """All of a state but its bulk."""
-
-    objects: dict[str, bytes]
-    header: bytes
-    small_data: bytearray
-    step: int
 
 
 class Policy:
@@ -32,59 +23,57 @@ class Policy:
     # Whether ranks must all roll back to the same commit.
     _is_shared = False
 
-    def __init__(self, state: State, values: Values, journal: Journal) -> None:
-        self._state, self._values, self._journal = state, values, journal
-        self._group = journal.group
+    def __init__(self, state: State, values: Values, records: Records) -> None:
+        self._state, self._values, self._records = state, values, records
+        self._journal, self._group = records.journal, records.journal.group
 
     def save(self) -> None:
         raise NotImplementedError
 
     def restore(self) -> None:
-        if not (self._journal.private or self._journal.name[1]):
+        values, journal = self._values, self._journal
+        if journal.private:
+            values.install(journal.private, values.names)
+        elif journal.name[1]:
+            self._load_commit()
+            self._restore_own_values()
+        else:
             raise StateError("there is nothing to restore yet; call commit() first")
-        self._values.install(self._journal.private or self._read_commit())
 
     def sync(self) -> None:
-        own = self._values.pack()
-        theirs, has_common_bulk = self._share(own, 0, self._state._has_common_bulk)
-        if theirs is not own:
-            self._values.install(theirs)
+        state, values, group = self._state, self._values, self._group
+        packed = values.pack(values.shared())
+        # Rank 0 decides, and tells the others by whether the message has this.
+        if state._has_common_bulk:
+            packed.objects[RANKS] = b""
+        shared = share(
+            group, packed, 0, state._finished_steps, lambda _: not state._has_common_bulk
+        )
+        values.require_same_names(shared.packed)
+        values.install(shared.packed, [name for name in values.names if name in shared.changed])
+        if not self._journal.name[1]:
+            values.note_overwritten(sorted(shared.changed))
+        state._finished_steps = shared.step
+        self._records.roots.forget()
         if keeping.users:
             keeping.publish()
-        if not has_common_bulk or own.pieces or keeping.users:  # Shards need new copies.
-            self._state.save()
+        # Shards need new copies.
+        if RANKS not in shared.packed.objects or packed.pieces or keeping.users:
+            state.save()
 
-    def _read_commit(self) -> Packed:
+    def _load_commit(self) -> None:
         packed = self._journal.read(self._is_shared)
         self._state._finished_steps = self._journal.step
         if packed.fill:
             packed.meshes = self._values.pack().meshes
-        return packed
+        self._values.require_same_names(packed)
+        self._values.install(packed, self._values.shared())
+        self._records.own.loaded = packed.objects.get(RANKS, b"")
 
-    def _share(self, own: Packed, root: int, has_common_bulk: bool) -> tuple[Packed, bool]:
-        """The root's, which is `own` if that is the same, and the root's `has_common_bulk`.
-
-        Large arrays are received where this rank's lie, if they fit.
-        """
-        group, layout, is_root = self._group, own.layout(), self._group.rank() == root
-        step = self._state._finished_steps
-        outline = _Outline(own.objects, layout.header(), own.small_data(layout), step)
-        describe = (lambda: msgspec.msgpack.encode((outline, has_common_bulk))) if is_root else None
-        message = group.share_bytes(describe, root, "elastic state")
-        roots, has_common_bulk = msgspec.msgpack.decode(message, type=tuple[_Outline, bool])
-        root_layout, self._state._finished_steps = Layout.parse(roots.header), roots.step
-        bulk = {
-            name: own.tensors[name]
-            if layout.entries.get(name) == entry
-            else own.arrays.view(np.empty(entry.end - entry.start, np.uint8).data, *entry[:2])
-            for name, entry in root_layout.bulk.items()
-        }
-        if not has_common_bulk:
-            group.broadcast_all({f"elastic state {n}": each for n, each in bulk.items()}, root)
-        if is_root or (roots == outline and has_common_bulk):
-            return own, has_common_bulk
-        small = root_layout.views(memoryview(roots.small_data), own.arrays, root_layout.bulk_bytes)
-        return Packed(roots.objects, bulk | small, own.pieces, own.meshes), has_common_bulk
+    def _restore_own_values(self) -> None:
+        """Not its generators, since a script may roll back just to draw other batches."""
+        if seat := self._records.own.at(self._journal.name):
+            own.install(self._values, seat, with_generators=False)
 
 
 class Local(Policy):
@@ -103,31 +92,119 @@ class Replicated(Policy):
         return votes.Pacer()
 
     def save(self) -> None:
-        counts = [self._journal.name[1], self._state._finished_steps]
-        if highest := self._group.highest(counts, "elastic roll call"):
-            sequence, self._state._finished_steps = highest
-            self._write(sequence + 1, self._state._finished_steps)
+        state, group, check = self._state, self._group, self._records.replicas
+        counts = [self._journal.name[1], state._finished_steps, check.is_due, state._has_joined]
+        if not (highest := group.highest(counts, "elastic roll call")):
+            return
+        sequence, state._finished_steps, is_check_due, has_joined = highest
+        name, step = (group.generation(), sequence + 1), state._finished_steps
+        # A rank in `join()` misses the others' updates.
+        checks = is_check_due and not has_joined and step and group.size() > 1
+        if checks and (replicas := self._replicas()):
+            check.run(group, replicas, step, self._journal.name)
+        self._write(name, step)
+        if checks or not step:
+            check.sound_commit = name
 
-    def resume(self, plan: Plan, own: Standing) -> None:
-        state = self._state
-        if self._group.rank() in plan.loading and own.is_survivor:
+    def resume(self, plan: Plan, standing: Standing) -> None:
+        state, rank = self._state, self._group.rank()
+        if rank in plan.rewinding:
+            self._rewind()
+        if rank in plan.keeping:
+            self._adopt_roots_values()
+        if plan.source is Source.LIVE and len(plan.keeping) < self._group.size():
+            self._catch_up(plan)
+        elif rank in plan.loading and standing.is_survivor:
             state.restore()
-        elif self._group.rank() in plan.loading:
-            self._values.install(self._read_commit())
-        # All ranks now hold the commit's bulk, unless a callback changes it.
+            self._records.own.roll_generators_back(self._values, self._journal.name)
+        elif rank in plan.loading:
+            self._load_commit()
+            self._inherit(plan, self._records.own.loaded)
+        # All ranks now hold the same bulk, unless a callback changes it.
         may_change = state._reset_callbacks or type(state).reset is not State.reset
         before = self._bulk_versions() if may_change else None
-        if own.is_survivor:
+        if standing.is_survivor:
             state.on_reset()
         is_unchanged = not may_change or before == self._bulk_versions()
-        state._has_common_bulk = plan.source is Source.COMMIT and is_unchanged
+        state._has_common_bulk = plan.source is not Source.START and is_unchanged
         try:
             state.sync()
         finally:
             state._has_common_bulk = False
+        if plan.source is Source.START:
+            self._inherit(plan, b"")
+        if plan.must_commit:
+            state.save()
 
-    def _write(self, sequence: int, step: int) -> None:
-        self._journal.write(self._values.pack(), sequence, step)
+    def _replicas(self) -> dict[str, Any]:
+        return self._values.replicas()
+
+    def _write(self, name: Name, step: int) -> None:
+        self._journal.write(self._pack_together(name), name, step)
+
+    def _pack_together(self, name: Name) -> Packed:
+        """The same on every rank, apart from pieces and what the optimizers train."""
+        values, group, records = self._values, self._group, self._records
+        packed, seat = values.pack(), own.capture(values, values.per_rank())
+        apart = values.trained() | set(map(owner, packed.pieces))
+        compared = packed.only(set(values.names) - apart if group.size() > 1 else ())
+        reports = group.gather((roots.digests_of(compared), own.to_bytes(seat)), "elastic values")
+        records.own.remember(name, group.rank(), seat)
+        packed = packed.updated(records.roots.agree(group, compared, [each for each, _ in reports]))
+        records.own.newest = records.own.encode([each for _, each in reports], has_all=True)
+        packed.objects[RANKS] = records.own.newest
+        return packed
+
+    def _rewind(self) -> None:
+        last = self._records.last_step
+        bookmark, bookmarker = last.bookmark, last.bookmarker
+        assert bookmark
+        assert bookmarker
+        self._values.install(bookmarker.pack(bookmark), self._values.shared())
+        own.install(self._values, bookmark.seat)
+        self._state._finished_steps = bookmark.position.step
+        self._mark_again(bookmark.position)
+
+    def _adopt_roots_values(self) -> None:
+        """The old rank 0 may have gone, and this rank may be about to give the others its own."""
+        values, records = self._values, self._records
+        newer = records.roots.newer_than(
+            values.pack(set(records.roots.names()) - values.per_rank())
+        )
+        values.install(newer, newer.objects)
+
+    def _mark_again(self, position: Position) -> None:
+        """Another fault may come before the job has resumed."""
+        self._records.last_step.begin(self._values, "")
+        self._records.last_step.mark(position, is_needed=True)
+
+    def _catch_up(self, plan: Plan) -> None:
+        """The leader gives its live state to the ranks that are behind, or new."""
+        values, records, rank = self._values, self._records, self._group.rank()
+        packed, bookmark = values.pack(values.shared()), records.last_step.bookmark
+        if rank == plan.leader:
+            is_at_commit = rank not in plan.rewinding and records.own.newest
+            alone = records.own.encode([own.to_bytes(own.capture(values, set()))], has_all=False)
+            packed.objects[RANKS] = records.own.newest if is_at_commit else alone
+        if rank not in plan.keeping:
+            records.last_step.forget("it was receiving the state")
+        shared = share(self._group, packed, plan.leader, self._state._finished_steps)
+        if rank not in plan.keeping:
+            values.require_same_names(shared.packed)
+            values.install(shared.packed, values.shared())
+            self._state._finished_steps = shared.step
+            if bookmark:
+                own.install(values, bookmark.seat)
+            self._inherit(plan, shared.packed.objects[RANKS])
+
+    def _inherit(self, plan: Plan, seats: bytes) -> None:
+        number, step = plan.seats.get(self._group.rank()), self._state._finished_steps
+        if number is None or (plan.source is Source.START and not step):
+            return
+        records, salt = self._records, (self._group.generation(), self._journal.name[1], step)
+        records.own.inherit(self._values, seats, number, salt)
+        seat = own.capture(self._values, self._values.per_rank())
+        records.own.remember(self._journal.name, number, seat)
 
     def _bulk_versions(self) -> list[object]:
         packed = self._values.pack()
@@ -140,19 +217,22 @@ class Sharded(Replicated):
     def new_pacer(self) -> votes.Pacer:
         return _pacer_for_shards()
 
-    def _write(self, sequence: int, step: int) -> None:
+    def _replicas(self) -> dict[str, Any]:
+        return {}
+
+    def _write(self, name: Name, step: int) -> None:
         if has_tables := bool(keeping.users):
             keeping.quiesce()
-        packed, parts = self._values.pack(), None
+        packed, parts = self._pack_together(name), None
         if packed.pieces or has_tables:
             is_last = self._state._is_finishing or termination.is_requested
             must_save = is_last and bool(self._group.settings().state_dir)
             parts = PartWriter(self._group, packed, has_tables, must_save)
-        self._journal.write(packed, sequence, step, parts)
+        self._journal.write(packed, name, step, parts)
 
 
-class PerRank(Replicated):
-    """Each rank has a model of its own, and commits wait for nobody.
+class Decentralized(Replicated):
+    """Each rank trains a model of its own, and commits wait for nobody.
 
     Only the common part rolls back. A node's commit has one rank's model, for when none survives.
     """
@@ -165,37 +245,46 @@ class PerRank(Replicated):
         return _pacer_for_shards() if self._values.is_sharded() else votes.Pacer()
 
     def save(self) -> None:
-        journal = self._journal
+        journal, group, values = self._journal, self._group, self._values
         journal.common, journal.common_steps = self._pack_common().copy(), self._state._steps
-        if self._group.is_first():
-            packed, step = self._values.pack(), self._state._finished_steps
-            parts = PartWriter(self._group, packed, False, False) if packed.pieces else None
-            journal.write(packed, journal.name[1] + 1, step, parts, alone=True)
+        name, seat = (
+            (group.generation(), journal.name[1] + 1),
+            own.capture(values, values.per_rank()),
+        )
+        self._records.own.remember(name, group.rank(), seat)
+        if group.is_first():
+            packed = values.pack()
+            packed.objects[RANKS] = self._records.own.encode(
+                [own.to_bytes(seat)], group.size() == 1
+            )
+            parts = PartWriter(group, packed, False, False) if packed.pieces else None
+            journal.write(packed, name, self._state._finished_steps, parts, alone=True)
 
     def restore(self) -> None:
         if self._journal.common:
             self._install_common(self._journal.common)
+            self._restore_own_values()
         else:
             super().restore()
 
-    def resume(self, plan: Plan, own: Standing) -> None:
+    def resume(self, plan: Plan, standing: Standing) -> None:
         state, rank = self._state, self._group.rank()
         if plan.source is not Source.SURVIVORS:
-            super().resume(plan, own)
+            super().resume(plan, standing)
             if not self._journal.common:
                 state.save()
             return
         if rank in plan.loading:
             state.restore()
-        if own.is_survivor:
+        if standing.is_survivor:
             state.on_reset()
         if len(plan.keeping) < self._group.size():
             self._seat_newcomers(plan)
-        common, _ = self._share(
-            self._pack_common() if rank == plan.leader else Packed(), plan.leader, False
-        )
+        common = self._pack_common() if rank == plan.leader else Packed()
+        shared = share(self._group, common, plan.leader)
         if rank != plan.leader:
-            self._install_common(common)
+            self._install_common(shared.packed)
+        self._inherit(plan, b"")
         state._steps = plan.steps
         self._values.sync_unpacked()
         state.save()
@@ -203,12 +292,10 @@ class PerRank(Replicated):
     def _seat_newcomers(self, plan: Plan) -> None:
         """They get the leader's values, and then the survivors' mean of those that have one."""
         values, rank = self._values, self._group.rank()
-        names = [name for name in values.names if name in values.per_rank()]
-        leaders, _ = self._share(
-            values.pack(names if rank == plan.leader else ()), plan.leader, False
-        )
+        names = [name for name in values.names if name in values.decentralized()]
+        shared = share(self._group, values.pack(names if rank == plan.leader else ()), plan.leader)
         if rank not in plan.keeping:
-            values.install(leaders, names)
+            values.install(shared.packed, names)
         packed = values.pack(name for name in names if values.options(name) is None)
         floating = [each for each in packed.tensors.values() if "F" in packed.arrays.code(each)]
         if rank in plan.keeping:
@@ -219,12 +306,14 @@ class PerRank(Replicated):
         self._group.sum_all(sums, 1 / len(plan.keeping))
 
     def _common_names(self) -> list[str]:
-        per_rank = self._values.per_rank()
-        return [name for name in self._values.names if name not in per_rank]
+        decentralized = self._values.decentralized()
+        return [name for name in self._values.shared() if name not in decentralized]
 
     def _pack_common(self) -> Packed:
         packed = self._values.pack(self._common_names())
-        packed.add(_OPTIONS, {name: self._values.options(name) for name in self._values.per_rank()})
+        packed.add(
+            _OPTIONS, {name: self._values.options(name) for name in self._values.decentralized()}
+        )
         packed.add(_STEP, self._state._finished_steps)
         return packed
 

@@ -1,11 +1,21 @@
 """Decides how a generation resumes, from what each of its ranks holds. This is pure logic."""
 
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shoal.runtime.protocol.commits import NO_COMMIT, Commit, Held, Name
+
+
+class Position(NamedTuple):
+    """A point in training. A later one compares as greater."""
+
+    generation: int
+    step: int
+    # That of the last commit before it, since a script may change its state between two steps.
+    sequence: int
 
 
 class Standing(NamedTuple):
@@ -16,17 +26,30 @@ class Standing(NamedTuple):
     has_faulted: bool = False
     # Whether its live state is from an earlier call, and so newer than any commit.
     is_ahead: bool = False
-    # The commit that it last wrote or fetched, and for per-rank state its steps until then.
+    # The commit that it last wrote or fetched, and for decentralized state its steps until then.
     commit: Name = NO_COMMIT
     steps: int = 0
+    # Where it has proved that it can take its live state back to, or why it cannot.
+    position: Position | None = None
+    doubt: str = ""
+    # Whether the script wants the commit, and whether it has values that no other rank could give.
+    wants_rollback: bool = False
+    has_own_values: bool = False
+    # Its seats in the last commits, and its generators' seeds.
+    seats: Mapping[Name, int] = {}
+    seeds: Mapping[str, int | None] = {}
     # Its node's commits, if it is the first rank there.
     held: Held | None = None
 
 
 class Source(enum.Enum):
-    """Where the state comes from: the leader's live one, the commit, or each survivor's own."""
-
-    LEADER, COMMIT, SURVIVORS = range(3)
+    # Rank 0's state as it stands, since there is nothing to go on from.
+    START = enum.auto()
+    COMMIT = enum.auto()
+    # The live state of the ranks that are furthest.
+    LIVE = enum.auto()
+    # Each survivor's own, in decentralized training.
+    SURVIVORS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -36,38 +59,83 @@ class Plan:
     source: Source
     # The one that the next commit follows.
     commit: Commit | None
-    # The ranks that load the commit, or with per-rank state roll its common part back.
+    # The ranks that load the commit, or with decentralized state roll its common part back.
     loading: frozenset[int] = frozenset()
     # The nodes that drop a newer commit for it, and those that fetch it, with from whom.
     reverting: frozenset[int] = frozenset()
     fetching: Mapping[int, int] = field(default_factory=dict)
-    # With per-rank state: the ranks that keep theirs, and the one whose common part all get.
+    # The ranks that keep their live state, those of them that first go back to their bookmarks, and
+    # the one that gives the others what they lack.
     keeping: frozenset[int] = frozenset()
+    rewinding: frozenset[int] = frozenset()
     leader: int = 0
     steps: int = 0
+    # Whether no node that stays has the newest commit.
+    must_commit: bool = False
+    # The seat that each newcomer takes, if the commit has so many.
+    seats: Mapping[int, int] = field(default_factory=dict)
+    # Why no survivor's live state will do.
+    doubt: str = ""
 
 
-def plan(standings: Sequence[Standing], is_per_rank: bool) -> Plan:
+def plan(standings: Sequence[Standing], is_decentralized: bool) -> Plan:
     ranks = dict(enumerate(standings))
     nodes = {rank: each.held for rank, each in ranks.items() if each.held}
-    keeping = frozenset(rank for rank, each in ranks.items() if each.is_survivor or each.is_ahead)
-    if is_per_rank and keeping:
+    trained = frozenset(rank for rank, each in ranks.items() if each.is_survivor or each.is_ahead)
+    newcomers = [rank for rank in ranks if rank not in trained]
+    if is_decentralized and trained:
         # The one whose last commit is the oldest, so that no sample is skipped.
-        steps, leader = min((ranks[rank].steps, rank) for rank in keeping)
+        steps, leader = min((ranks[rank].steps, rank) for rank in trained)
         faulted = frozenset(r for r, each in ranks.items() if each.is_survivor and each.has_faulted)
-        newest = furthest(standings)
-        return Plan(Source.SURVIVORS, newest, faulted, keeping=keeping, leader=leader, steps=steps)
+        found = Plan(Source.SURVIVORS, furthest(standings), faulted, keeping=trained)
+        return replace(found, leader=leader, steps=steps, seats={r: r for r in newcomers})
     best = _newest_whole([each for held in nodes.values() for each in _commits_in(held)])
-    if best is None or standings[0].is_ahead:
-        return Plan(Source.LEADER, best)
-    holders = [r for r, held in nodes.items() if best.name in (c.name for c in _commits_in(held))]
-    return Plan(
+    if standings[0].is_ahead:
+        return Plan(Source.START, best, seats={rank: rank for rank in newcomers})
+    holders = [r for r, held in nodes.items() if best and best.name in _names_in(held)]
+    lacking = [rank for rank in nodes if rank not in holders] if best else []
+    taken = {each.seats.get(best.name) for each in standings} if best else set()
+    free = (seat for seat in itertools.count() if seat not in taken)
+    intact = frozenset(rank for rank, each in ranks.items() if best and _is_at(each, best))
+    keeping, doubt = _furthest_live(ranks, intact, best)
+    common = Plan(
         Source.COMMIT,
         best,
-        loading=frozenset(rank for rank, each in ranks.items() if not _is_at(each, best)),
-        reverting=frozenset(r for r in holders if _commits_in(nodes[r])[0].name != best.name),
-        fetching={rank: holders[rank % len(holders)] for rank in nodes if rank not in holders},
+        fetching={rank: holders[rank % len(holders)] for rank in lacking},
+        seats=dict(zip(newcomers, free, strict=False)),
     )
+    # Where every node has the very commit that the survivors are at, loading it is quicker.
+    if keeping - intact or (keeping and lacking):
+        is_newest = best and best.name >= max(each.commit for each in standings)
+        is_kept = is_newest and any(not nodes[rank].is_leaving for rank in holders)
+        live = replace(common, source=Source.LIVE, keeping=keeping, rewinding=keeping - intact)
+        return replace(live, leader=min(keeping), must_commit=not is_kept)
+    if best is None:
+        return Plan(Source.START, None)
+    return replace(
+        common,
+        loading=frozenset(ranks) - intact,
+        reverting=frozenset(r for r in holders if _names_in(nodes[r])[0] != best.name),
+        keeping=intact,
+        doubt=doubt,
+    )
+
+
+def _furthest_live(
+    ranks: dict[int, Standing], intact: frozenset[int], commit: Commit | None
+) -> tuple[frozenset[int], str]:
+    """The ranks whose live state is the newest that there is, or why that is the commit's."""
+    floor = Position(commit.generation, commit.step or 0, commit.sequence) if commit else None
+    positions = {r: floor if r in intact else each.position for r, each in ranks.items()}
+    newest = max(filter(None, positions.values()), default=None)
+    keeping = frozenset(rank for rank, each in positions.items() if each == newest)
+    if wanted := next((each.doubt for each in ranks.values() if each.wants_rollback), ""):
+        return frozenset(), wanted
+    if not newest or (floor and newest[:2] < floor[:2]):
+        return frozenset(), next((each.doubt for each in ranks.values() if each.doubt), "")
+    if any(e.is_survivor and e.has_own_values and r not in keeping for r, e in ranks.items()):
+        return frozenset(), "the ranks have values of their own, and had finished different steps"
+    return keeping, ""
 
 
 def furthest(standings: Sequence[Standing]) -> Commit | None:
@@ -79,7 +147,8 @@ def furthest(standings: Sequence[Standing]) -> Commit | None:
 def has_had_whole_commit(standings: Sequence[Standing]) -> bool:
     """A first commit that no rank has seen whole was cut short, before any step."""
     commit, has_seen_one = furthest(standings), any(each.commit != NO_COMMIT for each in standings)
-    return commit is not None and (commit.sequence > 1 or has_seen_one)
+    has_trained = any(each.is_survivor for each in standings)
+    return has_trained or (commit is not None and (commit.sequence > 1 or has_seen_one))
 
 
 def _is_at(rank: Standing, commit: Commit) -> bool:
@@ -90,6 +159,10 @@ def _is_at(rank: Standing, commit: Commit) -> bool:
 
 def _commits_in(held: Held) -> list[Commit]:
     return [each for each in (held.commit, held.previous) if each]
+
+
+def _names_in(held: Held) -> list[Name]:
+    return [each.name for each in _commits_in(held)]
 
 
 def _newest_whole(commits: list[Commit]) -> Commit | None:

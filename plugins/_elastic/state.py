@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal._collectives import session, timeline
 from shoal._elastic.rescue import Rescue
@@ -14,6 +14,12 @@ from shoal.runtime.base.errors import HostsUpdatedInterrupt
 
 class ResizeAfterCommit(HostsUpdatedInterrupt):
     """Unlike one that a script raises, this leaves nothing to roll back."""
+
+
+class Resumed(NamedTuple):
+    has_rolled_back: bool
+    # Where training goes on from, in words that follow a comma, if that is known.
+    origin: str = ""
 
 
 class State:
@@ -30,6 +36,8 @@ class State:
     # Set on a node's first rank while it trains.
     _rescue: Rescue | None = None
     _is_finishing = False
+    # Whether some rank has been in `join()`.
+    _has_joined = False
     # Set while it resumes with the same large arrays on all ranks, which `sync` then need not send.
     _has_common_bulk = False
     _committed_at = 0.0
@@ -54,10 +62,11 @@ class State:
         counters["_steps"], counters["_finished_steps"] = self._steps + 1, self._finished_steps + 1
         if not (pacer := self._pacer):
             return
+        self._note_step()
         if rescue := self._rescue:
             rescue.note_step()
         pacer.countdown -= 1
-        if pacer.countdown == 0 and (verdict := pacer.vote()):
+        if pacer.countdown == 0 and (verdict := pacer.vote(self._changes())):
             self._commit()
             if verdict.regroup:
                 raise ResizeAfterCommit
@@ -96,11 +105,23 @@ class State:
     def _new_rescue(self) -> Rescue | None:
         return None
 
+    def _note_step(self) -> None:
+        pass
+
+    def _changes(self) -> int:
+        """The attributes that this rank has changed since the last commit, one bit for each."""
+        return 0
+
+    def _note_interruption(self, wanted_rollback: str) -> None:
+        """Called in the generation that has ended, with the reason if the job must roll back."""
+
+    def _note_end(self) -> None:
+        self._pacer = None
+
     def _note_join(self) -> None:
+        self._has_joined = True
         if self._pacer:
             self._pacer.restart()
-        if self._rescue:
-            self._rescue.note_join()
 
     def _must_regroup(self) -> bool:
         return must_regroup()
@@ -134,14 +155,15 @@ class State:
         """Whether its values can be given another number of ranks only by making them anew."""
         return False
 
-    def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], None]:
+    def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], Resumed]:
         """Brings to this node what it needs to resume, and returns the function that does so."""
 
-        def resume() -> None:
+        def resume() -> Resumed:
             if own.is_survivor and own.has_faulted:
                 self.restore()
             if own.is_survivor:
                 self.on_reset()
             self.sync()
+            return Resumed(own.has_faulted)
 
         return resume

@@ -10,22 +10,27 @@ from shoal._elastic.packing import Packed
 from shoal._tables import keeping
 from shoal.runtime.base.errors import MismatchError
 
+# Beside the attributes, a commit has under this name what each rank keeps for itself.
+RANKS = "(ranks)"
+
 
 @dataclass
 class Declared:
     """What the script has said of its state."""
 
     names: list[str]
-    per_rank: set[str] = field(default_factory=set)
+    decentralized: set[str] = field(default_factory=set)
     are_in_step: bool = True
+    per_rank: set[str] = field(default_factory=set)
 
 
 class Watch(Protocol):
-    """Over a value that is too large to copy after each step, and changes only late in one."""
+    """Over a value that changes only late in a step, and may be too large to copy after each."""
 
     def mark(self) -> Any: ...
 
-    def is_at(self, mark: Any, is_script_paused: bool) -> bool: ...
+    def is_at(self, mark: Any, is_script_paused: bool) -> bool:
+        """Whether `capture_at` can give the value as it was then."""
 
     def capture_at(self, mark: Any) -> object: ...
 
@@ -45,12 +50,15 @@ class Values:
             packed.add(name, self._capture(name))
         return packed
 
-    def install(self, packed: Packed, names: Iterable[str] | None = None) -> None:
-        if names is None and packed.objects.keys() != set(self.names):
+    def require_same_names(self, packed: Packed) -> None:
+        saved = packed.objects.keys() - {RANKS}
+        if saved - self.per_rank() != set(self.shared()):
             raise MismatchError(
-                f"the saved state has {sorted(packed.objects)}, this one {sorted(self.names)}"
+                f"the saved state has {sorted(saved)}, this one {sorted(self.names)}"
             )
-        for name in self.names if names is None else names:
+
+    def install(self, packed: Packed, names: Iterable[str]) -> None:
+        for name in names:
             try:
                 self._install(name, packed)
             except (RuntimeError, ValueError, KeyError) as error:
@@ -59,8 +67,26 @@ class Values:
                 raise MismatchError(f"the saved {name!r} does not fit this one: {error}") from error
 
     def per_rank(self) -> set[str]:
-        """Those in which ranks differ."""
-        return self._declared.per_rank
+        """Those that each rank keeps for itself."""
+        generators = [id(each.itself) for each in arrays.current().generators().values()]
+        found = {name for name in self.names if id(getattr(self.owner, name)) in generators}
+        return self._declared.per_rank | found
+
+    def shared(self) -> list[str]:
+        per_rank = self.per_rank()
+        return [name for name in self.names if name not in per_rank]
+
+    def trained(self) -> set[str]:
+        """Those whose large arrays the optimizers keep alike on all ranks."""
+        return set()
+
+    def replicas(self) -> dict[str, Any]:
+        """The arrays that can differ between ranks only by a fault."""
+        return {}
+
+    def decentralized(self) -> set[str]:
+        """Those that each rank trains by itself."""
+        return self._declared.decentralized
 
     def are_in_step(self) -> bool:
         return self._declared.are_in_step
@@ -73,18 +99,21 @@ class Values:
         return arrays.current().may_have_meshes() and bool(self.pack().meshes)
 
     def are_all_packed(self) -> bool:
-        """Whether `pack` has all that a commit keeps of them."""
+        """Whether `pack` and `install` do all that a commit and a rollback do."""
         return True
 
     def sync_unpacked(self) -> None:
         pass
 
     def options(self, name: str) -> object:
-        """What a per-rank value has in common with the other ranks'. One with any has no mean."""
+        """What a decentralized value shares with other ranks'. One with any has no mean."""
         return None
 
     def set_options(self, name: str, options: Any) -> None:
         raise NotImplementedError
+
+    def note_overwritten(self, names: list[str]) -> None:
+        """At the start of training, these have differed from rank 0's."""
 
     def watchable(self) -> dict[str, object]:
         return {}

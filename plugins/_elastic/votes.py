@@ -1,5 +1,6 @@
 """Lets all ranks agree on the step at which to commit or regroup, at almost no cost per step."""
 
+import math
 import time
 from typing import Any, NamedTuple
 
@@ -8,22 +9,55 @@ import numpy as np
 from shoal._collectives import session
 from shoal._collectives.meeting import meet
 from shoal._collectives.ops import Max
+from shoal._collectives.uneven import are_all_ending
 from shoal._elastic import termination
+from shoal.runtime.protocol.stdio import Notice
 
 _VOTE_PERIOD = 0.025
 # The timer never spends more than this share of the time on commits.
 _COMMIT_SHARE = 0.02
+# But it may spend this share where faults keep rolling the job back.
+_SHARE_UNDER_FAULTS = 0.1
+# A value that only rank 0 has is committed at once, but no sooner than this after the last commit.
+_LEAST_INTERVAL = 1.0
+# Seconds by which a first step must exceed the others to be worth a word.
+_NOTICEABLE = 1.0
 
 
 class Verdict(NamedTuple):
     regroup: float
     commit: float
     step_seconds: float
+    # The attributes that rank 0 has changed since the last commit, and those that others have.
+    root_changes: float = 0
+    other_changes: float = 0
     # A rank in `join()` adds zeros, which raises this.
     absence: float = -1
 
 
 _NOTHING = Verdict(0, 0, 0)
+
+
+class _History:
+    """What this process has seen, through all its generations."""
+
+    def __init__(self) -> None:
+        self.began_at = time.monotonic()
+        self.rollbacks = 0
+        self.commit_seconds = self.step_seconds = 0.0
+
+
+_history = _History()
+
+
+def note_rollback() -> None:
+    _history.rollbacks += 1
+
+
+def choose_interval(wanted: float, cost: float, seconds_per_rollback: float) -> float:
+    """Young's rule gives the interval at which commits and redone steps cost least together."""
+    best = max(math.sqrt(2 * cost * seconds_per_rollback), cost / _SHARE_UNDER_FAULTS)
+    return min(wanted and max(wanted, cost / _COMMIT_SHARE), best if cost else math.inf)
 
 
 class Pacer:
@@ -40,19 +74,29 @@ class Pacer:
         self._waits = False
         self._pending: int | None = None
         self._voted_at = time.monotonic()
-        self.note_commit(0.0)
+        self._pause: float | None = None
+        self._plan_commit(0.0)
+
+    def note_pause(self, seconds: float) -> None:
+        """The job has just resumed after so long, but its first step may add to that."""
+        self._pause, self._voted_at = seconds, time.monotonic()
 
     def note_commit(self, seconds: float) -> None:
-        interval = session.settings().commit_interval
-        self._commit_at = time.monotonic() + (interval and max(interval, seconds / _COMMIT_SHARE))
+        _history.commit_seconds = seconds
+        self._plan_commit(max(_LEAST_INTERVAL, seconds / _COMMIT_SHARE))
 
-    def vote(self) -> Verdict | None:
+    def vote(self, changes: int = 0) -> Verdict | None:
         """Call this when `countdown` has reached 0. Returns a verdict that calls for action."""
         now = time.monotonic()
         step_seconds, self._voted_at = (now - self._voted_at) / self._stride, now
+        self._note_pace(step_seconds)
         verdict = self.settle()
         if not (verdict and (verdict.regroup or verdict.commit)):
-            ballot = Verdict(_wants_to_regroup(), now >= self._commit_at, step_seconds)
+            roots = changes if session.rank() == 0 and now >= self._may_commit_at else 0
+            others = changes if session.rank() else 0
+            ballot = Verdict(
+                _wants_to_regroup(), now >= self._commit_at, step_seconds, roots, others
+            )
             self._pending = _submit(ballot, "elastic step", blocking=False)
             verdict = self.settle() if self._waits else verdict
         if verdict:
@@ -61,6 +105,22 @@ class Pacer:
             self._stride = min(max(1, stride), self._longest_stride)
         self.countdown = self._stride
         return verdict if verdict and (verdict.regroup or verdict.commit) else None
+
+    def _note_pace(self, step_seconds: float) -> None:
+        pause, usual, self._pause = self._pause, _history.step_seconds, None
+        if pause is None:
+            _history.step_seconds = step_seconds
+        elif usual and step_seconds > max(2 * usual, usual + _NOTICEABLE):
+            first = f"the first step took {step_seconds:.1f} s, where others took {usual:.2g} s"
+            whole = f"so training paused for {pause + step_seconds - usual:.1f} s in all"
+            session.commits().tell(Notice(f"{first}, {whole}"))
+
+    def _plan_commit(self, least_interval: float) -> None:
+        now, rollbacks = time.monotonic(), _history.rollbacks
+        apart = (now - _history.began_at) / rollbacks if rollbacks else math.inf
+        wanted = session.settings().commit_interval
+        self._commit_at = now + choose_interval(wanted, _history.commit_seconds, apart)
+        self._may_commit_at = now + least_interval
 
     def settle(self) -> Verdict | None:
         """The result of the vote that is under way, if there is one."""
@@ -81,6 +141,9 @@ class Pacer:
     def gather(self) -> bool:
         """Whether all ranks have stopped for the resize."""
         return True
+
+    def are_all_exiting(self) -> bool:
+        return are_all_ending(session.settings().heartbeat_timeout)
 
 
 class PromptPacer(Pacer):
@@ -103,7 +166,7 @@ class FreePacer(Pacer):
     One vote is always under way. A rank casts the next only when it has seen the last one end.
     """
 
-    def vote(self) -> Verdict | None:
+    def vote(self, changes: int = 0) -> Verdict | None:
         now, self.countdown = time.monotonic(), 1
         is_due, regroup = now >= self._commit_at, False
         if self._pending is not None and session.queue.poll(self._pending):
@@ -124,6 +187,10 @@ class FreePacer(Pacer):
     def gather(self) -> bool:
         """A rank that has not seen the verdict may be waiting in a script's own collective."""
         return meet_in_time("elastic resize")
+
+    def are_all_exiting(self) -> bool:
+        """The others may yet cast votes that lack this rank, and then exit too."""
+        return meet_in_time("exit from elastic.run")
 
     def _cast(self, is_training: bool) -> None:
         ballot = Verdict(_wants_to_regroup(), 0, is_training)
@@ -154,6 +221,8 @@ def _wants_to_regroup() -> bool:
 def _read(result: Any) -> Verdict:
     """Nothing can be committed or resized without a rank that is in `join()`."""
     verdict = Verdict(*result.tolist())
+    if int(verdict.root_changes) & ~int(verdict.other_changes) and session.size() > 1:
+        verdict = verdict._replace(commit=1)
     return verdict if verdict.absence < 0 else Verdict(0, 0, verdict.step_seconds)
 
 

@@ -3,7 +3,7 @@
 These uses cannot be wrapped, and stay where they are:
 - `_backend/` and `shoal._torch_backend` implement a process group, and mend
   DistributedDataParallel after a resize. Both are c10d's internals throughout.
-- `elastic/` reads version counters, and takes DTensor's and FSDP's shards apart.
+- `elastic/` takes DTensor's and FSDP's shards apart, and reads modules' tables of buffers.
 - SyncBatchNorm extends `_BatchNorm`, by which the samplers also know batch-norm layers.
 - The optimizers define `_step_supports_amp_scaling`, which GradScaler reads.
 - `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's and NCCL's

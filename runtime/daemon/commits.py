@@ -1,6 +1,7 @@
 """Serves the node's commits to its workers, and fetches those that it lacks."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 import msgspec
@@ -9,7 +10,16 @@ from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.failures import in_background
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon.clients import Client
-from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Load, Newest, Obtain, Source
+from shoal.runtime.protocol.commits import (
+    CommitRequest,
+    Denied,
+    Held,
+    Load,
+    Newest,
+    Obtain,
+    Reserve,
+    Source,
+)
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import SettleTables
 from shoal.runtime.storage.shard_store import ShardStore
@@ -36,6 +46,7 @@ class CommitService:
         # Only one of loading and fetching may fill a buffer at a time.
         self._turn = asyncio.Lock()
         self._fetch: asyncio.Task[None] | None = None
+        self._quiet_fetch: asyncio.Task[None] | None = None
 
     def ask(
         self,
@@ -44,14 +55,20 @@ class CommitService:
         state_transfer: StateTransfer | None,
         at: str,
     ) -> None:
-        if isinstance(request, Newest | Obtain | Load | SettleTables):
+        if isinstance(request, Reserve) and self._quiet_fetch:
+            self._quiet_fetch.cancel()
+        if isinstance(request, Obtain) and not request.waits:
+            assert state_transfer
+            self._quiet_fetch = in_background(self._obtain_quietly(request, state_transfer))
+            self._reply(client, Held())
+        elif isinstance(request, Newest | Obtain | Load | SettleTables):
             in_background(self._answer_slowly(client, request, state_transfer, at))
         else:
             self._reply(client, self.store.answer(request))
 
     def cancel_fetch(self) -> None:
-        if self._fetch:
-            self._fetch.cancel()
+        for task in filter(None, (self._fetch, self._quiet_fetch)):
+            task.cancel()
 
     async def _answer_slowly(
         self,
@@ -89,6 +106,13 @@ class CommitService:
             self._fetch = None
         self.store.note_obtained()
         return Held()
+
+    async def _obtain_quietly(self, obtain: Obtain, state_transfer: StateTransfer) -> None:
+        """The workers have the state already, and the next commit meets any lasting trouble."""
+        async with self._turn:
+            self.store.note_obtained()
+            with contextlib.suppress(PeerLost, MemoryError, OSError):
+                await state_transfer.fetch(obtain.commit, obtain.source, self._patience)
 
     def _reply(self, client: Client, reply: Held | Denied) -> None:
         buffer = reply.buffer if isinstance(reply, Held) else None

@@ -7,42 +7,78 @@ import torch
 from torch import nn
 
 from shoal._elastic.bookmarks import Bookmarker, Unmarkable
-from shoal.torch.elastic import TorchState
+from shoal._elastic.resume import Position
+from shoal.torch.elastic import TorchState, _watches
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """No state is small enough to be copied whole."""
+    monkeypatch.setattr(_watches, "COPIED_BYTES", 0)
 
 
 class Run:
     def __init__(self):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 1).half())
+        self.model.register_buffer("passes", torch.zeros(()), persistent=False)
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1, eps=0.01)
-        self.values = {"losses": [], "seen": torch.zeros(9)}
-        state = TorchState(self.model, self.optimizer, values=self.values)
-        self.bookmarker = Bookmarker(state._tracked_values())
+        values = {"losses": [], "seen": torch.zeros(9)}
+        self.state = TorchState(self.model, self.optimizer, values=values)
+        self.bookmarker = Bookmarker(self.state._tracked_values())
         self.backward()
         self.optimizer.step()
+
+    def mark(self):
+        return self.bookmarker.mark(Position(1, 1, 1))
 
     def backward(self):
         loss = self.model[2](self.model[:2](torch.arange(1, 9)).half()).square().mean()
         loss.backward()
-        self.values["losses"].append(loss.item())
-        self.values["seen"] += 1
+        self.model.passes += 1
+        self.state.values["losses"].append(loss.item())
+        self.state.values["seen"] += 1
 
-    def state(self):
-        parts = (self.model.state_dict(), self.optimizer.state_dict(), self.values)
-        return copy.deepcopy(dict(zip(("model", "optimizer", "values"), parts, strict=True)))
+    def copy(self):
+        optimizer, model = self.optimizer.state_dict(), self.model
+        tensors = [model.state_dict(), model.passes, optimizer["state"], self.state.values]
+        rest = [model[1].momentum, model[1].training, model[0].weight.requires_grad]
+        return copy.deepcopy((tensors, [optimizer["param_groups"], *rest]))
+
+    def rewind(self, bookmark):
+        self.state._tracked_values().install(
+            self.bookmarker.pack(bookmark), ["model", "optimizer", "values"]
+        )
 
 
-def test_what_a_step_changes_before_its_update_is_undone():
+def assert_same(found, wanted):
+    assert found[1] == wanted[1]
+    torch.testing.assert_close(found[0], wanted[0], rtol=0, atol=0)
+
+
+def test_what_a_step_changes_before_its_update_is_undone(large):
     run = Run()
-    wanted, bookmark = run.state(), run.bookmarker.mark()
+    wanted, bookmark = run.copy(), run.mark()
     run.optimizer.param_groups[0]["lr"] *= 0.5
+    run.model[1].momentum /= 2
     run.backward()
-    assert not torch.equal(run.model[1].running_mean, wanted["model"]["1.running_mean"])
+    run.model[1].eval()
+    run.optimizer.add_param_group({"params": [torch.ones(1)]})
+    run.model[0].requires_grad_(False)
+    assert not torch.equal(run.model[1].running_mean, wanted[0][0]["1.running_mean"])
     assert run.bookmarker.holds(bookmark, is_script_paused=False)
-    packed = run.bookmarker.pack(bookmark)
-    found = {name: packed.value(name, borrow=False) for name in wanted}
-    assert found["optimizer"].pop("param_groups") == wanted["optimizer"].pop("param_groups")
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    run.rewind(bookmark)
+    assert_same(run.copy(), wanted)
+
+
+def test_a_small_state_can_undo_a_whole_update():
+    run = Run()
+    wanted, bookmark = run.copy(), run.mark()
+    run.backward()
+    run.optimizer.step()
+    assert run.bookmarker.holds(bookmark, is_script_paused=True)
+    run.rewind(bookmark)
+    assert_same(run.copy(), wanted)
 
 
 CHANGES = {
@@ -52,21 +88,22 @@ CHANGES = {
     "other data": lambda run: setattr(run.model[2].bias, "data", run.model[2].bias.data + 1),
     "another buffer": lambda run: setattr(run.model[1], "running_var", torch.ones(4)),
     "another layer": lambda run: run.model.append(nn.Linear(1, 1)),
-    "another group": lambda run: run.optimizer.add_param_group({"params": [torch.ones(1)]}),
+    "one group fewer": lambda run: run.optimizer.param_groups.pop(),
+    "half an update": lambda run: run.optimizer.state[run.model[0].weight]["exp_avg"].mul_(0.9),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_any_change_to_the_weights_is_noticed(change):
+def test_any_change_to_the_weights_is_noticed(large, change):
     run = Run()
-    bookmark = run.bookmarker.mark()
+    bookmark = run.mark()
     CHANGES[change](run)
     assert not run.bookmarker.holds(bookmark, is_script_paused=True)
 
 
-def test_an_update_that_is_under_way_counts_as_a_change():
+def test_an_update_that_is_under_way_counts_as_a_change(large):
     run = Run()
-    bookmark, answers = run.bookmarker.mark(), []
+    bookmark, answers = run.mark(), []
     run.optimizer.step(lambda: answers.append(run.bookmarker.holds(bookmark, False)))
     assert answers == [False]
 
@@ -77,4 +114,4 @@ def test_a_module_with_state_that_is_no_tensor_has_no_bookmarks():
             return {"calls": 1}
 
     with pytest.raises(Unmarkable):
-        Bookmarker(TorchState(Counting())._tracked_values()).mark()
+        Bookmarker(TorchState(Counting())._tracked_values()).mark(Position(1, 1, 1))

@@ -16,6 +16,8 @@ HOOK = """while state.steps >= 40 and os.path.exists("stuck"):
     if state.steps >= 40 and os.path.exists("slow"):
         time.sleep(0.7)"""
 FLAGS = "--state-dir state --commit-interval 1000"
+# A model this large is not copied after each step.
+WIDE = 32_000
 
 
 def stop_when_stuck(training, flags, *files, **options):
@@ -31,7 +33,7 @@ def stop_when_stuck(training, flags, *files, **options):
 
 
 def test_the_last_finished_step_is_saved_though_the_next_never_ends(training, jobs):
-    job = stop_when_stuck(training, f"-np 2 {FLAGS} --event-log log")
+    job = stop_when_stuck(training, f"-np 2 {FLAGS} --event-log log", width=WIDE)
     assert job.wait() == 75
     assert re.fullmatch(
         r"stopped by SIGTERM .*; step 40 is saved in \S+/state/commit-\S+\n", job.report
@@ -45,7 +47,7 @@ def test_the_last_finished_step_is_saved_though_the_next_never_ends(training, jo
     )
 
     # Steps that turn slow would take long to agree on a commit.
-    job = training.launch(f"-np 1 {FLAGS} --grace-period 4", hook=HOOK)
+    job = training.launch(f"-np 1 {FLAGS} --grace-period 4", hook=HOOK, width=WIDE)
     training.wait_for_steps(job, 1, count=20)
     shown = jobs.start("shoal", "status", f"--job={job.process.pid}").succeed()
     assert re.search(r"step 40 was saved \d+ s ago, in \S+/state/commit-", shown.stdout)
@@ -53,15 +55,15 @@ def test_the_last_finished_step_is_saved_though_the_next_never_ends(training, jo
     job.process.terminate()
     assert job.wait() == 75
     assert f"; step {training.steps()[-1][0]} is saved in" in job.report
-    training.finish(training.launch(f"-np 2 {FLAGS}"), size=2)
+    training.finish(training.launch(f"-np 2 {FLAGS}", width=WIDE), size=2)
     assert training.repeated_steps() == 0
 
 
 def test_weights_that_have_changed_since_the_step_are_not_saved_and_the_job_says_so(training):
-    job = stop_when_stuck(training, f"-np 1 {FLAGS}", "meddle")
+    job = stop_when_stuck(training, f"-np 1 {FLAGS}", "meddle", width=WIDE)
     assert job.wait() == 74
     assert "; steps 1 to 40 are not saved, since no commit could be made in time; " in job.report
-    training.finish(training.launch(f"-np 1 {FLAGS}"), size=1)
+    training.finish(training.launch(f"-np 1 {FLAGS}", width=WIDE), size=1)
 
 
 @pytest.mark.slow

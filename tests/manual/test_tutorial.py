@@ -13,7 +13,7 @@ TUTORIAL = CHECKOUT / "docs/tutorial.md"
 (SCRIPT,) = code_blocks(TUTORIAL, "python")
 ALONE, TWO_RANKS, BEFORE_KILL, KILL, AFTER_KILL, TWO_HOSTS = code_blocks(TUTORIAL, "console")
 PID = re.compile(r"(?<=\(pid )\d+")
-TIMING = re.compile(r"(?<=starts at step )\d+|[\d.]+(?= s\b)")
+TIMING = re.compile(r"(?<=starts at step )\d+|(?<=survivors' step )\d+|[\d.]+(?= s\b)")
 
 
 def command(block):
@@ -69,7 +69,7 @@ def test_two_hosts(jobs, lab):
 
 
 def test_every_run_shows_the_same_losses():
-    runs = [ALONE, TWO_RANKS, AFTER_KILL, TWO_HOSTS]
+    runs = [ALONE, TWO_RANKS, BEFORE_KILL + AFTER_KILL, TWO_HOSTS]
     losses = [re.findall(r"step \d+: loss .*", run) for run in runs]
     assert losses[0]
     assert losses == [losses[0]] * len(runs)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from shoal._elastic import arrays as real_arrays
+from shoal._elastic import bookmarks
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.resume import Standing
 from shoal.runtime.base.settings import Settings
@@ -39,6 +40,7 @@ class Training:
         self._standing = Standing(is_survivor=True)
 
     def note_interruption(self, has_faulted):
+        self.state._note_interruption("")
         self._standing = self._standing._replace(has_faulted=has_faulted)
 
 
@@ -59,7 +61,9 @@ class Store:
 
         def ask(request):
             pause()
-            if isinstance(request, Obtain):
+            if isinstance(request, Obtain) and not request.waits:
+                reply = self._obtain_quietly(request, reach)
+            elif isinstance(request, Obtain):
                 reply = self._obtain(request, pause, reach)
             else:
                 reply = self._store.answer(request)
@@ -75,6 +79,14 @@ class Store:
     def close(self):
         for descriptor in self._checkpoints.descriptors:
             os.close(descriptor)
+
+    def _obtain_quietly(self, request, reach):
+        """It either ends at once, or is given up."""
+        source = reach(int(request.source.address))
+        if request.commit.sequence % 2 and source and source.newest.name == request.commit.name:
+            return self._obtain(request, lambda: None, reach)
+        self._checkpoints.blank(request.commit.size)
+        return Held()
 
     def _obtain(self, request, pause, reach):
         """As StateTransfer does, in two pieces."""
@@ -119,6 +131,9 @@ class _Arrays(real_arrays.Arrays):
         shard = Shard.blank(*recipe, group.rank(), group.size())
         return shard, real_arrays.Piece((shard.offset,), shard.data)
 
+    def generators(self):
+        return {}  # All ranks would share this process's.
+
     def may_have_meshes(self):
         return True
 
@@ -127,4 +142,5 @@ arrays = _Arrays()
 
 
 def plug_in_shards(monkeypatch):
+    monkeypatch.setattr(bookmarks, "_ALLOWANCE", 1e6)  # Or the clock would decide what is marked.
     monkeypatch.setattr(real_arrays, "_PLUGINS", {"numpy": __name__})

@@ -33,7 +33,7 @@ class Worker:
         self.group = Group(
             self._pause, job.chance, job.stores[node].client(self._pause, self._reach)
         )
-        self.training, self.committed_step = None, 0
+        self.training, self.committed_step, self.finished_step = None, 0, 0
         self.is_regrouping, self.is_runnable = True, lambda: not self.is_regrouping
         self.thread = greenlet.greenlet(self._live)
         self.thread.group = self.group
@@ -57,7 +57,7 @@ class Worker:
             try:
                 training.resume()
                 self.job.check_resumed(self, self._read())
-                self.committed_step = training.state.step
+                self.committed_step = self.finished_step = training.state.step
                 self._train()
                 training.note_interruption(has_faulted=False)
             except (PeerLost, HostsUpdatedInterrupt):
@@ -80,6 +80,7 @@ class Worker:
         while True:
             self._step(state)
             state.step_done()
+            self.finished_step = state.step
             ballot = job.chance(job.commit_rate), bool(job.newcomers)
             commits, regroups = self.group.highest(ballot, "vote")
             if commits or regroups:
@@ -135,7 +136,7 @@ class CommitSimulation:
         # Every state that there has been, and for per-rank state every rank's own value.
         self._history, self.own_values = {(0, 0)}, {0}
         self._whole, self._whole_name = None, None
-        self._resumed, self._kept = None, {}
+        self._resumed, self._kept, self._finished = None, {}, 0
         self._calm_steps = 0
         for _ in range(choices.choice([1, 2, 3, 3, 4])):
             self._add_node()
@@ -165,6 +166,7 @@ class CommitSimulation:
         self._resumed = self._resumed or resumed
         assert resumed == self._resumed, "the ranks resumed to different states"
         assert resumed in self._history, "there never was such a state"
+        assert resumed[0] >= self._finished, "a step that a survivor had finished was lost"
         if self._is_recoverable():
             assert resumed[0] >= self._whole.step, "a whole commit was lost"
         elif self._whole and self.kind == "sharded":
@@ -265,6 +267,8 @@ class CommitSimulation:
         table = RankTable.filling(list(map(len, seats.values())))
         self._generation, self._nodes = Generation(next(self._numbers), table), list(seats)
         self._resumed, self._whole_name = None, None
+        is_live = self.kind == "replicated"
+        self._finished = max((is_live * each.finished_step for each in survivors), default=0)
         if self.kind == "per-rank":
             self._kept = {each: each.training.state.own[0] for each in survivors}
             self.own_values |= {np.mean(list(self._kept.values()))} if survivors else set()

@@ -51,6 +51,12 @@ class Group:
     def has_aborted(self):
         return self.current.has_aborted
 
+    def has_engines(self):
+        return False
+
+    def is_elastic(self):
+        return True
+
     def settings(self):
         return SETTINGS
 

@@ -300,6 +300,11 @@ class Wrapper(Optimizer):
         for each in dict.fromkeys(new):
             self._hook(each, self._parameter_names.setdefault(each, default_names[each]))
 
+    def _drop_hooks_of_others(self) -> None:
+        """After a rollback has taken parameters out of its groups."""
+        kept = set(self._all_parameters())
+        self._hooks = {each: hook for each, hook in self._hooks.items() if each in kept}
+
     def _hook(self, parameter: Tensor, name: str) -> None:
         self._hooks[parameter] = ParameterHook.of(parameter, name, self._strategy)
 

@@ -112,6 +112,10 @@ class Reducing(Wrapper):
         if self._hooks:
             self._roll_name()
 
+    def _drop_hooks_of_others(self) -> None:
+        super()._drop_hooks_of_others()
+        self._opener = None
+
     def _hook(self, parameter: Tensor, name: str) -> None:
         super()._hook(parameter, name)
         _internals.split_compiled_backward()

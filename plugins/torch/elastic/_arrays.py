@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal._elastic.arrays import Arrays, Origin
+from shoal._elastic.arrays import Arrays, Generator, Origin
+from shoal.torch._internals import version_of
 from shoal.torch.elastic import _shards
 
 # The names in a safetensors header.
@@ -50,7 +51,7 @@ class _Tensors(Arrays):
     def version(self, array: Tensor) -> object:
         """A tensor over a NumPy array has no counter that lasts."""
         has_counter = array.untyped_storage().resizable()
-        return (array.data_ptr(), array._version) if has_counter else object()
+        return (array.data_ptr(), version_of(array)) if has_counter else object()
 
     def view(self, memory: memoryview, code: str, shape: tuple[int, ...]) -> Tensor:
         if not memory.nbytes:
@@ -72,18 +73,41 @@ class _Tensors(Arrays):
         strides = torch.empty_like(value, device="meta").stride()
         return value.device.type, strides, value.requires_grad
 
-    def rebuild(self, array: Tensor, origin: Origin, borrow: bool) -> Any:
+    def rebuild(self, array: Tensor, origin: Origin, borrow: bool, is_spare: bool) -> Any:
         device, strides, requires_grad = origin
         if device == "numpy":
-            return array.numpy().copy()
+            return array.numpy() if is_spare else array.numpy().copy()
         if borrow:
             return array
         place = _shards.usable(device)
+        if is_spare and (array.device.type, array.stride()) == (place, strides):
+            return array.requires_grad_(requires_grad)
         copy = torch.empty_strided(array.shape, strides, dtype=array.dtype, device=place)
         return copy.copy_(array).requires_grad_(requires_grad)
 
     def may_have_meshes(self) -> bool:
         return "torch.distributed.tensor" in sys.modules
+
+    def generators(self) -> dict[str, Generator]:
+        found = {"torch": torch.default_generator}
+        if torch.cuda.is_initialized():
+            found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        return super().generators() | {name: _described(each) for name, each in found.items()}
+
+    def _bytes(self, array: Tensor) -> Tensor:
+        return array.reshape(-1).contiguous().view(torch.uint8)
+
+    def _words(self, data: Tensor) -> Tensor:
+        return (data.clone() if data.storage_offset() % 8 else data).view(torch.int64)
+
+
+def _described(generator: torch.Generator) -> Generator:
+    return Generator(
+        generator,
+        lambda: generator.get_state().numpy(),
+        lambda state: generator.set_state(torch.from_numpy(state.copy())),
+        generator.manual_seed,
+    )
 
 
 arrays = _Tensors()

@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 
 from shoal._elastic.layout import Layout
+from shoal._elastic.values import RANKS
 from shoal.runtime.base.location import without_secrets
 from shoal.runtime.protocol.commits import Export
 from shoal.runtime.storage.files import PIECE_BYTES, Progress, SnapshotError, reason_for
 from shoal.runtime.storage.snapshots import MANIFEST, OBJECTS, Manifest, Snapshots
 from shoal.runtime.storage.watchdog import Watchdog
 from shoal.torch.elastic._arrays import DTYPES
+from shoal.torch.elastic._extras import EXTRAS
 
 _REPORT_INTERVAL = 10.0
 _LENGTH_BYTES = 8
@@ -63,6 +65,8 @@ def export(order: Export) -> None:
     snapshots, source = Snapshots(order.source), without_secrets(order.source)
     with Watchdog(_say).watching(f"{source} to be read", _REPORT_INTERVAL) as progress:
         folder, manifest, value = _read_newest_good(snapshots, order, progress)
+    if isinstance(value, dict):
+        getattr(value, "__dict__", value).pop(EXTRAS, None)
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     elif isinstance(value, Tensor):
@@ -105,6 +109,7 @@ def _read(
     with snapshots.storage.checked(folder, OBJECTS, files[OBJECTS], progress) as read:
         data = read(files.pop(OBJECTS).size)
     objects = msgspec.msgpack.decode(data, type=dict[str, bytes])
+    objects.pop(RANKS, None)
     choices = f"choose one of {', '.join(sorted(objects))} with --attribute"
     if attribute not in objects:
         raise ValueError(f"the state has no {attribute!r}; {choices}")

@@ -1,7 +1,10 @@
-"""Tells whether a module or an optimizer has changed since a step ended, for bookmarks."""
+"""Tells whether a module or an optimizer has changed since a step ended, for bookmarks.
+
+One that is small enough is simply copied, so that even a finished update can be undone.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +13,10 @@ from torch.optim import Optimizer
 
 from shoal._elastic.bookmarks import Unmarkable
 from shoal._elastic.layout import BULK_BYTES
+from shoal.torch._internals import version_of
+from shoal.torch.elastic._extras import EXTRAS, Look, ModuleExtras, OptimizerExtras
 
+COPIED_BYTES = 2 << 20
 # A write through `.data`, as when averaged weights are swapped in, leaves the version as it is. So
 # a few elements of so many of a module's parameters are noted too.
 _PROBED_PARAMETERS, _PROBED_ELEMENTS = 16, 8
@@ -19,11 +25,16 @@ _PROBED_PARAMETERS, _PROBED_ELEMENTS = 16, 8
 class _ModuleMark(NamedTuple):
     versions: list[int]
     probes: list[Tensor]
-    buffers: list[Tensor]
+    copies: list[Tensor]
+    look: Look
 
 
 class _OptimizerMark(NamedTuple):
     options: list[dict[str, Any]]
+    look: tuple[dict[str, Any], int]
+    # A copy of its state, or else the versions of the tensors in it.
+    state: dict[Tensor, dict[str, Any]] | None
+    versions: list[int]
     steps_begun: int
     steps_ended: int
 
@@ -31,22 +42,29 @@ class _OptimizerMark(NamedTuple):
 class ModuleWatch:
     """The forward pass changes buffers, so the small ones are copied, with one call for all."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, extras: ModuleExtras) -> None:
+        self._module, self._extras = module, extras
         entries = module.state_dict(keep_vars=True)
         if not all(map(_is_plain, entries.values())):
-            raise Unmarkable
+            raise Unmarkable("a module has extra state, or unusual tensors")
         self._addresses = _addresses(entries)
-        copied = {name: each for name, each in entries.items() if _is_small_buffer(each)}
+        is_small = sum(each.nbytes for each in entries.values()) <= COPIED_BYTES
+        self._loose = extras.buffers()
+        copied = {
+            name: each
+            for name, each in (entries | {f"/{n}": b for n, b in self._loose.items()}).items()
+            if each.is_contiguous() and (is_small or _is_small_buffer(each))
+        }
         self._fixed = [each for name, each in entries.items() if name not in copied]
-        self._buffers = _by_kind((name, each.detach().view(-1)) for name, each in copied.items())
+        self._copied = _by_kind((name, each.detach().view(-1)) for name, each in copied.items())
         trained = [each.detach() for each in self._fixed if each.requires_grad and each.numel()]
         probed = trained[:: -(-len(trained) // _PROBED_PARAMETERS) or 1]
         self._probes = _by_kind((str(n), _first_elements(each)) for n, each in enumerate(probed))
 
     def mark(self) -> _ModuleMark:
-        versions = [each._version for each in self._fixed]
-        return _ModuleMark(versions, _concatenated(self._probes), _concatenated(self._buffers))
+        versions = list(map(version_of, self._fixed))
+        probes, copies = _concatenated(self._probes), _concatenated(self._copied)
+        return _ModuleMark(versions, probes, copies, self._extras.look())
 
     def is_at(self, mark: _ModuleMark, is_script_paused: bool) -> bool:
         for device in {each.device for each in self._fixed if each.is_cuda}:
@@ -54,15 +72,20 @@ class ModuleWatch:
         return (
             _addresses(self._module.state_dict()) == self._addresses
             and all(map(_same_bits, _concatenated(self._probes), mark.probes))
-            and [each._version for each in self._fixed] == mark.versions
+            and list(map(version_of, self._fixed)) == mark.versions
         )
 
     def capture_at(self, mark: _ModuleMark) -> dict[str, Any]:
-        entries = self._module.state_dict()
-        for views, concatenated in zip(self._buffers, mark.buffers, strict=True):
+        entries, loose = self._module.state_dict(), {}
+        for views, concatenated in zip(self._copied, mark.copies, strict=True):
             copies = concatenated.split([len(each) for each in views.values()])
             for name, copy in zip(views, copies, strict=True):
-                entries[name] = copy.view(entries[name].shape)
+                if name in entries:
+                    entries[name] = copy.view(entries[name].shape)
+                else:
+                    loose[name[1:]] = copy.view(self._loose[name[1:]].shape)
+        if hasattr(entries, "__dict__"):
+            setattr(entries, EXTRAS, self._extras.changes(mark.look._replace(buffers=loose)))
         return entries
 
     def close(self) -> None:
@@ -70,8 +93,15 @@ class ModuleWatch:
 
 
 class OptimizerWatch:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        extras: OptimizerExtras,
+        parameters: Callable[[], dict[str, Tensor]],
+    ) -> None:
+        self._optimizer, self._extras, self._parameters = optimizer, extras, parameters
+        size = sum(each.nbytes for each in self._members())
+        self._is_small = size <= COPIED_BYTES and type(optimizer).state_dict is Optimizer.state_dict
         self._steps_begun = self._steps_ended = 0
         self._hooks = (
             optimizer.register_step_pre_hook(self._note_beginning),
@@ -80,24 +110,58 @@ class OptimizerWatch:
 
     def mark(self) -> _OptimizerMark:
         options = [_options_of(group) for group in self._optimizer.param_groups]
-        return _OptimizerMark(options, self._steps_begun, self._steps_ended)
+        state = self._copy_of_state() if self._is_small else None
+        versions = self._versions() if state is None else []
+        steps = self._steps_begun, self._steps_ended
+        return _OptimizerMark(options, self._extras.look(), state, versions, *steps)
 
     def is_at(self, mark: _OptimizerMark, is_script_paused: bool) -> bool:
-        return (
-            len(self._optimizer.param_groups) == len(mark.options)
-            and self._steps_ended == mark.steps_ended
-            # An operation that is under way has not changed its tensor's version yet.
-            and (is_script_paused or self._steps_begun == mark.steps_begun)
-        )
+        if len(self._optimizer.param_groups) < len(mark.options):
+            return False
+        if mark.state is not None:
+            return True
+        # An operation that is under way has not changed its tensor's version yet.
+        is_at_rest = is_script_paused or self._steps_begun == mark.steps_begun
+        has_stepped = self._steps_ended != mark.steps_ended
+        return is_at_rest and not has_stepped and self._versions() == mark.versions
 
     def capture_at(self, mark: _OptimizerMark) -> dict[str, Any]:
         captured = self._optimizer.state_dict()
-        groups = zip(captured["param_groups"], mark.options, strict=True)
-        return captured | {"param_groups": [now | then for now, then in groups]}
+        # Groups may have been added since.
+        groups = zip(captured["param_groups"], mark.options, strict=False)
+        captured = captured | {"param_groups": [now | then for now, then in groups]}
+        if mark.state is not None:
+            numbers = (number for group in captured["param_groups"] for number in group["params"])
+            pairs = zip(numbers, self._members(), strict=False)
+            captured["state"] = {n: mark.state[each] for n, each in pairs if each in mark.state}
+        return captured | {EXTRAS: self._extras.changes(self._parameters, mark.look)}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    def _members(self) -> list[Tensor]:
+        return [each for group in self._optimizer.param_groups for each in group["params"]]
+
+    def _copy_of_state(self) -> dict[Tensor, dict[str, Any]] | None:
+        """None if it holds more than tensors and numbers, or has keys that are no parameters."""
+        copies: dict[Tensor, dict[str, Any]] = {}
+        for parameter, state in self._optimizer.state.items():
+            if not (isinstance(parameter, Tensor) and isinstance(state, dict)):
+                return None
+            copies[parameter] = copy = state.copy()
+            for key, value in state.items():
+                if type(value) is Tensor:
+                    copy[key] = value.clone()
+                elif not isinstance(value, int | float | None):
+                    return None
+        return copies
+
+    def _versions(self) -> list[int]:
+        states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
+        return [
+            version_of(each) for state in states for each in state.values() if type(each) is Tensor
+        ]
 
     def _note_beginning(self, *_: object) -> None:
         self._steps_begun += 1
@@ -121,7 +185,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_small_buffer(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.nbytes < BULK_BYTES and tensor.is_contiguous()
+    return type(tensor) is Tensor and tensor.nbytes < BULK_BYTES
 
 
 def _addresses(entries: dict[str, Any]) -> dict[str, int]:

@@ -1,20 +1,25 @@
 """`TorchState`, and the handlers that say how each kind of value is kept."""
 
 import random
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Iterable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
 from shoal._collectives.grid import Grid
+from shoal._collectives.process_sets import global_process_set
 from shoal._elastic.group import Group
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.packing import Packed
 from shoal._elastic.values import Declared, Values, Watch
 from shoal.torch._optimizers.gossip import Gossiping
+from shoal.torch._optimizers.reducing import Reducing
 from shoal.torch._optimizers.sharded import Sharded, is_shard
 from shoal.torch.elastic import _split_loaders
+from shoal.torch.elastic._arrays import arrays
+from shoal.torch.elastic._extras import EXTRAS, ModuleExtras, OptimizerExtras
 from shoal.torch.elastic._samplers import ElasticSampler
 from shoal.torch.elastic._shards import FlatShard
 from shoal.torch.elastic._watches import ModuleWatch, OptimizerWatch
@@ -82,7 +87,7 @@ class ModelStateHandler(_InCommit):
 class OptimizerStateHandler(_InCommit):
     def _install(self, captured: Any) -> None:
         self.value.load_state_dict(captured)
-        parameters = [each for group in self.value.param_groups for each in group["params"]]
+        parameters = _members(self.value)
         numbers = [each for group in captured["param_groups"] for each in group["params"]]
         for parameter, number in zip(parameters, numbers, strict=True):
             parameter.grad = None
@@ -181,10 +186,7 @@ _registry: _Registry = [
         _GeneratorHandler,
     ),
 ]
-_WATCHES: dict[type, Callable[[Any], Watch]] = {
-    ModelStateHandler: ModuleWatch,
-    OptimizerStateHandler: OptimizerWatch,
-}
+_Extras = ModuleExtras | OptimizerExtras
 
 
 def get_handler_registry() -> _Registry:
@@ -205,14 +207,19 @@ def _handler_class(value: object) -> type[StateHandler] | None:
 
 class _HandledValues(Values):
     def __init__(
-        self, owner: object, declared: Declared, group: Group, handlers: dict[str, StateHandler]
+        self,
+        owner: object,
+        declared: Declared,
+        group: Group,
+        handlers: dict[str, StateHandler],
+        extras: dict[str, _Extras],
     ) -> None:
         super().__init__(owner, declared, group)
-        self._handlers = handlers
+        self._handlers, self._extras = handlers, extras
 
-    def per_rank(self) -> set[str]:
-        own = set(super().per_rank())
-        for name, optimizer in self._gossiping().items():
+    def decentralized(self) -> set[str]:
+        own = set(super().decentralized())
+        for name, optimizer in self._of_kind(Gossiping).items():
             parts = {
                 id(part) for model in optimizer._models if (m := model()) for part in m.modules()
             }
@@ -225,7 +232,7 @@ class _HandledValues(Values):
         return own
 
     def are_in_step(self) -> bool:
-        strategies = [optimizer._strategy for optimizer in self._gossiping().values()]
+        strategies = [optimizer._strategy for optimizer in self._of_kind(Gossiping).values()]
         waits = [each.waits_for_peers or each.force_barrier for each in strategies]
         return super().are_in_step() and (not waits or any(waits))
 
@@ -234,7 +241,49 @@ class _HandledValues(Values):
         return has_shards or super().is_sharded()
 
     def are_all_packed(self) -> bool:
-        return all(type(each).save is _InCommit.save for each in self._handlers.values())
+        methods = {(type(each).save, type(each).restore) for each in self._handlers.values()}
+        return methods <= {(_InCommit.save, _InCommit.restore)}
+
+    def trained(self) -> set[str]:
+        optimizers = self._of_kind(torch.optim.Optimizer)
+        members = {p for each in optimizers.values() for p in _members(each)}
+        members |= {p for each in self._of_kind(Sharded).values() for p in each._parameter_names}
+        modules = self._of_kind(torch.nn.Module)
+        return set(optimizers) | {
+            name for name, each in modules.items() if not members.isdisjoint(each.parameters())
+        }
+
+    def replicas(self) -> dict[str, Any]:
+        """Those of optimizers whose gradients Shoal or DistributedDataParallel averages."""
+        wrapped = self._of_kind(torch.nn.parallel.DistributedDataParallel).values()
+        averaged = {
+            each
+            for module in wrapped
+            if module.process_group.size() == self._group.size()
+            for each in module._module_parameters
+        }
+        names, found = {each: name for name, each in self._parameters().items()}, {}
+        for name, optimizer in self._of_kind(torch.optim.Optimizer).items():
+            is_reducing = isinstance(optimizer, Reducing)
+            is_global = is_reducing and optimizer._strategy.process_set is global_process_set
+            for number, parameter in enumerate(_members(optimizer)):
+                if is_global or parameter in averaged:
+                    label = names.get(parameter, f"{name}'s parameter {number}")
+                    found[label] = parameter.detach()
+                    for key, each in optimizer.state.get(parameter, {}).items():
+                        found[f"{name}'s {key} of {label}"] = each
+        plain = {name: arrays.plain(each) for name, each in found.items()}
+        return {name: each for name, each in plain.items() if each is not None}
+
+    def note_overwritten(self, names: list[str]) -> None:
+        kinds = {name: type(each) for name, each in self._handlers.items()}
+        for name in names if self._group.rank() == 1 else ():
+            if kinds.get(name) is _GeneratorHandler:
+                warnings.warn(
+                    f"the ranks' {name!r} differ, and from now on all draw what rank 0 does; to "
+                    f"keep them apart, call state.keep_per_rank({name!r})",
+                    stacklevel=1,
+                )
 
     def sync_unpacked(self) -> None:
         for handler in self._handlers.values():
@@ -254,27 +303,48 @@ class _HandledValues(Values):
             group.update(each)
 
     def watchable(self) -> dict[str, object]:
-        return {name: each.value for name, each in self._handlers.items() if type(each) in _WATCHES}
+        kept = self._declared.per_rank
+        return {name: self._handlers[name].value for name in self._extras if name not in kept}
 
     def watch(self, name: str) -> Watch:
-        return _WATCHES[type(self._handlers[name])](self._handlers[name].value)
+        value, extras = self._handlers[name].value, self._extras[name]
+        if isinstance(extras, ModuleExtras):
+            return ModuleWatch(value, extras)
+        return OptimizerWatch(value, extras, self._parameters)
 
-    def _gossiping(self) -> dict[str, Gossiping]:
-        values = {name: handler.value for name, handler in self._handlers.items()}
-        return {name: value for name, value in values.items() if isinstance(value, Gossiping)}
+    def _of_kind(self, kind: type) -> dict[str, Any]:
+        return {n: each.value for n, each in self._handlers.items() if isinstance(each.value, kind)}
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        modules = self._of_kind(torch.nn.Module).items()
+        return {f"{name}.{key}": p for name, each in modules for key, p in each.named_parameters()}
 
     def _capture(self, name: str) -> object:
-        handler = self._handlers.get(name)
-        if isinstance(handler, _InCommit):
-            return handler._capture()
-        return None if handler else super()._capture(name)
+        handler, extras = self._handlers.get(name), self._extras.get(name)
+        if not isinstance(handler, _InCommit):
+            return None if handler else super()._capture(name)
+        captured: Any = handler._capture()
+        if isinstance(extras, OptimizerExtras):
+            return captured | {EXTRAS: extras.changes(self._parameters)}
+        if extras and hasattr(captured, "__dict__"):
+            setattr(captured, EXTRAS, extras.changes())
+        return captured
 
     def _install(self, name: str, packed: Packed) -> None:
-        handler = self._handlers.get(name)
+        handler, extras = self._handlers.get(name), self._extras.get(name)
         if isinstance(handler, _InCommit):
-            handler._install(packed.value(name, borrow=handler._only_copies))
+            captured = packed.value(name, borrow=handler._only_copies)
+            if isinstance(extras, OptimizerExtras) and EXTRAS in captured:
+                extras.apply(captured.pop(EXTRAS), self._parameters)
+            elif isinstance(extras, ModuleExtras) and hasattr(captured, EXTRAS):
+                extras.apply(getattr(captured, EXTRAS))
+            handler._install(captured)
         elif handler is None:
             super()._install(name, packed)
+
+
+def _members(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 class TorchState(ObjectState):
@@ -287,6 +357,7 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, StateHandler] = {}
+        self._extras: dict[str, _Extras] = {}
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -310,13 +381,21 @@ class TorchState(ObjectState):
         self._tracked_values().sync_unpacked()
 
     def _tracked_values(self) -> Values:
-        return _HandledValues(self, self._declared, self._journal.group, self._handlers)
+        return _HandledValues(
+            self, self._declared, self._journal.group, self._handlers, self._extras
+        )
 
-    def _has_stock_save(self) -> bool:
-        return type(self).save is TorchState.save
+    def _has_stock_methods(self) -> bool:
+        return (type(self).save, type(self).restore) == (TorchState.save, TorchState.restore)
 
-    def _assign_handler(self, name: str, value: object) -> None:
-        kind = _handler_class(value)
+    def _assign_handler(self, name: str, value: Any) -> None:
+        kind, earlier = _handler_class(value), self._handlers.get(name)
+        if not (earlier and earlier.value is value):
+            self._extras.pop(name, None)
+            if kind in (ModelStateHandler, OptimizerStateHandler):
+                self._extras[name] = (
+                    ModuleExtras if kind is ModelStateHandler else OptimizerExtras
+                )(value)
         if kind is None:
             self._handlers.pop(name, None)
         elif type(self._handlers.get(name)) is kind:

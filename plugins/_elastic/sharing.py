@@ -1,0 +1,80 @@
+"""Gives all ranks the values of one. Large arrays are broadcast, and the rest is one message."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shoal._elastic.group import Group
+from shoal._elastic.layout import Layout
+from shoal._elastic.packing import Packed, owner
+
+
+class _Outline(msgspec.Struct):
+    objects: dict[str, bytes]
+    header: bytes
+    small_data: bytearray
+    step: int
+    # The large arrays that will be broadcast.
+    sent: list[str]
+
+
+class Shared(NamedTuple):
+    packed: Packed
+    step: int
+    # The attributes that may differ from this rank's.
+    changed: set[str]
+
+
+def share(
+    group: Group,
+    own: Packed,
+    root: int,
+    step: int = 0,
+    is_sent: Callable[[str], bool] = lambda _: True,
+    overwrites: bool = True,
+) -> Shared:
+    """The root's `own` and `step`. It chooses by `is_sent` the large arrays that others lack.
+
+    If it `overwrites`, those are received where this rank's own lie, provided that they fit.
+    """
+    layout, is_root = own.layout(), group.rank() == root
+
+    def describe() -> bytes:
+        sent = [name for name in layout.bulk if is_sent(name)]
+        outline = _Outline(own.objects, layout.header(), own.small_data(layout), step, sent)
+        return msgspec.msgpack.encode(outline)
+
+    message = group.share_bytes(describe if is_root else None, root, "elastic state")
+    roots = msgspec.msgpack.decode(message, type=_Outline)
+    theirs, sent = Layout.parse(roots.header), set(roots.sent)
+    bulk: dict[str, Any] = {}
+    # An attribute with a large array that only the root has, and does not send, stays as it is.
+    lacking = set()
+    for name, (code, shape, start, end) in theirs.bulk.items():
+        fits = name in layout.bulk and layout.bulk[name][:2] == (code, shape)
+        if fits and (is_root or overwrites or name not in sent):
+            bulk[name] = own.tensors[name]
+        elif name not in sent:
+            lacking.add(owner(name))
+        else:  # NumPy asks for huge pages, which are several times quicker to fill.
+            bulk[name] = own.arrays.view(np.empty(end - start, np.uint8).data, code, shape)
+    group.broadcast_all({f"elastic state {name}": bulk[name] for name in sent}, root)
+    if is_root:
+        return Shared(own, step, set())
+    small = theirs.views(memoryview(roots.small_data), own.arrays, theirs.bulk_bytes)
+    changed = {name for name, each in roots.objects.items() if own.objects.get(name) != each}
+    changed |= set(map(owner, sent))
+    own_data = own.small_data(layout)
+    for name in small:
+        if _bytes_of(name, theirs, roots.small_data) != _bytes_of(name, layout, own_data):
+            changed.add(owner(name))
+    packed = Packed(roots.objects, bulk | small, own.pieces, own.meshes, spare=set(bulk))
+    return Shared(packed, roots.step, changed - lacking)
+
+
+def _bytes_of(name: str, layout: Layout, small_data: bytearray) -> tuple[object, ...] | None:
+    if (entry := layout.entries.get(name)) is None:
+        return None
+    return *entry[:2], small_data[entry.start - layout.bulk_bytes : entry.end - layout.bulk_bytes]
