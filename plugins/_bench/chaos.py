@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from shoal.torch import elastic, ps
 
 # Small enough that a job which has shrunk accumulates.
 _MICRO_BATCH = 24
+_SLOW_SECONDS, _SLOW_SAMPLE_SECONDS = 3.0, 0.003
 _PIXELS, _SHADES, _WIDTH = 64, 17, 4
 
 
@@ -124,9 +126,36 @@ def _hang(*_: object) -> None:
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
 
-def train(kind: Plain) -> None:
-    bench, results = kind.bench, dict[str, Any]()
-    signal.signal(signal.SIGUSR1, _hang)
+class _Ailments:
+    """What the driver inflicts on a worker by a signal."""
+
+    def __init__(self) -> None:
+        self._must_flip, self._slow_until = False, 0.0
+        signal.signal(signal.SIGUSR1, _hang)
+        signal.signal(signal.SIGUSR2, self._flip_soon)
+        signal.signal(signal.SIGRTMIN, self._slow_down)
+
+    def suffer(self, model: nn.Module, samples: int) -> None:
+        if self._must_flip:
+            self._must_flip = False
+            next(model.parameters()).data.view(-1).view(torch.uint8)[6] ^= 1
+        if time.monotonic() < self._slow_until:
+            time.sleep(samples * _SLOW_SAMPLE_SECONDS)
+
+    def _flip_soon(self, *_: object) -> None:
+        self._must_flip = True
+
+    def _slow_down(self, *_: object) -> None:
+        self._slow_until = time.monotonic() + _SLOW_SECONDS
+
+
+def train(kind: Plain, step_seconds: str = "0", megabytes: str = "0") -> None:
+    """A sleep stands for a larger model's work, and a frozen parameter for its size."""
+    bench, results, ailments = kind.bench, dict[str, Any](), _Ailments()
+    ballast = nn.Parameter(torch.ones(int(megabytes) * 125_000), requires_grad=False)
+    if len(ballast):
+        bench.model.register_parameter("ballast", ballast)
+        bench.sgd.param_groups[0]["params"].append(ballast)
 
     @elastic.run
     def run(state: elastic.TorchState) -> None:
@@ -134,11 +163,15 @@ def train(kind: Plain) -> None:
         place = {"host": os.environ["HOROVOD_HOSTNAME"], "slot": hvd.local_rank()}
         bench.log("member", rank=hvd.rank(), daemon=os.getppid(), **place, **where)
         loader = DataLoader(bench.data, batch_sampler=state.sampler)
+        if len(ballast) and ballast not in state.optimizer.state:
+            state.optimizer.state[ballast]["momentum_buffer"] = torch.ones_like(ballast)
         while True:
             for step in state.sampler.steps(loader, state.optimizer):
                 state.optimizer.zero_grad()
                 used = torch.zeros_like(state.uses)
+                time.sleep(float(step_seconds))
                 for (images, labels, numbers), weight in step:
+                    ailments.suffer(bench.model, len(numbers))
                     (bench.loss(images, labels) * weight).backward()
                     used.index_add_(0, numbers, torch.ones(len(numbers)))
                 kind.count(used.nonzero().flatten())

@@ -1,10 +1,12 @@
 """The example's training, as the timing benchmarks run it: `python -m … MODE FOLDER`."""
 
+import functools
 import json
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +71,7 @@ def prepare(folder: Path, dtype: str) -> None:
     torch.save((images, torch.tensor(digits.target)), folder / "digits.pt")
 
 
-def train_ddp(bench: Bench) -> None:
+def train_ddp(bench: Bench, step_seconds: str = "0") -> None:
     """What a torchrun user writes: every worker restarts, from the script's own checkpoint."""
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     # Without a prefix, a restarted worker may read the last attempt's addresses.
@@ -86,6 +88,7 @@ def train_ddp(bench: Bench) -> None:
     while True:
         images, labels, _ = bench.data[torch.randint(len(bench.data), (BATCH,))[rank::size]]
         bench.sgd.zero_grad()
+        time.sleep(float(step_seconds))
         nn.functional.cross_entropy(model(images), labels).backward()
         bench.sgd.step()
         bench.schedule.step()
@@ -97,14 +100,17 @@ def train_ddp(bench: Bench) -> None:
             saved_at = time.monotonic()
 
 
-def time_steps(bench: Bench, pairs: str) -> None:
+def time_steps(bench: Bench, pairs: str, step_seconds: str) -> None:
     """Epochs with and without the elastic sampler and `step_done`, in turns."""
+    pause = float(step_seconds)
+    work: Callable[[], None] = functools.partial(time.sleep, pause) if pause else lambda: None
 
     def plain(state: elastic.TorchState) -> None:
         order = torch.randperm(len(bench.data), generator=torch.Generator().manual_seed(0))
         shares = [batch[hvd.rank() :: hvd.size()].tolist() for batch in order.split(BATCH)]
         for images, labels, _ in DataLoader(bench.data, batch_sampler=shares):
             state.optimizer.zero_grad()
+            work()
             bench.loss(images, labels).backward()
             state.optimizer.step()
             state.schedule.step()
@@ -113,6 +119,7 @@ def time_steps(bench: Bench, pairs: str) -> None:
         loader = DataLoader(bench.data, batch_sampler=state.sampler)
         for step in state.sampler.steps(loader, state.optimizer):
             state.optimizer.zero_grad()
+            work()
             for (images, labels, _), weight in step:
                 (bench.loss(images, labels) * weight).backward()
             state.optimizer.step()

@@ -37,6 +37,24 @@ def join(device: int = -1) -> int:
     return last
 
 
+def are_all_ending(seconds: float) -> bool:
+    """Whether all ranks call it. False at once if one makes another request, or after so long.
+
+    Only a rank in `join()` hears of requests on other nodes that lack it, so this begins as that.
+    """
+    queue, deadline = session.queue, time.monotonic() + seconds
+    joins, data = queue.count_join(), np.ones(1, np.int64)
+    handle = queue.allreduce(data, data, Min, 1.0, 1.0, JOIN_BEGINS, None, None, False)
+    while not queue.poll(handle):
+        if queue.missing_contributions(joins) or time.monotonic() >= deadline:
+            return False
+        time.sleep(_LONGEST_PAUSE)
+    if not queue.wait(handle)[0]:  # Some rank is really in `join()`.
+        return False
+    queue.allreduce(data, data, Min, 1.0, 1.0, JOIN_ENDS, None, None, True)
+    return True
+
+
 class _StandIn:
     def __init__(self) -> None:
         self.handles: list[int] = []

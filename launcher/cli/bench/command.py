@@ -117,7 +117,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="in chaos, take the network away for each of these times, in place of --faults",
     )
+    parser.add_argument(
+        "--step-seconds",
+        type=values.non_negative,
+        default=0.05,
+        metavar="SECONDS",
+        help="for --kills and in elastic, a sleep in each step (default: %(default)s)",
+    )
     for flag, default, meaning in [
+        ("--megabytes", 0, "for --kills, further state; then only Shoal runs, on two nodes"),
         ("--faults", 100, "faults to train through"),
         ("--resets", 0, "connections to reset, in place of --faults"),
         ("--kills", 5, "workers to kill under each launcher, for timing"),

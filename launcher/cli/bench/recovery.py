@@ -1,6 +1,7 @@
 """`shoal bench chaos`, `elastic` and `watching`: what faults, readiness and statistics cost."""
 
 import argparse
+import importlib.util
 import itertools
 import json
 import math
@@ -19,26 +20,36 @@ from shoal.launcher.cli.bench.training import LAUNCH, Training, torchrun, worksp
 
 _RANKS = 4
 # Long enough for torchrun to train between its restarts.
-_KILL_PERIOD = 30.0
+_KILL_PERIOD = 15.0
 _WARM_UP = 3.0
+_LONE = "Two nodes of 1"
 _ELASTIC, _RESTARTING = ["chaos.train", "allreduce"], ["digits.train_ddp"]
 
 
 def chaos(arguments: argparse.Namespace) -> int:
     figures = _train_through_faults(arguments)
-    shoal = [*LAUNCH, "--min-np=1", "--commit-interval=1"]
+    shoal, sizes = [*LAUNCH, "--min-np=1"], [str(arguments.step_seconds), str(arguments.megabytes)]
     systems = {
-        "Shoal, one node": ([*shoal, f"-np={_RANKS}"], _ELASTIC),
-        "Shoal, two nodes": ([*shoal, "--hosts=127.0.0.1:2,127.0.0.2:2"], _ELASTIC),
-        "torchrun": (torchrun(_RANKS), _RESTARTING),
+        "Shoal, one node": ([*shoal, f"-np={_RANKS}"], _ELASTIC + sizes),
+        "Shoal, two nodes": ([*shoal, "--hosts=127.0.0.1:2,127.0.0.2:2"], _ELASTIC + sizes),
+        "torchrun": (torchrun(_RANKS), _RESTARTING + sizes[:1]),
     }
+    if importlib.util.find_spec("torchft"):
+        systems["torchft"] = [], ["replicas.supervise", sizes[0], str(_RANKS)]
+    if arguments.megabytes:
+        lone = "--hosts=127.0.0.1:1,127.0.0.2:1"
+        systems = {
+            "Two nodes of 2": systems["Shoal, two nodes"],
+            _LONE: ([*shoal, lone], _ELASTIC + sizes),
+        }
     figures["kills"] = {}
     if arguments.kills:
         with workspace("float32") as folder:
             for name, (launcher, mode) in systems.items():
-                print(f"killing workers under {name}", file=sys.stderr)
+                print(f"killing workers: {name}", file=sys.stderr)
+                size = 2 if name == _LONE else _RANKS
                 with Training(folder, launcher, *mode) as job:
-                    figures["kills"][name] = _kill_workers(job, arguments.kills)
+                    figures["kills"][name] = _kill_workers(job, size, arguments.kills)
     print(json.dumps(figures, indent=2) if arguments.json else "\n".join(_chaos_lines(figures)))
     return 1 if figures["problems"] else 0
 
@@ -64,29 +75,33 @@ def _train_through_faults(arguments: argparse.Namespace) -> dict[str, Any]:
     return figures
 
 
-def _kill_workers(job: Training, kills: int) -> dict[str, float]:
+def _kill_workers(job: Training, size: int, kills: int) -> dict[str, float]:
     """Goodput is the share of the time that went into steps which were kept."""
-    job.wait_for_size(_RANKS)
+    job.wait_for_size(size)
     time.sleep(_WARM_UP)
     first, recoveries = len(job.events("step")) - 1, []
     for number in range(kills):
-        victim, began = job.members()[number % _RANKS], time.monotonic()
+        victim, began = job.members()[number % size], time.monotonic()
         os.kill(victim["pid"], signal.SIGKILL)
         recoveries.append(job.first_step_after(victim["generation"])["time"] - began)
-        job.wait_for_size(_RANKS, after=victim["generation"])
+        job.wait_for_size(size, after=victim["generation"])
         time.sleep(max(0.5, began + _KILL_PERIOD - time.monotonic()))
     steps = job.events("step")[first:]
-    # A step that is done again replaces its earlier try.
-    kept = {
-        later["step"]: later["time"] - earlier["time"]
-        for earlier, later in itertools.pairwise(steps)
-        if earlier["generation"] == later["generation"]
-    }
+    pairs = list(itertools.pairwise(steps))
+    gaps = [(a, b, b["time"] - a["time"]) for a, b in pairs]
+    usual = statistics.median(gap for a, b, gap in gaps if a["generation"] == b["generation"])
+    # A step that is done again replaces its earlier try, and one after a pause counts as usual.
+    kept = {b["step"]: gap if a["generation"] == b["generation"] else usual for a, b, gap in gaps}
+    kept = {step: gap for step, gap in kept.items() if step > steps[0]["step"]}
+    joins = [gap - usual for a, b, gap in gaps if b["size"] > a["size"]]
     seconds = steps[-1]["time"] - steps[0]["time"]
     return {
         "median_seconds": statistics.median(recoveries),
         "longest_seconds": max(recoveries),
+        "join_seconds": statistics.median(joins or [0]),
+        "step_seconds": usual,
         "steps_per_second": (steps[-1]["step"] - steps[0]["step"]) / seconds,
+        "steps_redone": len(pairs) - len(kept),
         "goodput": sum(kept.values()) / seconds,
     }
 
@@ -114,15 +129,18 @@ def _chaos_lines(figures: dict[str, Any]) -> list[str]:
     if "fixed_size" in figures:
         lines.append(outages.describe_fixed(figures["fixed_size"]))
     if kills := figures["kills"]:
-        lines.append(
-            f"SIGKILL of one of {_RANKS} workers every {_KILL_PERIOD:g} s, to the next step"
-        )
+        lines += [
+            f"SIGKILL of a worker every {_KILL_PERIOD:g} s, at default flags; times in ms",
+            f"{'':17}{'step':>6}{'to next step':>14}{'longest':>9}{'at join':>9}"
+            f"{'redone':>8}{'goodput':>9}",
+        ]
         for name, each in kills.items():
-            speedup = kills["torchrun"]["median_seconds"] / each["median_seconds"]
+            step, median, longest, join = (
+                1000 * each[f"{key}_seconds"] for key in ("step", "median", "longest", "join")
+            )
             lines.append(
-                f"  {name:17} median {1000 * each['median_seconds']:6,.0f} ms, longest "
-                f"{1000 * each['longest_seconds']:6,.0f} ms, {speedup:5.1f}x torchrun; "
-                f"{each['steps_per_second']:.0f} steps/s, goodput {each['goodput']:.0%}"
+                f"{name:17}{step:6.0f}{median:14,.0f}{longest:9,.0f}{join:9,.0f}"
+                f"{each['steps_redone']:8}{each['goodput']:9.1%}"
             )
     return lines + [f"FAILED: {problem}" for problem in figures["problems"]]
 
@@ -131,7 +149,10 @@ def costs(arguments: argparse.Namespace) -> int:
     ranks, rounds = arguments.num_proc or 16, arguments.rounds
     elastic = [*LAUNCH, "--min-np=1"]
     with workspace("float32") as folder:
-        step = _times(folder, [*elastic, "-np=2"], "digits.time_steps", 40 * rounds)
+        steps = {
+            name: _times(folder, [*elastic, "-np=2"], "digits.time_steps", pairs * rounds, seconds)
+            for name, pairs, seconds in [("step", 40, 0), ("long_step", 2, arguments.step_seconds)]
+        }
         commit = _times(
             folder, [*elastic, "-np=1", f"--state-dir={folder}/state"], "digits.time_commits", 400
         )
@@ -142,14 +163,15 @@ def costs(arguments: argparse.Namespace) -> int:
         samples = [[_first_step(folder, *how) for how in launchers.values()] for _ in range(rounds)]
     start = dict(zip(launchers, map(statistics.median, zip(*samples, strict=True)), strict=True))
     if arguments.json:
-        print(json.dumps({"step": step, "commit": commit, "start": start}, indent=2))
+        print(json.dumps({**steps, "commit": commit, "start": start}, indent=2))
         return 0
-    step_ms, plain_step_ms, commit_ms, copy_ms = (
-        1000 * each[name] for each in (step, commit) for name in ("elastic", "plain")
-    )
+    for each in steps.values():
+        print(
+            f"a step on 2 ranks: {1000 * each['elastic']:.3f} ms elastic, "
+            f"{1000 * each['plain']:.3f} ms plain, {each['elastic'] / each['plain'] - 1:+.1%}"
+        )
+    commit_ms, copy_ms = 1000 * commit["elastic"], 1000 * commit["plain"]
     print(
-        f"a step on 2 ranks: {step_ms:.3f} ms elastic, {plain_step_ms:.3f} ms plain, "
-        f"{step_ms / plain_step_ms - 1:+.1%}\n"
         f"a commit of 400 MB on 1 rank: {commit_ms:.0f} ms, a copy {copy_ms:.0f} ms, "
         f"{commit_ms / copy_ms:.2f}x; {commit['copies']} copies held\n"
         f"to the first step on {ranks} ranks: {start['shoal']:.1f} s with --preload torch, "
@@ -171,8 +193,8 @@ def watching(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _times(folder: Path, launcher: list[str], mode: str, amount: int) -> dict[str, float]:
-    with Training(folder, launcher, mode, amount) as job:
+def _times(folder: Path, launcher: list[str], mode: str, *amounts: float) -> dict[str, float]:
+    with Training(folder, launcher, mode, *amounts) as job:
         job.finish()
         event = job.events("times")[0]
     return {name: event[name] for name in event.keys() - {"kind", "time", "pid"}}

@@ -20,6 +20,8 @@ from shoal.launcher.cli.bench.training import LAUNCH, Event, Training
 
 _HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
 _SLOTS = 2
+# Time for the shares to change, and to begin to change back.
+_SLOW_SECONDS = 4
 _SIZE = _SLOTS * len(_HOSTS)
 TRAININGS = ("allreduce", "gossip", "sharded", "tables")
 # How a result is compared with one process's: the figure, its limit, and the complaint.
@@ -28,11 +30,11 @@ _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
 # What may come and go without a leak: a thread that is ending, a connection, the allocator's slack.
 _SLACK = {"threads": 3, "descriptors": 8, "MiB": 64}
 
-RESET, HANG = "reset a connection", "hang a worker"
+RESET, HANG, FLIP, SLOW = "reset a connection", "hang a worker", "flip a bit", "slow a worker"
 # Each once, and then the quick ones again. A number is a blackout of so many seconds.
 FAULTS: list[str | float] = [
     *("kill rank 0", "kill a daemon", "resize", RESET, "kill in recovery", "SIGTERM a daemon"),
-    *("freeze a node", "delist a host", 8, "freeze a worker", 3, HANG),
+    *("freeze a node", "delist a host", 8, "freeze a worker", 3, HANG, FLIP, SLOW),
     *("kill a worker", "kill in recovery", "resize", RESET) * 3,
     *("kill a worker", "kill rank 0", "kill a worker"),
 ]
@@ -41,7 +43,8 @@ _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 
 class Soak:
     def __init__(self, folder: Path, training: str, seed: int, menu: list[str | float]) -> None:
-        self._menu = menu
+        # Only replicas can be compared.
+        self._menu = [kind for kind in menu if kind != FLIP or training == "allreduce"]
         self._folder = folder
         self._training = training
         self._random = random.Random(seed)
@@ -71,7 +74,10 @@ class Soak:
                 number, kind = number + 1, next(kinds)
                 print(f"fault {number} ({done:.0%}): {_name(kind)}", file=sys.stderr)
                 time.sleep(self._random.uniform(0, 0.5))
-                if isinstance(kind, str) and kind != RESET:
+                if kind == SLOW:
+                    self._inflict(SLOW)
+                    time.sleep(_SLOW_SECONDS)
+                elif isinstance(kind, str) and kind != RESET:
                     self._suffer(kind)
                 else:
                     self._suffer_outage(kind)
@@ -140,7 +146,7 @@ class Soak:
             raise job.failure(f"workers were lost after: {_name(kind)}")
 
     def _inflict(self, kind: str) -> set[int]:
-        """Returns the processes that it has signalled."""
+        """Returns the processes that it has doomed."""
         members, choices = self._job.members(), self._random
         workers = [each["pid"] for each in members if each["pid"] != self._spared["pid"]]
         node = choices.choice([each for each in members if each["host"] != self._spared["host"]])
@@ -153,6 +159,8 @@ class Soak:
             "SIGTERM a daemon": (signal.SIGTERM, [node["daemon"]]),
             "freeze a worker": (signal.SIGSTOP, choices.sample(workers, 1)),
             HANG: (signal.SIGUSR1, choices.sample(workers, 1)),
+            FLIP: (signal.SIGUSR2, choices.sample(workers, 1)),
+            SLOW: (signal.SIGRTMIN, choices.sample(workers, 1)),
             "freeze a node": (signal.SIGSTOP, [node["daemon"], *siblings]),
         }.get(kind, (0, []))
         for pid in victims:
@@ -162,7 +170,7 @@ class Soak:
             self._list([host for host in _HOSTS if host != node["host"]])
         elif kind == "resize":
             self._resize(_SIZE - 1)
-        return set(victims)
+        return set() if kind == FLIP else set(victims)
 
     def _note(self, kind: str, generation: int, began: float) -> None:
         first = self._job.first_step_after(generation)
