@@ -145,7 +145,8 @@ class Simulation:
             return []
         sent = [] if node.side else list(node.outbox)
         node.outbox.clear()
-        self.has_had_state |= bool(sent) and node.commit != NO_COMMIT
+        if sent and node.commit != NO_COMMIT and not self.state_dir:
+            self.has_had_state |= node.id in self.coordinator.nodes
         return sent
 
     def check_order(self, order):
@@ -161,6 +162,10 @@ class Simulation:
         running = [node.member.formation for node in self.nodes.values() if not node.is_aborted]
         stepping = []
         for formation in {each.number: each for each in running if each.seats}.values():
+            # With no state directory there is no lease, so a generation that is cut off whole
+            # trains on until it hears of its eviction. Nothing that it does reaches the job.
+            if not self.state_dir and self.coordinator.nodes.keys().isdisjoint(formation.members):
+                continue
             nodes = [self.nodes.get(seat.node) for seat in formation.seats]
             if all(
                 node
