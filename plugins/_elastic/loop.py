@@ -11,7 +11,7 @@ from shoal._collectives.meeting import meet
 from shoal._collectives.objects import allgather_object
 from shoal._collectives.uneven import after_join
 from shoal._decentralized.resizing import Resizer
-from shoal._elastic import restart, termination, votes
+from shoal._elastic import restart, termination
 from shoal._elastic.replicas import Diverged
 from shoal._elastic.resume import Standing
 from shoal._elastic.state import ResizeAfterCommit, Resumed, State
@@ -212,14 +212,12 @@ class Loop:
             self._resizer.refill()
         self._standing = Standing(is_survivor=True)
         session.report("synced")
-        if resumed.has_rolled_back:
-            votes.note_rollback()
+        state._pacer.note_resumption(not own.is_survivor, resumed.has_rolled_back)
         if left_at and session.rank() == 0:
             times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)
             rolled_back = (
                 left_at - committed_at if resumed.has_rolled_back and committed_at else 0.0
             )
-            assert state._pacer
             state._pacer.note_pause(sum(times))
             _announce(own.has_faulted, resumed, times, rolled_back)
 

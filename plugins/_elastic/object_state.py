@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shoal._elastic import policies
+from shoal._elastic import policies, termination
 from shoal._elastic.commits import Journal
 from shoal._elastic.group import Group
 from shoal._elastic.records import Records
@@ -14,9 +14,10 @@ from shoal._elastic.state import Resumed, State
 from shoal._elastic.values import Declared, Values
 from shoal._elastic.votes import Pacer
 from shoal._tables import keeping
+from shoal.runtime.protocol.commits import Newest
 
 # Up to this size, a new state saves itself. Above it, a copy in every rank costs too much.
-_SAVED_AT_ONCE = 64 << 20
+_SMALL_BYTES = 64 << 20
 _TABLES_EMPTIED = (
     "a fault came before the first commit, so the tables start empty: "
     "any rows assigned before elastic.run are lost"
@@ -41,7 +42,7 @@ class ObjectState(State):
             setattr(self, name, value)
         packed = self._tracked_values().pack()
         arrays = [*packed.tensors.values(), *(each.array for each in packed.pieces.values())]
-        if sum(each.nbytes for each in arrays) <= _SAVED_AT_ONCE:
+        if sum(each.nbytes for each in arrays) <= _SMALL_BYTES:
             self._journal.private = packed.copy()
 
     if TYPE_CHECKING:
@@ -136,11 +137,24 @@ class ObjectState(State):
         self._records.last_step.begin(self._tracked_values(), obstacle if is_of_use else "unused")
         self._note_step()
 
-    def _note_step(self) -> None:
+    def _note_step(self, is_needed: bool = False) -> None:
         if self._finished_steps:
             journal = self._journal
             position = Position(journal.group.generation(), self._finished_steps, journal.name[1])
-            self._records.last_step.mark(position, is_needed=bool(self._declared.per_rank))
+            self._records.last_step.mark(position, is_needed or bool(self._declared.per_rank))
+
+    def _can_resize_live(self) -> bool:
+        """A node that leaves needs the commit, and a small one costs nothing."""
+        group, last = self._journal.group, self._records.last_step
+        if isinstance(self._training_policy(), policies.Decentralized):  # Its ranks do not meet.
+            return False
+        self._note_step(is_needed=True)
+        held, _ = group.commits().ask(Newest())
+        is_needed = not last.bookmark or held.is_leaving or termination.is_requested
+        highest = group.highest(
+            [is_needed, held.commit.size if held.commit else 0], "elastic resize"
+        )
+        return bool(highest and not highest[0] and highest[1] > _SMALL_BYTES)
 
     def _changes(self) -> int:
         bookmarker = self._records.last_step.bookmarker
@@ -181,6 +195,7 @@ class ObjectState(State):
         policy, journal, records = self._training_policy(), self._journal, self._records
         records.own.note_seeds()
         own = own._replace(
+            step=self._finished_steps,
             position=records.last_step.prove(),
             doubt=records.last_step.doubt,
             has_own_values=bool(self._declared.per_rank),

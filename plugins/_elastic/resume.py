@@ -29,6 +29,8 @@ class Standing(NamedTuple):
     # The commit that it last wrote or fetched, and for decentralized state its steps until then.
     commit: Name = NO_COMMIT
     steps: int = 0
+    # The steps that it has finished.
+    step: int = 0
     # Where it has proved that it can take its live state back to, or why it cannot.
     position: Position | None = None
     doubt: str = ""
@@ -153,7 +155,7 @@ def has_had_whole_commit(standings: Sequence[Standing]) -> bool:
 
 def _is_at(rank: Standing, commit: Commit) -> bool:
     """Shards never are, since they must be dealt out anew."""
-    is_intact = rank.is_survivor and not rank.has_faulted
+    is_intact = rank.is_survivor and not rank.has_faulted and rank.step == (commit.step or 0)
     return is_intact and rank.commit == commit.name and not commit.part_count
 
 

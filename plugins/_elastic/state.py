@@ -67,7 +67,8 @@ class State:
             rescue.note_step()
         pacer.countdown -= 1
         if pacer.countdown == 0 and (verdict := pacer.vote(self._changes())):
-            self._commit()
+            if verdict.commit or not self._can_resize_live():
+                self._commit()
             if verdict.regroup:
                 raise ResizeAfterCommit
         elif rescue:
@@ -107,6 +108,10 @@ class State:
 
     def _note_step(self) -> None:
         pass
+
+    def _can_resize_live(self) -> bool:
+        """All ranks ask together whether they can spare the commit before this resize."""
+        return False
 
     def _changes(self) -> int:
         """The attributes that this rank has changed since the last commit, one bit for each."""

@@ -42,16 +42,12 @@ class _History:
     """What this process has seen, through all its generations."""
 
     def __init__(self) -> None:
-        self.began_at = time.monotonic()
+        self.began_at = self.committed_at = time.monotonic()
         self.rollbacks = 0
         self.commit_seconds = self.step_seconds = 0.0
 
 
 _history = _History()
-
-
-def note_rollback() -> None:
-    _history.rollbacks += 1
 
 
 def choose_interval(wanted: float, cost: float, seconds_per_rollback: float) -> float:
@@ -77,12 +73,19 @@ class Pacer:
         self._pause: float | None = None
         self._plan_commit(0.0)
 
+    def note_resumption(self, is_first: bool, has_rolled_back: bool) -> None:
+        """A live recovery does not put the timer off, or frequent ones would leave no commits."""
+        _history.rollbacks += has_rolled_back
+        if is_first or has_rolled_back:
+            _history.committed_at = time.monotonic()
+        self._plan_commit(0.0)
+
     def note_pause(self, seconds: float) -> None:
         """The job has just resumed after so long, but its first step may add to that."""
         self._pause, self._voted_at = seconds, time.monotonic()
 
     def note_commit(self, seconds: float) -> None:
-        _history.commit_seconds = seconds
+        _history.commit_seconds, _history.committed_at = seconds, time.monotonic()
         self._plan_commit(max(_LEAST_INTERVAL, seconds / _COMMIT_SHARE))
 
     def vote(self, changes: int = 0) -> Verdict | None:
@@ -119,7 +122,9 @@ class Pacer:
         now, rollbacks = time.monotonic(), _history.rollbacks
         apart = (now - _history.began_at) / rollbacks if rollbacks else math.inf
         wanted = session.settings().commit_interval
-        self._commit_at = now + choose_interval(wanted, _history.commit_seconds, apart)
+        self._commit_at = _history.committed_at + choose_interval(
+            wanted, _history.commit_seconds, apart
+        )
         self._may_commit_at = now + least_interval
 
     def settle(self) -> Verdict | None:

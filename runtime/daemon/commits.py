@@ -55,7 +55,7 @@ class CommitService:
         state_transfer: StateTransfer | None,
         at: str,
     ) -> None:
-        if isinstance(request, Reserve) and self._quiet_fetch:
+        if isinstance(request, Reserve | Newest) and self._quiet_fetch:
             self._quiet_fetch.cancel()
         if isinstance(request, Obtain) and not request.waits:
             assert state_transfer

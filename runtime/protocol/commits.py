@@ -132,7 +132,7 @@ class Revert(Message, frozen=True):
 class Obtain(Message, frozen=True):
     commit: Commit
     source: Source
-    # If not, it is answered at once, and given up for the next commit or at any trouble.
+    # If not, it is answered at once, and given up at the next request or at any trouble.
     waits: bool = True
 
 

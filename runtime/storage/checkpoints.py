@@ -10,6 +10,8 @@ from shoal.runtime.base.errors import MismatchError
 from shoal.runtime.base.machine import available_memory, memory_file
 from shoal.runtime.protocol.commits import Commit, Name, Reserve, Written
 
+_WORTH_WARMING = 16 << 20
+
 
 @dataclass
 class _Draft:
@@ -54,6 +56,7 @@ class InMemoryCheckpoints:
             draft.commit = written.commit or draft.commit
             if draft.commit and draft.written == draft.request.writers:
                 self.install(draft.commit, draft.buffer)
+                self._warm_the_next(os.fstat(self.descriptors[draft.buffer]).st_size)
 
     def blank(self, size: int) -> int:
         """A buffer that may be overwritten. Raises MemoryError if commits this large cannot fit."""
@@ -89,6 +92,17 @@ class InMemoryCheckpoints:
         finally:
             self._pinned = None
 
+    def _warm_the_next(self, size: int) -> None:
+        """Gets the pages for the next commit while training goes on. No content changes."""
+        if size < _WORTH_WARMING:
+            return
+        if len(self.descriptors) == 1:
+            self.descriptors.append(memory_file("shoal-commit"))
+        for descriptor in self.descriptors[:2]:
+            if os.fstat(descriptor).st_size < size:
+                os.ftruncate(descriptor, size)
+                threading.Thread(target=_warm, args=(descriptor, size), daemon=True).start()
+
     def _grow(self, buffer: int, size: int) -> None:
         if size <= os.fstat(self.descriptors[buffer]).st_size:
             return
@@ -101,3 +115,10 @@ class InMemoryCheckpoints:
                 f"but its memory limit leaves only {room / 2**20:,.0f} MiB for commits"
             )
         os.ftruncate(self.descriptors[buffer], size)
+
+
+def _warm(descriptor: int, size: int) -> None:
+    """In pieces, since each holds up whoever else uses the file."""
+    with contextlib.suppress(OSError):  # The commit itself will say what is wrong.
+        for offset in range(0, size, _WORTH_WARMING):
+            os.posix_fallocate(descriptor, offset, min(_WORTH_WARMING, size - offset))

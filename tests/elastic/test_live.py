@@ -131,3 +131,36 @@ def test_a_rank_with_a_flipped_bit_is_named_and_its_gradients_are_undone(jobs):
     job = train(jobs, {2: ("flip", 1)}, LARGE, "optimizer")
     assert re.search(r"rank 1 on \S+ differed from the majority in model.2.weight, so", job.stderr)
     assert origins(job) == ["the last commit, since the ranks differed"]
+
+
+def test_a_large_state_reaches_a_new_node_with_no_commit_and_can_then_roll_back(jobs, discovery):
+    source = """
+        import torch
+        import shoal.torch as hvd
+        hvd.init()
+        model = torch.nn.Linear(2**12, 2**12 + 8, bias=False)
+        model.weight.data.zero_()
+
+        @hvd.elastic.run
+        def train(state):
+            print("size", hvd.size(), "at", state.n, [model.weight.min().item()])
+            if hvd.size() == 2 and state.n:
+                state.restore()
+                print("restored", state.n, [model.weight.min().item()])
+            while hvd.size() == 1:
+                model.weight.data.fill_(state.n + 1)
+                state.n += 1
+                state.step_done()
+                print("step", state.n)
+
+        train(hvd.elastic.TorchState(model, n=0))
+    """
+    discovery("echo 127.0.0.1:1")
+    flags = ["--min-np=1", "--preload=torch", "--commit-interval=1000"]
+    job = jobs.launch(1, source, *flags, *discovery.flags, "--network-interface=lo")
+    job.wait_for("step 3")
+    discovery(r"printf '127.0.0.1:1\n127.0.0.2:1\n'")
+    joined = re.findall(r"size 2 at ([1-9]\d*) \[(\d+)\.0\]", job.succeed().stdout)
+    assert joined == [(joined[0][0],) * 2] * 2
+    # The new node may have the commit already, or the job regroups to fetch it.
+    assert len(re.findall(r"(?:restored|size 2 at) 0 \[0.0\]", job.stdout)) >= 2
