@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import shoal.torch as hvd
 from shoal.torch import elastic
 from shoal.torch.elastic._balancing import Balancer, equal_shares
+from shoal.torch.elastic._work_clock import _Supply
 from support.jobs import wait_until
 from support.ranks import on_ranks
 
@@ -56,6 +57,31 @@ def test_noise_moves_no_share_and_a_rank_that_recovers_gets_its_own_back():
     slow = [[1, 1, 4]] * 1000
     assert len(simulate(slow, 90, overhead=5, noise=0.1)) <= 4
     assert simulate(slow + [[1, 1, 1]] * 100, 90, overhead=5, noise=0.1)[-1] == equal
+
+
+def simulate_loaders(costs):
+    """The loader workers are all the work, and a rank feels only those that are the slowest."""
+    balancer, supplies = Balancer(72, 3, 1, 48), [_Supply() for _ in range(3)]
+    history = [[24, 24, 24]]
+    for each in costs:
+        shares = history[-1]
+        step, work = max(np.multiply(each, shares)), []
+        for supply, cost, share in zip(supplies, each, shares, strict=True):
+            starved = cost if cost * share == step else 0
+            remembered = supply.update(starved, step / share, 0.2 * (share < 24))
+            work.append(max(starved, remembered, 0.05) * share)
+        if moved := balancer.observe(np.array(work), step):
+            history.append(moved)
+    return history
+
+
+def test_shares_settle_where_loader_workers_are_what_is_slow():
+    assert simulate_loaders([[1, 1, 1]] * 1000) == [[24, 24, 24]]
+    history = simulate_loaders([[1, 4, 1.01]] * 50)
+    assert max(np.multiply(history[-1], [1, 4, 1.01])) < 1.1 * 32
+    # The slow rank tries a larger share ever more rarely. This is an hour.
+    assert len(simulate_loaders([[1, 4, 1.01]] * 18_000)) < 20
+    assert simulate_loaders([[1, 4, 1]] * 5 + [[1, 1, 1]] * 500)[-1] == [24, 24, 24]
 
 
 def build(synced=False):

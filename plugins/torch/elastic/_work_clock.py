@@ -1,7 +1,9 @@
 """Times the part of a rank's step that grows with its share, less its waits for other ranks."""
 
+import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +12,39 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal._collectives import session
 
-# A rank that spends this much of its working time waiting for loader workers is held back by them.
+# A rank that spends this much of a step waiting for loader workers is held back by them.
 _STARVED = 0.2
-# Seconds in which a rank with a small share forgets half of how slow its loader workers were.
-_HALF_LIFE = 120.0
+# Seconds in which a rank with a small share forgets half of how slow its loader workers were. That
+# grows each time that they prove to be still slow.
+_HALF_LIFE, _BACKOFF = 10.0, 4
+_MARGIN = 1.25
+
+
+class _Supply:
+    """Remembers the seconds per sample at which the loader workers last held this rank back.
+
+    Workers that keep up cost no time, so the rank would look fast, and get more than they can load.
+    """
+
+    def __init__(self) -> None:
+        self._seconds, self._half_life = 0.0, _HALF_LIFE
+        self._starved = deque([0.0] * 3, maxlen=3)
+        self._delivered = deque([math.inf] * 2, maxlen=2)
+
+    def update(self, starved: float, delivered: float, seconds_small: float) -> float:
+        """`starved` is the rank's time if it waited for them, or 0, and `delivered` the step's."""
+        self._starved.append(starved)
+        self._delivered.append(delivered)
+        # One window says little, since the loader's queue fills and drains.
+        if starved and (lasting := statistics.median(self._starved)) >= self._seconds:
+            if lasting > _MARGIN * self._seconds > 0:
+                self._half_life *= _BACKOFF
+            self._seconds = lasting
+        elif self._seconds > _MARGIN * max(self._delivered):
+            self._seconds, self._half_life = 0.0, _HALF_LIFE
+        else:
+            self._seconds *= 0.5 ** (seconds_small / self._half_life)
+        return min(self._seconds, delivered)
 
 
 class WorkClock:
@@ -26,8 +57,7 @@ class WorkClock:
         self._loading_in_all = 0.0
         self._hooks: list[RemovableHandle] = []
         self._end: tuple[float, float] | None = None
-        # The seconds per sample when the loader workers last held this rank back.
-        self._supply = 0.0
+        self._supply = _Supply()
 
     def start(self) -> None:
         self.cancel()
@@ -65,13 +95,9 @@ class WorkClock:
         loading = self._loading_in_all / len(self._work)
         work = max(1e-6, statistics.median_low(self._work)) + loading
         self._work, self._loading_in_all = [], 0.0
-        # Workers that keep up cost no time, but would again if this rank's share grew.
-        if loading > _STARVED * work:
-            self._supply = work / share
-        else:
-            kept = 0.5 ** (seconds / _HALF_LIFE) if is_small else 1
-            self._supply = min(self._supply * kept, step_seconds / share)
-        return max(work, self._supply * share)
+        starved = work / share if loading > _STARVED * step_seconds else 0.0
+        supply = self._supply.update(starved, step_seconds / share, seconds * is_small)
+        return max(work, supply * share)
 
     def _note_gradient(self, _: Tensor) -> None:
         self._end = self._now(), self._end[1] if self._end else session.waited()
