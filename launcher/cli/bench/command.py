@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from shoal.launcher.base import values
-from shoal.launcher.cli.bench import coordinator, recovery, report, runner, tables
+from shoal.launcher.cli.bench import coordinator, data, recovery, report, runner, tables
 from shoal.launcher.cli.bench.cases import OPERATIONS, USUAL, Case, plan_cases
 from shoal.launcher.cli.bench.soak import TRAININGS
 from shoal.runtime import _core
@@ -25,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=["collectives", "chaos", "coordinator", "elastic", "tables", "watching"],
+        choices=["collectives", "chaos", "coordinator", "data", "elastic", "tables", "watching"],
         default="collectives",
         help="chaos trains through faults; coordinator simulates large jobs; "
+        "data times large datasets, streams and a slow rank; "
         "elastic times steps, commits and the start; "
         "tables trains a large embedding; watching times statistics and the timeline",
     )
@@ -128,7 +129,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--megabytes", 0, "for --kills, further state; then only Shoal runs, on two nodes"),
         ("--faults", 100, "faults to train through"),
         ("--resets", 0, "connections to reset, in place of --faults"),
-        ("--kills", 5, "workers to kill under each launcher, for timing"),
+        ("--kills", 5, "workers to kill under each launcher, for timing; also in data"),
         ("--seed", 0, "the seed for the faults"),
     ]:
         text = f"in chaos, {meaning} (default: %(default)s)"
@@ -143,6 +144,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             return _measure_collectives(parser, arguments)
         if arguments.suite == "coordinator":
             return coordinator.main(arguments)
+        if arguments.suite == "data":
+            return data.main(arguments)
         if arguments.suite == "tables":
             return tables.tables(arguments)
         if not importlib.util.find_spec("sklearn"):

@@ -26,6 +26,8 @@ class Setup:
     hosts: str | None
     device: str
     seconds: float
+    # Further ones for `launch`.
+    flags: tuple[str, ...] = ()
 
 
 def why_unavailable(system: str, setup: Setup) -> str | None:
@@ -68,4 +70,5 @@ def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
 def _launcher(system: str, setup: Setup) -> list[str]:
     if system == "mpi":
         return mpirun.local_command(setup.ranks)
-    return [*LAUNCH, "-np", str(setup.ranks), *([f"--hosts={setup.hosts}"] if setup.hosts else [])]
+    hosts = [f"--hosts={setup.hosts}"] if setup.hosts else []
+    return [*LAUNCH, "-np", str(setup.ranks), *hosts, *setup.flags]
