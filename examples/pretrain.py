@@ -86,7 +86,8 @@ def evaluate_if_due(
     step = state.schedule.last_epoch
     if step == options.steps or step % options.evaluate_every == 0:
         if hvd.rank() == 0:
-            evaluate(state, held_out, options)
+            with elastic.expect_delay():  # The others wait, which is no hang.
+                evaluate(state, held_out, options)
         # Any rank may be the next rank 0.
         state.best_loss = hvd.broadcast_object(state.best_loss)
 

@@ -11,6 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
@@ -99,15 +101,19 @@ def table(count):
     return torch.randn(count, 4, generator=torch.Generator().manual_seed(1)).double()
 
 
-@pytest.mark.parametrize("kind", ["plain", "loader workers", "sharded", "DDP", "synced"])
+@pytest.mark.parametrize("kind", ["plain", "loader workers", "sharded", "DDP", "FSDP", "synced"])
 @on_ranks("2+1")
 def test_a_slow_rank_gets_fewer_samples_and_the_weights_stay_the_same(kind):
-    data, cap = table(24 * 25 + 5), 3 if kind in ("sharded", "DDP") else None
+    data, cap = table(24 * 16 + 5), 3 if kind in ("sharded", "DDP") else None
     model, optimizer = build(kind == "synced")
     model = hvd.SyncBatchNorm.convert_sync_batchnorm(model)
     if kind == "DDP":
         torch.distributed.init_process_group("shoal")
         reducer = model = nn.parallel.DistributedDataParallel(model)
+    elif kind == "FSDP":
+        torch.distributed.init_process_group("shoal")
+        reducer = fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     else:
         wrap = hvd.ShardedOptimizer if kind == "sharded" else hvd.DistributedOptimizer
         reducer = optimizer = wrap(optimizer, model.named_parameters())
@@ -142,8 +148,9 @@ def test_a_slow_rank_gets_fewer_samples_and_the_weights_stay_the_same(kind):
         plain.zero_grad()
         loss(alone, inputs).backward()
         plain.step()
-    assert_close([*model.state_dict().values()], [*alone.state_dict().values()], rtol=0, atol=1e-9)
-    if kind == "DDP":
+    whole = [getattr(each, "full_tensor", each.clone)() for each in model.state_dict().values()]
+    assert_close(whole, [*alone.state_dict().values()], rtol=0, atol=1e-9)
+    if kind in ("DDP", "FSDP"):
         torch.distributed.destroy_process_group()
 
 

@@ -17,7 +17,7 @@ _UNEVEN = {
     "ddp": "under DDP",
 }
 # Noise is large beside the cost of balancing, so each comparison lasts this many times `--seconds`.
-_STRETCH = 40
+_STRETCH = 80
 
 Figures = dict[str, float]
 

@@ -23,6 +23,8 @@ _WINDOW_SECONDS = 0.2
 _SECONDS_PER_RANK = 0.001
 _FEWEST_STEPS, _MOST_STEPS = 3, 512
 _TIMED_STEPS = 5
+# While steps are shorter than this and no rank takes twice as long as another, windows are longer.
+_QUICK_STEP, _CALM_STRETCH = 0.005, 4
 
 # An epoch, and how many of its samples come before.
 Place = tuple[int, int]
@@ -136,7 +138,8 @@ class Dealer:
                 self._pieces = self._pieces[1], self._cut(self._shares[1], self.batch_size)
                 self._change_at = place[0], int(horizon)
                 session.report_share(shares[self.rank] / self.batch_size)
-        self._plan_window(int(wish))
+        is_calm = step_seconds < _QUICK_STEP and times.max() <= 2 * times.min()
+        self._plan_window(int(wish) * (_CALM_STRETCH if is_calm else 1))
 
     def _bounds(self, shares: tuple[int, ...], count: int) -> list[int]:
         if shares == self._equal:
