@@ -13,7 +13,8 @@ from support.jobs import CHECKOUT
 def test_a_killed_worker_changes_neither_the_losses_nor_the_best_model(jobs):
     def launch(ranks, output):
         flags = f"-np {ranks} --min-np 1 --commit-interval 0.2 --preload torch"
-        options = f"--steps 120 --evaluate-every 10 --width 16 --context 16 --output {output}"
+        options = f"--steps 120 --evaluate-every 20 --output {output}"
+        options += " --batch-size 8 --width 16 --layers 1 --context 16"
         script = CHECKOUT / "examples/pretrain.py"
         return jobs.start("launch", *flags.split(), "python", script, *options.split())
 
@@ -25,7 +26,7 @@ def test_a_killed_worker_changes_neither_the_losses_nor_the_best_model(jobs):
     disturbed.wait_for("step 20 on 2")
     os.kill(int(re.findall(r"rank 0 \(pid (\d+)", disturbed.stdout)[0]), signal.SIGKILL)
     expected = losses(calm)
-    assert expected[120] < expected[10] - 1
+    assert expected[120] < expected[0] - 2
     assert losses(disturbed) == pytest.approx(expected, abs=2e-3)
     assert "on 1 ranks after a fault" in disturbed.stderr
     best = torch.load(jobs.folder / "best.pt")

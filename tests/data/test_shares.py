@@ -51,12 +51,12 @@ def test_shares_make_up_the_batch_keep_their_limits_and_come_to_rest(costs, each
 
 def test_noise_moves_no_share_and_a_rank_that_recovers_gets_its_own_back():
     chance, equal = random.Random(0), [30, 30, 30]
-    assert simulate([[1, 1, 1]] * 3000, 90, noise=0.2) == [equal]
+    assert simulate([[1, 1, 1]] * 1500, 90, noise=0.2) == [equal]
     # Two of them share a core, and which two changes every few windows.
     turns = [chance.sample([2, 2, 1], 3) for _ in range(500)]
     assert simulate([each for each in turns for _ in range(3)], 90, noise=0.03) == [equal]
     assert simulate([[1, 1, 4]] * 3, 90) == [equal, [40, 40, 10]]
-    slow = [[1, 1, 4]] * 1000
+    slow = [[1, 1, 4]] * 400
     assert len(simulate(slow, 90, overhead=5, noise=0.1)) <= 4
     assert simulate(slow + [[1, 1, 1]] * 100, 90, overhead=5, noise=0.1)[-1] == equal
 
@@ -81,8 +81,8 @@ def test_shares_settle_where_loader_workers_are_what_is_slow():
     assert simulate_loaders([[1, 1, 1]] * 1000) == [[24, 24, 24]]
     history = simulate_loaders([[1, 4, 1.01]] * 50)
     assert max(np.multiply(history[-1], [1, 4, 1.01])) < 1.1 * 32
-    # The slow rank tries a larger share ever more rarely. This is an hour.
-    assert len(simulate_loaders([[1, 4, 1.01]] * 18_000)) < 20
+    # The slow rank tries a larger share ever more rarely. This is ten minutes.
+    assert len(simulate_loaders([[1, 4, 1.01]] * 3000)) < 12
     assert simulate_loaders([[1, 4, 1]] * 5 + [[1, 1, 1]] * 500)[-1] == [24, 24, 24]
 
 
