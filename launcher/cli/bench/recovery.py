@@ -102,7 +102,8 @@ def _kill_workers(job: Training, size: int, kills: int) -> dict[str, float]:
         "step_seconds": usual,
         "steps_per_second": (steps[-1]["step"] - steps[0]["step"]) / seconds,
         "steps_redone": len(pairs) - len(kept),
-        "goodput": sum(kept.values()) / seconds,
+        # What a step takes beyond twice the usual is a commit, or a wait.
+        "goodput": sum(min(gap, 2 * usual) for gap in kept.values()) / seconds,
     }
 
 
