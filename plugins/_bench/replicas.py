@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torchft
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer
 
@@ -61,13 +62,16 @@ def train(folder: str, step_seconds: str, count: str, lighthouse: str, number: s
         hostname=_HERE,
         checkpoint_transport=PGTransport(group, timedelta(seconds=60), torch.device("cpu")),
     )
-    model = torchft.DistributedDataParallel(manager, bench.model)
     optimizer, logged = torchft.Optimizer(manager, bench.sgd), None
     while True:
         images, labels, _ = bench.data[torch.randint(len(bench.data), (BATCH // int(count),))]
         optimizer.zero_grad()
         time.sleep(float(step_seconds))
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        bench.loss(images, labels).backward()
+        # Not its DistributedDataParallel, which in 0.2.0 fails an assertion when a peer dies.
+        gradients = [each.grad for each in bench.model.parameters() if each.grad is not None]
+        manager.allreduce(flat := parameters_to_vector(gradients)).wait()
+        vector_to_parameters(flat, gradients)
         before = manager.current_step()
         optimizer.step()
         if manager.current_step() > before and (rank := manager.participating_rank()) is not None:
