@@ -86,7 +86,7 @@ class _Tensors(Arrays):
         return copy.copy_(array).requires_grad_(requires_grad)
 
     def may_have_meshes(self) -> bool:
-        return "torch.distributed.tensor" in sys.modules
+        return "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()
 
     def generators(self) -> dict[str, Generator]:
         found = {"torch": torch.default_generator}
