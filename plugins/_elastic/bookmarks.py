@@ -5,6 +5,7 @@ so a *bookmark* copies the rest, which is small, and notes enough to tell whethe
 """
 
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
 from shoal._elastic import own
@@ -14,8 +15,11 @@ from shoal._elastic.values import Values, Watch
 
 # Above this, the values that have no watch are not copied.
 _MOST_BYTES = 16 << 20
-# Bookmarks take at most this share of the time, and this many seconds at a stretch.
-_TIME_SHARE, _ALLOWANCE = 0.01, 0.05
+# Every step gets a bookmark if that takes at most the first share of the time. Otherwise only so
+# many do that it takes the second.
+_MOST_SHARE, _SPARSE_SHARE = 0.02, 0.005
+# In steps, and in seconds, for steps that have turned slow.
+_LONGEST_STRIDE, _LONGEST_WAIT = 256, 0.5
 # A vote carries the attributes that have changed as the bits of a float.
 _CHANGE_BITS = 52
 
@@ -89,7 +93,10 @@ class LastStep:
         self.bookmark: Bookmark | None = None
         self.bookmarker: Bookmarker | None = None
         self.doubt = ""
-        self._allowance, self._marked_at = _ALLOWANCE, time.monotonic()
+        # The processor time of the last few bookmarks, and when the last was made.
+        self._costs = deque([0.0], maxlen=4)
+        self._marked_at, self._marked_step = 0.0, 0
+        self._stride = 1
 
     def begin(self, values: Values, obstacle: str) -> None:
         """Call this whenever the state has been saved or replaced as a whole."""
@@ -101,15 +108,20 @@ class LastStep:
                 self.doubt = str(error)
 
     def mark(self, position: Position, is_needed: bool = False) -> None:
-        now, started = time.monotonic(), time.thread_time()
-        earned, self._marked_at = _TIME_SHARE * (now - self._marked_at), now
-        self._allowance = min(_ALLOWANCE, self._allowance + earned)
-        if self.bookmarker and (self._allowance > 0 or is_needed):
-            try:
-                self.bookmark = self.bookmarker.mark(position)
-            except Unmarkable as error:
-                self.forget(str(error))
-            self._allowance = max(-_ALLOWANCE, self._allowance - (time.thread_time() - started))
+        now = time.monotonic()
+        is_needed |= now - self._marked_at > _LONGEST_WAIT
+        if not self.bookmarker or (position.step % self._stride and not is_needed):
+            return
+        started = time.thread_time()
+        if self.bookmark and position.step > self._marked_step:
+            step_seconds = (now - self._marked_at) / (position.step - self._marked_step)
+            self._stride = choose_stride(min(self._costs) / step_seconds)
+        try:
+            self.bookmark = self.bookmarker.mark(position)
+        except Unmarkable as error:
+            self.forget(str(error))
+        self._costs.append(time.thread_time() - started)
+        self._marked_at, self._marked_step = now, position.step
 
     def prove(self) -> Position | None:
         """Where the paused script's state can be taken back to."""
@@ -122,3 +134,10 @@ class LastStep:
             self.bookmarker.close()
         self.bookmark = self.bookmarker = None
         self.doubt = doubt
+
+
+def choose_stride(share_of_a_step: float) -> int:
+    """A power of two, so that ranks which reckon differently still mark the same steps."""
+    if share_of_a_step <= _MOST_SHARE:
+        return 1
+    return min(1 << int(share_of_a_step / _SPARSE_SHARE).bit_length(), _LONGEST_STRIDE)

@@ -142,5 +142,5 @@ arrays = _Arrays()
 
 
 def plug_in_shards(monkeypatch):
-    monkeypatch.setattr(bookmarks, "_ALLOWANCE", 1e6)  # Or the clock would decide what is marked.
+    monkeypatch.setattr(bookmarks, "_MOST_SHARE", 1e9)  # Or the clock would decide what is marked.
     monkeypatch.setattr(real_arrays, "_PLUGINS", {"numpy": __name__})

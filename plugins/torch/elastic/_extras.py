@@ -179,4 +179,4 @@ def _caches(part: nn.Module, attributes: dict[str, Any]) -> dict[str, object]:
     loose = attributes | {
         name: part._buffers.get(name) for name in part._non_persistent_buffers_set
     }
-    return {name: each.shape for name, each in loose.items() if isinstance(each, Tensor)}
+    return {name: each.shape for name, each in loose.items() if type(each) is Tensor}
