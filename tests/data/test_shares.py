@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import shoal.torch as hvd
+from backend.groups import backends
 from shoal.torch import elastic
 from shoal.torch.elastic._balancing import Balancer, equal_shares
 from shoal.torch.elastic._work_clock import _Supply
@@ -108,10 +109,10 @@ def test_a_slow_rank_gets_fewer_samples_and_the_weights_stay_the_same(kind):
     model, optimizer = build(kind == "synced")
     model = hvd.SyncBatchNorm.convert_sync_batchnorm(model)
     if kind == "DDP":
-        torch.distributed.init_process_group("shoal")
+        backends()
         reducer = model = nn.parallel.DistributedDataParallel(model)
     elif kind == "FSDP":
-        torch.distributed.init_process_group("shoal")
+        backends()
         reducer = fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
         optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     else:
@@ -150,8 +151,6 @@ def test_a_slow_rank_gets_fewer_samples_and_the_weights_stay_the_same(kind):
         plain.step()
     whole = [getattr(each, "full_tensor", each.clone)() for each in model.state_dict().values()]
     assert_close(whole, [*alone.state_dict().values()], rtol=0, atol=1e-9)
-    if kind in ("DDP", "FSDP"):
-        torch.distributed.destroy_process_group()
 
 
 @on_ranks(3)
