@@ -93,6 +93,8 @@ class LastStep:
         self.bookmark: Bookmark | None = None
         self.bookmarker: Bookmarker | None = None
         self.doubt = ""
+        # If so, it may hold values that only it has, and no other rank's bookmark will do either.
+        self.is_unmarkable = False
         # The processor time of the last few bookmarks, and when the last was made.
         self._costs = deque([0.0], maxlen=4)
         self._marked_at, self._marked_step = 0.0, 0
@@ -120,8 +122,14 @@ class LastStep:
             self.bookmark = self.bookmarker.mark(position)
         except Unmarkable as error:
             self.forget(str(error))
+            self.is_unmarkable = True
         self._costs.append(time.thread_time() - started)
         self._marked_at, self._marked_step = now, position.step
+
+    @property
+    def changes(self) -> int:
+        """With no bookmarks, any attribute may have changed."""
+        return self.bookmarker.changes if self.bookmarker else (1 << _CHANGE_BITS) - 1
 
     def prove(self) -> Position | None:
         """Where the paused script's state can be taken back to."""
@@ -133,7 +141,7 @@ class LastStep:
         if self.bookmarker:
             self.bookmarker.close()
         self.bookmark = self.bookmarker = None
-        self.doubt = doubt
+        self.doubt, self.is_unmarkable = doubt, False
 
 
 def choose_stride(share_of_a_step: float) -> int:

@@ -127,7 +127,7 @@ class ObjectState(State):
     def _can_commit_alone(self, obstacle: str) -> bool:
         return not obstacle and (not self._declared.per_rank or self._journal.group.size() == 1)
 
-    def _begin_bookmarks(self) -> None:
+    def _begin_bookmarks(self, is_needed: bool = False) -> None:
         if not self._pacer:
             return
         obstacle, settings = self._obstacle(), self._journal.group.settings()
@@ -135,7 +135,7 @@ class ObjectState(State):
             self._rescue.is_possible = self._can_commit_alone(obstacle)
         is_of_use = self._journal.group.is_elastic() or settings.state_dir
         self._records.last_step.begin(self._tracked_values(), obstacle if is_of_use else "unused")
-        self._note_step()
+        self._note_step(is_needed)
 
     def _note_step(self, is_needed: bool = False) -> None:
         if self._finished_steps:
@@ -157,8 +157,7 @@ class ObjectState(State):
         return bool(highest and not highest[0] and highest[1] > _SMALL_BYTES)
 
     def _changes(self) -> int:
-        bookmarker = self._records.last_step.bookmarker
-        return bookmarker.changes if bookmarker else 0
+        return self._records.last_step.changes
 
     def _note_join(self) -> None:
         """The ranks have taken different numbers of steps, so the count names no one state."""
@@ -193,8 +192,13 @@ class ObjectState(State):
 
     def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], Resumed]:
         policy, journal, records = self._training_policy(), self._journal, self._records
+        if not records.has_started:
+            records.has_started = True
+            self._tracked_values().note_start()
         records.own.note_seeds()
         own = own._replace(
+            wants_rollback=own.wants_rollback
+            or (own.has_faulted and records.last_step.is_unmarkable),
             step=self._finished_steps,
             position=records.last_step.prove(),
             doubt=records.last_step.doubt,
@@ -209,7 +213,7 @@ class ObjectState(State):
 
         def resume() -> Resumed:
             policy.resume(plan, own)
-            self._begin_bookmarks()
+            self._begin_bookmarks(is_needed=True)
             if plan.source is Source.LIVE and plan.commit and plan.commit.name == journal.name:
                 journal.fetch_behind_training(plan, standings)
             return _describe(plan, own.has_faulted, self._finished_steps)

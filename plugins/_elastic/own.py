@@ -79,9 +79,9 @@ class Own:
         self.compare_seeds([stored.seeds])
         install(values, seat)
 
-    def roll_generators_back(self, values: Values, commit: Name) -> None:
-        """To that commit, which has just been `loaded`. Those that it lacks simply go on."""
-        seat = self._seat_in(_decode(self.loaded), self.numbers.get(commit))
+    def take_generators(self, values: Values, encoded: bytes, commit: Name) -> None:
+        """A survivor's, from its seat in that commit or else from ranks that were seeded alike."""
+        seat = self._seat_in(_decode(encoded), self.numbers.get(commit))
         install(values, seat._replace(values=Packed()))
 
     def _seat_in(self, stored: _Stored, number: int | None) -> Seat:

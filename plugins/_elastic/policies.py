@@ -50,9 +50,10 @@ class Policy:
             group, packed, 0, state._finished_steps, lambda _: not state._has_common_bulk
         )
         values.require_same_names(shared.packed)
-        values.install(shared.packed, [name for name in values.names if name in shared.changed])
+        changed = [name for name in values.names if name in shared.changed]
+        values.install(shared.packed, changed, is_sync=True)
         if not self._journal.name[1]:
-            values.note_overwritten(sorted(shared.changed))
+            values.note_overwritten(changed)
         state._finished_steps = shared.step
         self._records.roots.forget()
         if keeping.users:
@@ -114,12 +115,9 @@ class Replicated(Policy):
             self._adopt_roots_values()
         if plan.source is Source.LIVE and len(plan.keeping) < self._group.size():
             self._catch_up(plan)
-        elif rank in plan.loading and standing.is_survivor:
-            state.restore()
-            self._records.own.roll_generators_back(self._values, self._journal.name)
         elif rank in plan.loading:
-            self._load_commit()
-            self._inherit(plan, self._records.own.loaded)
+            (state.restore if standing.is_survivor else self._load_commit)()
+            self._follow_generators(plan, self._records.own.loaded)
         # All ranks now hold the same bulk, unless a callback changes it.
         may_change = state._reset_callbacks or type(state).reset is not State.reset
         before = self._bulk_versions() if may_change else None
@@ -181,7 +179,7 @@ class Replicated(Policy):
     def _catch_up(self, plan: Plan) -> None:
         """The leader gives its live state to the ranks that are behind, or new."""
         values, records, rank = self._values, self._records, self._group.rank()
-        packed, bookmark = values.pack(values.shared()), records.last_step.bookmark
+        packed = values.pack(values.shared())
         if rank == plan.leader:
             is_at_commit = rank not in plan.rewinding and records.own.newest
             alone = records.own.encode([own.to_bytes(own.capture(values, set()))], has_all=False)
@@ -193,9 +191,14 @@ class Replicated(Policy):
             values.require_same_names(shared.packed)
             values.install(shared.packed, values.shared())
             self._state._finished_steps = shared.step
-            if bookmark:
-                own.install(values, bookmark.seat)
-            self._inherit(plan, shared.packed.objects[RANKS])
+            self._follow_generators(plan, shared.packed.objects[RANKS])
+
+    def _follow_generators(self, plan: Plan, seats: bytes) -> None:
+        """For a rank that has been given another state than its own."""
+        if self._group.rank() in plan.seats:
+            self._inherit(plan, seats)
+        else:
+            self._records.own.take_generators(self._values, seats, self._journal.name)
 
     def _inherit(self, plan: Plan, seats: bytes) -> None:
         number, step = plan.seats.get(self._group.rank()), self._state._finished_steps
@@ -247,10 +250,8 @@ class Decentralized(Replicated):
     def save(self) -> None:
         journal, group, values = self._journal, self._group, self._values
         journal.common, journal.common_steps = self._pack_common().copy(), self._state._steps
-        name, seat = (
-            (group.generation(), journal.name[1] + 1),
-            own.capture(values, values.per_rank()),
-        )
+        name = group.generation(), journal.name[1] + 1
+        seat = own.capture(values, values.per_rank())
         self._records.own.remember(name, group.rank(), seat)
         if group.is_first():
             packed = values.pack()

@@ -12,6 +12,7 @@ from shoal._elastic.roots import RootValues
 @dataclass
 class Records:
     journal: Journal
+    has_started: bool = False
     last_step: LastStep = field(default_factory=LastStep)
     own: Own = field(default_factory=Own)
     roots: RootValues = field(default_factory=RootValues)

@@ -12,6 +12,8 @@ from shoal.runtime.protocol.commits import Name
 
 # Timed commits take no more than this share of the time either, so each of those is checked.
 _TIME_SHARE = 0.02
+# A script that averages its weights only now and then would otherwise roll back for ever.
+_MOST_TIES = 3
 _RECURS = (
     ". That keeps happening, so suspect a machine's memory, machines that round differently, or a "
     "script that changes its weights differently on each rank"
@@ -21,6 +23,7 @@ _RECURS = (
 class _Report(NamedTuple):
     digests: dict[str, int]
     failures: int
+    ties: int
     has_sound_commit: bool
     host: str
 
@@ -34,8 +37,8 @@ class ReplicaCheck:
 
     def __init__(self) -> None:
         self._due_at = 0.0
-        # The checks in a row that have found a difference.
-        self._failures = 0
+        # The checks in a row that have found a difference, and all that first found no majority.
+        self._failures = self._ties = 0
         # The last commit that is known to be free of such damage.
         self.sound_commit: Name | None = None
 
@@ -47,7 +50,9 @@ class ReplicaCheck:
         started, digest = time.monotonic(), arrays.current().digest
         digests = {name: digest(each) for name, each in replicas.items()}
         self._due_at = started + (time.monotonic() - started) / _TIME_SHARE
-        own = _Report(digests, self._failures, self.sound_commit == last_commit, group.host())
+        own = _Report(
+            digests, self._failures, self._ties, self.sound_commit == last_commit, group.host()
+        )
         reports = group.gather(own, "elastic digests")
         common = [name for name in digests if all(name in each.digests for each in reports)]
         votes = [tuple(each.digests[name] for name in common) for each in reports]
@@ -64,7 +69,8 @@ class ReplicaCheck:
         else:
             finding = f"the ranks differed in {what}, with no majority"
         can_undo = any(each.has_sound_commit for each in reports) or not has_majority
-        if self._failures == 1 and can_undo:
+        self._ties = max(each.ties for each in reports) + (self._failures == 1 and not has_majority)
+        if self._failures == 1 and can_undo and (has_majority or self._ties <= _MOST_TIES):
             group.say(f"at step {step}, {finding}, so the job rolls back to its last commit")
             self._due_at = 0.0
             raise Diverged

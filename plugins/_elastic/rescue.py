@@ -108,6 +108,8 @@ class Rescue:
         name = self._generation, self._journal.name[1] + step - self._journal.step
         if self._journal.write(packed, name, step, alone=True, is_valid=is_valid):
             self.committed_at = time.monotonic()
+            if self._is_alone:
+                self._records.own.remember(name, 0, seat)
 
     def _is_due(self, step: int) -> bool:
         return self.is_possible and step > self._journal.step

@@ -57,10 +57,10 @@ class Values:
                 f"the saved state has {sorted(saved)}, this one {sorted(self.names)}"
             )
 
-    def install(self, packed: Packed, names: Iterable[str]) -> None:
+    def install(self, packed: Packed, names: Iterable[str], is_sync: bool = False) -> None:
         for name in names:
             try:
-                self._install(name, packed)
+                self._install(name, packed, is_sync)
             except (RuntimeError, ValueError, KeyError) as error:
                 if self._group.has_aborted():  # Shards come from other ranks, and one is lost.
                     raise
@@ -112,6 +112,9 @@ class Values:
     def set_options(self, name: str, options: Any) -> None:
         raise NotImplementedError
 
+    def note_start(self) -> None:
+        """The script has set the values up, and training is about to change them."""
+
     def note_overwritten(self, names: list[str]) -> None:
         """At the start of training, these have differed from rank 0's."""
 
@@ -124,5 +127,5 @@ class Values:
     def _capture(self, name: str) -> object:
         return getattr(self.owner, name)
 
-    def _install(self, name: str, packed: Packed) -> None:
+    def _install(self, name: str, packed: Packed, is_sync: bool) -> None:
         setattr(self.owner, name, packed.value(name, borrow=False))

@@ -70,7 +70,7 @@ def train(state):
         reach("end")
         reach("flip")
         state.n += 1
-        time.sleep(0.05)
+        time.sleep(0.1)  # Quick steps would not each get a bookmark.
         state.step_done()
 
 train(state)

@@ -171,3 +171,62 @@ def test_a_rank_that_exits_alone_is_not_waited_for_and_a_slow_first_step_is_repo
     job = jobs.launch(2, TORCH + source, *flags, "--heartbeat-timeout=1000").succeed()
     assert job.stderr.count("exited with status 0 before training had finished") == 1
     assert re.search(r"the first step took \S+ s.* so training paused for", job.stderr)
+
+
+def test_what_a_script_sets_by_rank_stays_and_a_rank_that_is_behind_follows_the_draws(jobs):
+    source = """
+        torch.manual_seed(0)
+        model = torch.nn.BatchNorm1d(2)
+        state = elastic.TorchState(model, n=0)
+        model.eval()
+        model.pid = model.reset_by = os.getpid()
+        state.register_reset_callbacks([lambda: setattr(model, "reset_by", -os.getpid())])
+
+        @elastic.run
+        def train(state):
+            assert not model.training
+            assert model.pid == os.getpid()
+            print("reset by", model.reset_by == -os.getpid())
+            while state.n < 8:
+                print("draws", state.n, torch.rand(1).item())
+                model.running_mean += hvd.rank()
+                hvd.barrier()
+                if once("behind", state.n == 4 and hvd.rank() == 1):
+                    hvd.allreduce(torch.ones(1), name="only the fault ends this")
+                time.sleep(0.05)
+                state.n += 1
+                if once("killed", state.n == 5 and hvd.rank() == 2):
+                    while not (os.path.exists("behind") and os.path.exists("ahead")):
+                        time.sleep(0.01)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                once("ahead", state.n == 5 and hvd.rank() == 0)
+                state.step_done()
+
+        train(state)
+    """
+    job = jobs.launch(3, TORCH + source, "--min-np=3", "--preload=torch").succeed()
+    assert "from the survivors' step 5" in job.stderr
+    assert job.stdout.count("reset by True") == 2
+    assert len(set(re.findall(r"draws .*", job.stdout))) == 8
+
+
+def test_a_value_of_rank_zeros_that_is_too_large_for_a_bookmark_is_not_lost(jobs):
+    source = """
+        @elastic.run
+        def train(state):
+            while state.n < 8:
+                if state.n == 3 and hvd.rank() == 0:
+                    state.best = torch.ones(5 << 20)
+                if once("killed", state.n == 6 and hvd.rank() == 2):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                hvd.barrier()
+                time.sleep(0.1)  # Quick steps would not each get a bookmark.
+                state.n += 1
+                state.step_done()
+            assert hvd.rank() or state.best is not None
+
+        train(elastic.TorchState(n=0, best=None))
+    """
+    job = jobs.launch(3, TORCH + source, "--min-np=3", "--preload=torch").succeed()
+    assert "since the state has over 16 MiB" in job.stderr
+    assert "AssertionError" not in job.stderr

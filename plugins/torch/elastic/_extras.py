@@ -1,6 +1,6 @@
 """What training changes in a module or an optimizer, and `state_dict` leaves out.
 
-Only changes since the state was made are kept, so a job that is run again with another dropout
+Only changes since training began are kept, so a job that is run again with another dropout
 rate, say, gets the new one.
 """
 
@@ -72,15 +72,11 @@ class ModuleExtras:
     def changes(self, look: Look | None = None) -> dict[str, Any]:
         look = look or self.look()
         now = dict(zip(self._parts, look.attributes, strict=True))
-        # A job that ends with an evaluation must not resume in that mode.
-        is_evaluating = not any(each["training"] for each in now.values())
-        attributes = {}
-        for path in self._steady(now):
-            changed = _changed(_settings(now[path]), self._first[path])
-            if changed := {
-                k: v for k, v in changed.items() if k != "training" or not is_evaluating
-            }:
-                attributes[path] = changed
+        attributes = {
+            path: changed
+            for path in self._steady(now)
+            if (changed := _changed(_settings(now[path]), self._first[path]))
+        }
         flags = zip(self._parameters, look.are_trained, self._first_trained, strict=True)
         buffers = {
             name: each.detach()
@@ -90,11 +86,21 @@ class ModuleExtras:
             and not torch.equal(each, first.to(each))
         }
         trained = {name: is_trained for name, is_trained, was in flags if is_trained != was}
-        return {"attributes": attributes, "requires_grad": trained, "buffers": buffers}
+        # A job that ends with an evaluation must not resume in that mode.
+        has_modes = any(each["training"] for each in now.values())
+        return {
+            "attributes": attributes,
+            "has_modes": has_modes,
+            "requires_grad": trained,
+            "buffers": buffers,
+        }
 
-    def apply(self, changes: dict[str, Any]) -> None:
-        for path in self._steady({path: vars(part) for path, part in self._parts.items()}):
-            vars(self._parts[path]).update(self._first[path] | changes["attributes"].get(path, {}))
+    def apply(self, changes: dict[str, Any], with_attributes: bool) -> None:
+        now = {path: vars(part) for path, part in self._parts.items()}
+        for path in self._steady(now) if with_attributes else ():
+            wanted = self._first[path] | changes["attributes"].get(path, {})
+            mode = {} if changes["has_modes"] else {"training": now[path]["training"]}
+            now[path].update(wanted | mode)
         for (name, each), was in zip(self._parameters.items(), self._first_trained, strict=True):
             if each.requires_grad != (is_trained := changes["requires_grad"].get(name, was)):
                 each.requires_grad_(is_trained)
@@ -137,9 +143,15 @@ class OptimizerExtras:
         changed = _changed(self._own(attributes), self._first)
         return {"attributes": changed, "groups": named}
 
-    def apply(self, changes: dict[str, Any], parameters: Callable[[], dict[str, Tensor]]) -> None:
+    def apply(
+        self,
+        changes: dict[str, Any],
+        parameters: Callable[[], dict[str, Tensor]],
+        with_attributes: bool,
+    ) -> None:
         optimizer, wanted = self._optimizer, self._first_groups
-        vars(optimizer).update(self._first | changes["attributes"])
+        if with_attributes:
+            vars(optimizer).update(self._first | changes["attributes"])
         groups = optimizer.param_groups
         if named := changes["groups"]:
             known = parameters()

@@ -275,6 +275,10 @@ class _HandledValues(Values):
         plain = {name: arrays.plain(each) for name, each in found.items()}
         return {name: each for name, each in plain.items() if each is not None}
 
+    def note_start(self) -> None:
+        for name, extras in self._extras.items():
+            self._extras[name] = type(extras)(self._handlers[name].value)
+
     def note_overwritten(self, names: list[str]) -> None:
         kinds = {name: type(each) for name, each in self._handlers.items()}
         for name in names if self._group.rank() == 1 else ():
@@ -330,17 +334,18 @@ class _HandledValues(Values):
             setattr(captured, EXTRAS, extras.changes())
         return captured
 
-    def _install(self, name: str, packed: Packed) -> None:
+    def _install(self, name: str, packed: Packed, is_sync: bool) -> None:
         handler, extras = self._handlers.get(name), self._extras.get(name)
         if isinstance(handler, _InCommit):
             captured = packed.value(name, borrow=handler._only_copies)
+            # A reset callback may have set attributes by rank, so a sync leaves those alone.
             if isinstance(extras, OptimizerExtras) and EXTRAS in captured:
-                extras.apply(captured.pop(EXTRAS), self._parameters)
+                extras.apply(captured.pop(EXTRAS), self._parameters, not is_sync)
             elif isinstance(extras, ModuleExtras) and hasattr(captured, EXTRAS):
-                extras.apply(getattr(captured, EXTRAS))
+                extras.apply(getattr(captured, EXTRAS), not is_sync)
             handler._install(captured)
         elif handler is None:
-            super()._install(name, packed)
+            super()._install(name, packed, is_sync)
 
 
 def _members(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
