@@ -36,8 +36,14 @@ class _Shades(nn.Module):
 class Plain:
     """Trains as one process would. Each kind also counts how often every sample is used."""
 
+    micro_batch: int | None = _MICRO_BATCH
+
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
+        self.scaler = torch.amp.GradScaler("cpu", enabled=False)
+
+    def step(self, optimizer: Any) -> None:
+        optimizer.step()
 
     def distribute(self) -> torch.optim.Optimizer:
         return hvd.DistributedOptimizer(self.bench.sgd, self.bench.model.named_parameters())
@@ -56,7 +62,35 @@ class Plain:
 
     def distance(self, weights: Tensor) -> float:
         """Of the job's weights from the reference's, which this process has."""
-        return float((self.bench.weights() - weights).abs().max())
+        return float((self._reference() - weights).abs().max())
+
+    def _reference(self) -> Tensor:
+        return self.bench.weights()
+
+
+class Normalized(Plain):
+    """With a grad scaler, and batch norm over the whole batch, whose statistics must match too."""
+
+    micro_batch = None
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        layers = list(bench.model.children())
+        self._norm = hvd.SyncBatchNorm(16, dtype=bench.data.tensors[0].dtype)
+        bench.use(nn.Sequential(layers[0], self._norm, *layers[1:]), momentum=0.5)
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=500)
+
+    def step(self, optimizer: Any) -> None:
+        self.scaler.scale(torch.zeros(()))  # This rank may not have had a sample yet.
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            self.scaler.step(optimizer)
+        self.scaler.update()
+
+    def weights(self) -> Tensor:
+        return torch.cat([self.bench.weights(), *(each.view(-1) for each in self._norm.buffers())])
+
+    _reference = weights
 
 
 class Sharded(Plain):
@@ -172,11 +206,11 @@ def train(kind: Plain, step_seconds: str = "0", megabytes: str = "0") -> None:
                 time.sleep(float(step_seconds))
                 for (images, labels, numbers), weight in step:
                     ailments.suffer(bench.model, len(numbers))
-                    (bench.loss(images, labels) * weight).backward()
+                    kind.scaler.scale(bench.loss(images, labels) * weight).backward()
                     used.index_add_(0, numbers, torch.ones(len(numbers)))
                 kind.count(used.nonzero().flatten())
                 counting = hvd.allreduce_async_(used, name="uses", op=hvd.Sum)
-                state.optimizer.step()
+                kind.step(state.optimizer)
                 state.schedule.step()
                 state.uses += hvd.wait(counting)
                 if hvd.rank() == 0:
@@ -189,7 +223,7 @@ def train(kind: Plain, step_seconds: str = "0", megabytes: str = "0") -> None:
                 results.update(epochs=state.sampler.epoch, misused=misused, weights=kind.weights())
                 return
 
-    run(bench.state(_MICRO_BATCH, kind.distribute()))
+    run(bench.state(kind.micro_batch, kind.distribute(), scaler=kind.scaler))
     if hvd.rank() == 0:
         torch.save(results.pop("weights"), bench.folder / "weights.pt")
         bench.log("end", **results)
@@ -212,5 +246,11 @@ def compare(kind: Plain, epochs: str) -> None:
 if __name__ == "__main__":
     mode, folder, training, *rest = sys.argv[1:]
     hvd.init()
-    kinds = {"allreduce": Plain, "gossip": Gossip, "sharded": Sharded, "tables": Tables}
+    kinds = {
+        "allreduce": Plain,
+        "batchnorm": Normalized,
+        "gossip": Gossip,
+        "sharded": Sharded,
+        "tables": Tables,
+    }
     globals()[mode](kinds[training](Bench(Path(folder))), *rest)

@@ -53,13 +53,21 @@ class Bench:
     def weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(self.model.parameters()).detach()
 
-    def state(self, cap: int | None = None, optimizer: Any = None) -> elastic.TorchState:
+    def state(
+        self, cap: int | None = None, optimizer: Any = None, **more: Any
+    ) -> elastic.TorchState:
         hvd.init()
         optimizer = optimizer or hvd.DistributedOptimizer(self.sgd, self.model.named_parameters())
         sampler = elastic.GlobalBatchSampler(self.data, BATCH, cap)
         uses = torch.zeros(len(self.data))
         return elastic.TorchState(
-            self.model, optimizer, sampler=sampler, schedule=self.schedule, uses=uses, misused=0
+            self.model,
+            optimizer,
+            sampler=sampler,
+            schedule=self.schedule,
+            uses=uses,
+            misused=0,
+            **more,
         )
 
 

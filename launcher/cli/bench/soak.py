@@ -23,7 +23,7 @@ _SLOTS = 2
 # Time for the shares to change, and to begin to change back.
 _SLOW_SECONDS = 4
 _SIZE = _SLOTS * len(_HOSTS)
-TRAININGS = ("allreduce", "gossip", "sharded", "tables")
+TRAININGS = ("allreduce", "batchnorm", "gossip", "sharded", "tables")
 # How a result is compared with one process's: the figure, its limit, and the complaint.
 _SAME_WEIGHTS = ("weight_difference", 1e-9, "the weights differ")
 _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
@@ -44,7 +44,7 @@ _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 class Soak:
     def __init__(self, folder: Path, training: str, seed: int, menu: list[str | float]) -> None:
         # Only replicas can be compared.
-        self._menu = [kind for kind in menu if kind != FLIP or training == "allreduce"]
+        self._menu = [kind for kind in menu if kind != FLIP or training in TRAININGS[:2]]
         self._folder = folder
         self._training = training
         self._random = random.Random(seed)
