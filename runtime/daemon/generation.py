@@ -205,8 +205,8 @@ class NodeGeneration:
             self._on_silence(self._hosts[node], seconds)
 
     def _explain(self, connections: GlooSockets, error: Exception) -> None:
-        if lost := connections.suspects():
-            hosts = " or ".join(self._hosts[node] for node in lost)
+        if lost := connections.lost_members():
+            hosts = ", ".join(self._hosts[node] for node in lost)
             self._on_network_failure(hosts, "it was reset, or timed out")
         else:
             self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")

@@ -49,7 +49,8 @@ class GlooEngine(Engine):
             store.set(f"listener/{rank}", sockets.listener)
             sockets.note_peers(store.get(f"listener/{member}") for member in range(size))
             self._group = dist.ProcessGroupGloo(store, rank, size, options)
-            sockets.adopt()
+            store.set(f"ends/{rank}", sockets.adopt())
+            sockets.note_ends([store.get(f"ends/{member}") for member in range(size)])
         except BaseException:
             store.close()
             raise

@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from shoal.runtime import _core
 from shoal.runtime.transport.sockets import KEEPALIVE_SECONDS
@@ -25,9 +25,9 @@ class GlooSockets:
     def __init__(self, timeout: float = 0) -> None:
         self.listener = b""
         self._timeout = timeout
-        self._listeners: dict[bytes, int] = {}
-        # The far end of each connection.
-        self._ends: set[bytes] = set()
+        self._peers: set[bytes] = set()
+        # The member at the far end of each connection.
+        self._members: dict[bytes, int] = {}
         self._is_cut = False
         self._exceptions_before = _core.contained_gloo_exceptions()
 
@@ -39,58 +39,53 @@ class GlooSockets:
             self.listener = next(iter(_listeners() - before), b"")
 
     def note_peers(self, listeners: Iterable[bytes]) -> None:
-        self._listeners = {listener: member for member, listener in enumerate(listeners)}
+        self._peers = set(listeners)
         if self._is_cut:
             raise ConnectionAbortedError("the generation ended while its engines were connecting")
 
-    def adopt(self) -> None:
-        """Call this once the group has connected."""
-        ends = set()
-        for each, far in self._connections():
-            ends.add(far)
+    def adopt(self) -> bytes:
+        """Call this once the group has connected. Returns what the others' `note_ends` needs."""
+        ends = {self.listener}
+        for each, near, _ in self._connections():
+            ends.add(near)
             each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
             milliseconds = min(int(1000 * self._timeout), 2**31 - 1)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-        self._ends = ends
+        return b",".join(ends)
 
-    def suspects(self) -> list[int]:
-        """The members whose connections with this one may be those that have broken.
+    def note_ends(self, everyones: Sequence[bytes]) -> None:
+        owners = {end: member for member, ends in enumerate(everyones) for end in ends.split(b",")}
+        # Behind a NAT gateway, a peer has another name than it thinks.
+        self._members = {far: owners[far] for _, _, far in self._connections() if far in owners}
 
-        One that called this member is known only by its address, which it may share or hide.
-        """
-        lost, listeners = self._lost_ends(), self._listeners
-        callers = listeners.keys() - self._ends - {self.listener}
-        found = lost & listeners.keys()
-        for end in lost - found:
-            found |= {each for each in callers if each.split()[0] == end.split()[0]} or callers
-        return sorted(listeners[each] for each in found)
+    def lost_members(self) -> list[int]:
+        """Those whose connections with this one have broken."""
+        lost = self._members.keys() - {far for _, _, far in self._connections()}
+        return [] if self._is_cut else sorted(self._members[each] for each in lost)
 
     def check(self) -> None:
         """Raises ConnectionError if a call may never return."""
-        if self._lost_ends():
+        if self.lost_members():
             raise ConnectionError("a connection has broken")
         if _core.contained_gloo_exceptions() > self._exceptions_before:
             raise ConnectionError("a thread of Gloo's has failed")
 
     def cut(self) -> None:
         self._is_cut = True
-        for each, _ in self._connections():
+        for each, _, _ in self._connections():
             with contextlib.suppress(OSError):  # It has just broken.
                 each.shutdown(socket.SHUT_RDWR)
 
-    def _lost_ends(self) -> set[bytes]:
-        return set() if self._is_cut else self._ends - {far for _, far in self._connections()}
-
-    def _connections(self) -> Iterator[tuple[socket.socket, bytes]]:
-        """With the name of the far end."""
+    def _connections(self) -> Iterator[tuple[socket.socket, bytes, bytes]]:
+        """With the names of this end and the other."""
         for each in _tcp_sockets() if self.listener else ():
             try:
                 near, far = _name(each.getsockname()), _name(each.getpeername())
             except OSError:  # It is not connected.
                 continue
-            if near == self.listener or far in self._listeners:
-                yield each, far
+            if near == self.listener or far in self._peers:
+                yield each, near, far
 
 
 def _name(address: tuple[str, int]) -> bytes:
