@@ -207,7 +207,8 @@ def train(kind: Plain, step_seconds: str = "0", megabytes: str = "0") -> None:
                 for (images, labels, numbers), weight in step:
                     ailments.suffer(bench.model, len(numbers))
                     kind.scaler.scale(bench.loss(images, labels) * weight).backward()
-                    used.index_add_(0, numbers, torch.ones(len(numbers)))
+                    # Padding has no weight.
+                    used.index_add_(0, numbers, torch.ones(len(numbers)) * bool(weight))
                 kind.count(used.nonzero().flatten())
                 counting = hvd.allreduce_async_(used, name="uses", op=hvd.Sum)
                 kind.step(state.optimizer)
