@@ -12,6 +12,17 @@ def register() -> None:
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu", "cuda"])
         if "SHOAL_ELASTIC" in os.environ:
             _meet_without_a_store()
+        if "SHOAL_DAEMON" in os.environ:
+            _attach_if_wanted()
+
+
+def _attach_if_wanted() -> None:
+    from shoal._attach import attach
+    from shoal.runtime.base.settings import read_settings
+
+    settings = read_settings(os.environ)
+    if settings.attach and ("SHOAL_ELASTIC" in os.environ or settings.state_dir):
+        attach()
 
 
 def _create(options: Any, backend_options: object) -> object:

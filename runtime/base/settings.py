@@ -69,6 +69,8 @@ class Settings(msgspec.Struct, frozen=True):
     timeline_file: str = ""
     timeline_marks_cycles: bool = False
     compat: bool = False
+    # Whether frameworks that own the training loop are adapted without being asked.
+    attach: bool = True
 
     @property
     def is_on_loopback(self) -> bool:
@@ -130,6 +132,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "PREEMPTION_NOTICE": ("preemption_notice", _one_of({c: c for c in ("aws", "gcp", "azure")})),
     "PREEMPTION_ENDPOINT": ("preemption_endpoint", str),
     "PRELOAD": ("preload", _words),
+    "ATTACH": ("attach", _one_of(_SWITCHES)),
     "COMPAT": ("compat", _one_of(_SWITCHES)),
     "TIMELINE_MARK_CYCLES": ("timeline_marks_cycles", _one_of(_SWITCHES)),
     "TIMELINE": ("timeline", str),

@@ -91,6 +91,13 @@ def _add_placement(group: argparse._ArgumentGroup) -> None:
         help="make 'import horovod.torch' and 'import bluefog.torch' give Shoal",
     )
     group.add_argument(
+        "--no-attach",
+        action=sets_variable("ATTACH"),
+        nargs=0,
+        const=0,
+        help="leave Hugging Face's Trainer, Lightning and Accelerate as they are",
+    )
+    group.add_argument(
         "--slots-per-host",
         type=values.positive_integer,
         metavar="N",

@@ -1,5 +1,6 @@
 """Training that goes on while workers and machines come and go."""
 
+from shoal._attach import attach
 from shoal._elastic.delays import expect_delay
 from shoal._elastic.loop import run
 from shoal._elastic.object_state import ObjectState
@@ -18,6 +19,7 @@ __all__ = [
     "State",
     "StateError",
     "TorchState",
+    "attach",
     "expect_delay",
     "run",
 ]

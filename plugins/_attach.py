@@ -1,0 +1,32 @@
+"""Loads a framework's adapter once the script has imported the framework. It must stay light."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import wrapt
+
+# Each of these is first imported after torch, and so after `attach` has run. Hugging Face's
+# Trainer is not, so Accelerate's adapter loads that one.
+_ADAPTERS = {
+    "accelerate.state": "accelerate",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+}
+
+
+@functools.cache
+def attach() -> None:
+    """Protects Hugging Face's Trainer, Lightning's and Accelerate, even under `--no-attach`.
+
+    Call it before the script makes any of their objects.
+    """
+    for module, adapter in _ADAPTERS.items():
+        when_imported(module, adapter)
+
+
+def when_imported(module: str, adapter: str) -> None:
+    def load(imported: ModuleType) -> None:
+        importlib.import_module(f"shoal.torch._integrations.{adapter}").attach(imported)
+
+    wrapt.register_post_import_hook(load, module)

@@ -1,0 +1,5 @@
+from types import ModuleType
+
+
+def attach(module: ModuleType) -> None:
+    pass
