@@ -207,6 +207,7 @@ void bind_queue(const py::module_& module) {
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)
       .def("wait", &PythonQueue::wait)
+      .def("finishes_within", &PythonQueue::finishes_within)
       .def("write_traces", &PythonQueue::write_traces)
       .def("leave", &PythonQueue::leave)
       .def_property_readonly("segment", &PythonQueue::segment);

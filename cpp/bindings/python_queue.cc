@@ -1,5 +1,7 @@
 #include "bindings/python_queue.h"
 
+#include <algorithm>
+#include <chrono>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -192,6 +194,19 @@ py::object PythonQueue::wait(int64_t handle) {
   return result_of(*entry.mapped());
 }
 
+bool PythonQueue::finishes_within(int64_t handle, double seconds) {
+  const auto limit = std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
+  auto entry = pending_.extract(find(handle));
+  try {
+    const bool has_finished = wait_interruptibly(*entry.mapped(), Clock::now() + limit);
+    pending_.insert(std::move(entry));
+    return has_finished;
+  } catch (const py::error_already_set&) {
+    pending_.insert(std::move(entry));
+    throw;
+  }
+}
+
 void PythonQueue::write_traces() {
   if (const auto timeline = current_timeline()) {
     for (const auto& [handle, operation] : pending_) {
@@ -344,7 +359,7 @@ void PythonQueue::abandon(std::unique_ptr<Operation> operation) {
   }
 }
 
-void PythonQueue::wait_interruptibly(const Operation& operation) {
+bool PythonQueue::wait_interruptibly(const Operation& operation, Clock::time_point deadline) {
   for (const Operation* part : {static_cast<const Operation*>(operation.edges.get()), &operation}) {
     while (part != nullptr && !part->request.finished()) {
       if (PyErr_CheckSignals() != 0) {
@@ -352,13 +367,18 @@ void PythonQueue::wait_interruptibly(const Operation& operation) {
       }
       Messenger* carrier = part->spec ? &messenger() : nullptr;
       const TimedWait timed_wait(segment().rank(local_rank_));
+      const auto until = std::min(timed_wait.next_signal_check(), deadline);
       if (carrier != nullptr) {
-        carrier->wait(part->request, timed_wait.next_signal_check());
+        carrier->wait(part->request, until);
       } else {
-        queue_.wait(part->request, timed_wait.next_signal_check());
+        queue_.wait(part->request, until);
+      }
+      if (until == deadline && !part->request.finished()) {
+        return false;
       }
     }
   }
+  return true;
 }
 
 // Made on first use, so that other jobs have neither its thread nor its memory.

@@ -96,6 +96,8 @@ class PythonQueue {
   [[nodiscard]] bool knows(int64_t handle) const { return pending_.contains(handle); }
   bool poll(int64_t handle);
   pybind11::object wait(int64_t handle);
+  // Waits for at most so long, and leaves the handle to `wait`.
+  bool finishes_within(int64_t handle, double seconds);
   // Puts all finished requests into the timeline's file, those that nobody has waited for too.
   void write_traces();
   void leave();
@@ -129,7 +131,8 @@ class PythonQueue {
   void run_to_its_end(std::unique_ptr<Operation>& operation);
   void submit(Operation& operation);
   bool has_finished(const Operation& operation);
-  void wait_interruptibly(const Operation& operation);
+  bool wait_interruptibly(const Operation& operation,
+                          Clock::time_point deadline = Clock::time_point::max());
   void abandon(std::unique_ptr<Operation> operation);
   Messenger& messenger();
   void stop();

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,8 @@ _groups: dict[int, tuple[list[int], list[Any], Callable[[list[Any]], Any]]] = {}
 _numbers = itertools.count(1 << 62)
 # Well below the limit on requests in flight, and enough for fusion.
 _BATCH = 4096
+# Some thirty years. The core's clock overflows at ten times that.
+_LONGEST_WAIT = 1e9
 
 
 def group(handles: Iterable[int], finish: Callable[[list[Any]], Any] = tuple) -> int:
@@ -29,6 +32,15 @@ def poll(handle: int) -> bool:
         started, results, _ = _groups[handle]
         return all(map(poll, started[len(results) :]))
     return session.queue.poll(handle)
+
+
+def finishes_by(handle: int, deadline: float) -> bool:
+    """Waits until that `time.monotonic()` at most, and does not use the handle up."""
+    if handle in _groups:
+        started, results, _ = _groups[handle]
+        return all(finishes_by(each, deadline) for each in started[len(results) :])
+    seconds = min(max(0.0, deadline - time.monotonic()), _LONGEST_WAIT)
+    return session.queue.finishes_within(handle, seconds)
 
 
 def wait(handle: int) -> Any:
