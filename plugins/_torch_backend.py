@@ -1,6 +1,8 @@
 """What `import torch` runs, through the `torch.backends` entry point. It must stay light."""
 
+import functools
 import os
+import sys
 from typing import Any
 
 
@@ -10,10 +12,32 @@ def register() -> None:
 
     if dist.is_available() and "shoal" not in dist.Backend.backend_list:
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu", "cuda"])
+        for name in ("monitored_barrier", "split_group", "_new_process_group_helper"):
+            _extend(name)
         if "SHOAL_ELASTIC" in os.environ:
             _meet_without_a_store()
         if "SHOAL_DAEMON" in os.environ:
             _attach_if_wanted()
+
+
+def _extend(name: str) -> None:
+    """Now, before a script can import the name. One that never asks for Shoal gets torch's own."""
+    import torch.distributed as dist
+
+    original = getattr(dist.distributed_c10d, name)
+
+    @functools.wraps(original)
+    def call(*arguments: Any, **options: Any) -> Any:
+        is_named = any(isinstance(each, str) and ":shoal" in each.lower() for each in arguments)
+        if not (is_named or "shoal.torch._backend.group" in sys.modules):
+            return original(*arguments, **options)
+        from shoal.torch._backend import extended
+
+        return getattr(extended, name)(original, *arguments, **options)
+
+    for module in (dist, dist.distributed_c10d):
+        if hasattr(module, name):
+            setattr(module, name, call)
 
 
 def _attach_if_wanted() -> None:

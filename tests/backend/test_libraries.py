@@ -120,6 +120,26 @@ def test_fully_shard_and_checkpoints():
         shutil.rmtree(folder)
 
 
+@on_ranks(3)
+def test_a_checkpoint_is_saved_while_training_goes_on():
+    import torch.distributed.checkpoint as checkpoint
+
+    model, loaded = (shard(build(), backends()[0]) for _ in range(2))
+    folder, saved = (
+        hvd.broadcast_object(None if hvd.rank() else tempfile.mkdtemp()),
+        whole(train(model)),
+    )
+    saving = checkpoint.async_save(
+        model.state_dict(), checkpoint_id=folder, process_group=dist.new_group()
+    )
+    train(model)
+    saving.result()
+    checkpoint.load(loaded.state_dict(), checkpoint_id=folder)
+    assert_close(whole(loaded), saved, rtol=0, atol=0)
+    if hvd.rank() == 0:
+        shutil.rmtree(folder)
+
+
 @on_ranks("2+2")
 def test_a_mesh_of_two_dimensions():
     from torch.distributed.device_mesh import init_device_mesh

@@ -12,13 +12,16 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store, _register_comm_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal._collectives import session
+from shoal._collectives import session, timeline
 from shoal.runtime.base import foreign
-from shoal.torch._backend.group import Group
+from shoal.torch._backend import samplers
+from shoal.torch._backend.group import Group, LastingGroup
 from shoal.torch._backend.lifetimes import keep_what_reducers_are_given
 
 _FIRST_SYNC = ("_verify_param_shape_across_processes", "_sync_module_states")
-_replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# Each with how many hooks it was copied with. torch lists those, but does not register them.
+_replicas: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
+_default_groups = 0
 
 
 def create_group(options: Any) -> Group:
@@ -34,12 +37,23 @@ def create_group(options: Any) -> Group:
             )
     else:
         session.init()
+    timeline.start_as_set()
     keep_what_reducers_are_given()
     _complete_cpu_streams()
     if session.is_elastic():
         _follow_replicas()
-    ranks = list(options.global_ranks_in_group) or list(range(size))
-    return Group(rank, ranks, options.group_id, options.store)
+    kind = LastingGroup if session.is_elastic() and not options.global_ranks_in_group else Group
+    return kind(options, _channel_for(options))
+
+
+def _channel_for(options: Any) -> str:
+    """torch's names start over with each default group, but a call that timed out is still about.
+
+    An elastic job's ranks cannot count, since they start at different times.
+    """
+    global _default_groups
+    _default_groups += not (options.global_ranks_in_group or session.is_elastic())
+    return f"{options.group_id}{f' of world {_default_groups}' * (_default_groups > 1)}"
 
 
 def _complete_cpu_streams() -> None:
@@ -68,17 +82,36 @@ def elastic_rendezvous() -> tuple[Store, int, int]:
 @functools.cache
 def _follow_replicas() -> None:
     """DistributedDataParallel has no hook for its construction, in which it communicates."""
-    construct: Any = DistributedDataParallel.__init__
+    replica_class: Any = DistributedDataParallel
+    construct, set_state = replica_class.__init__, replica_class.__setstate__
+    register = replica_class._register_builtin_comm_hook
 
     @functools.wraps(construct)
     def construct_and_note(self: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
         # A late worker gets its parameters in elastic.run.
         with _without_first_sync() if session.is_late() else contextlib.nullcontext():
-            construct(self, *arguments, **options)
-        _replicas.add(self)
+            construct(self, *map(_newest, arguments), **{k: _newest(v) for k, v in options.items()})
+        _replicas[self] = 0
 
-    DistributedDataParallel.__init__ = construct_and_note  # type: ignore[method-assign]
+    def set_state_and_note(self: Any, state: dict[str, Any]) -> None:
+        set_state(self, state)
+        if self not in _replicas:
+            _replicas[self] = len(self._comm_hooks)
+            vars(self).pop("_builtin_comm_hook", None)
+
+    def register_and_note(self: Any, comm_hook_type: object) -> None:
+        register(self, comm_hook_type)
+        self._builtin_comm_hook = comm_hook_type
+
+    replica_class.__init__, replica_class.__setstate__ = construct_and_note, set_state_and_note
+    replica_class._register_builtin_comm_hook = register_and_note
+    samplers.follow()
     session.after_rendezvous.append(_regroup)
+
+
+def _newest(argument: object) -> object:
+    """An old release's C++ would take a saved default group's first size."""
+    return dist.group.WORLD if isinstance(argument, LastingGroup) else argument
 
 
 @contextlib.contextmanager
@@ -97,23 +130,28 @@ def _regroup() -> None:
     old = dist.group.WORLD
     if not isinstance(old, Group):
         return
+    backend, position = dist.get_backend(), (old.rank(), old.size())
+    groups = [each for each in dist.distributed_c10d._world.pg_map if type(each) is Group]
     dist.destroy_process_group()
+    for group in groups:
+        group.has_ended = True
     excepthook = sys.excepthook  # Each call would wrap it once more.
     dist.init_process_group(
-        "shoal", store=_NO_STORE, rank=session.rank(), world_size=session.size()
+        backend,
+        timeout=old.timeout,
+        store=_NO_STORE,
+        rank=session.rank(),
+        world_size=session.size(),
     )
     sys.excepthook = excepthook
-    for replica in [each for each in _replicas if each.process_group is old]:
+    for replica in [each for each in _replicas if each.process_group == old]:
         _renew(replica)
+    samplers.renew(position, (session.rank(), session.size()))
 
 
 def _renew(replica: Any) -> None:
     """A new reducer. The old one has the old divisor, and buckets that a newcomer's lacks."""
     replica._remove_autograd_hooks()
-    replica._comm_hooks = [
-        (hook, dist.group.WORLD if hook_state is replica.process_group else hook_state)
-        for hook, hook_state in replica._comm_hooks
-    ]
     state = {
         k: v for k, v in vars(replica).items() if k not in ("process_group", "reducer", "logger")
     }
@@ -121,5 +159,7 @@ def _renew(replica: Any) -> None:
         state["broadcast_buffers"] = state["forward_sync_buffers"]
     fresh = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued")
     replica.__setstate__(state | dict.fromkeys(fresh, False) | {"require_forward_param_sync": True})
-    for hook, hook_state in replica._comm_hooks:
+    for hook, hook_state in replica._comm_hooks[_replicas[replica] :]:
         _register_comm_hook(replica.reducer, hook_state, hook)
+    if "_builtin_comm_hook" in state:
+        replica._register_builtin_comm_hook(state["_builtin_comm_hook"])

@@ -19,6 +19,14 @@ from shoal.torch._backend import lifetimes
 _PAUSE = 0.0002
 
 
+class TimedOut(RuntimeError, TimeoutError):
+    """Gloo raises the first of these. The request is still in flight."""
+
+
+def deadline_after(limit: timedelta | None) -> float | None:
+    return time.monotonic() + limit.total_seconds() if limit else None
+
+
 class Finisher:
     """A thread that waits for requests that are behind a future, or have been dropped."""
 
@@ -61,11 +69,20 @@ def _is_news(error: Exception | None) -> bool:
 
 
 class PendingWork:
-    """`finish` gets the requests' results, and puts them into `outputs`."""
+    """`finish` gets the requests' results, and puts them into `outputs`.
+
+    `limit` counts from when somebody begins to wait.
+    """
 
     def __init__(
-        self, started: Sequence[int], outputs: list[Tensor], finish: Callable[..., object] | None
+        self,
+        started: Sequence[int],
+        outputs: list[Tensor],
+        finish: Callable[..., object] | None,
+        limit: timedelta | None,
     ) -> None:
+        self.after_settling: Callable[[], object] | None = None
+        self._limit = limit
         self.outputs = outputs
         self.error: Exception | None = None
         self.future: torch.futures.Future[list[Tensor]] | None = None
@@ -88,6 +105,11 @@ class PendingWork:
             if self.handle is None:
                 return
             try:
+                deadline = deadline_after(self._limit)
+                if deadline and not handles.finishes_by(self.handle, deadline):
+                    raise TimedOut(
+                        f"the timeout of {self._limit} passed before all ranks had called"
+                    )
                 # Outputs may be inference tensors, or require gradients.
                 with torch.inference_mode():
                     results = handles.wait(self.handle)
@@ -96,6 +118,8 @@ class PendingWork:
             except Exception as error:
                 self.error = error
             self.handle = self._finish = None
+            if self.after_settling:
+                self.after_settling()
 
     def tell_future(self) -> None:
         if self.future is None:
@@ -124,6 +148,13 @@ class Work(dist.Work):
         if self._pending.error:
             raise self._pending.error
         return True
+
+    def when_settled(self, callback: Callable[[], object]) -> None:
+        """Call it before anybody else has this work."""
+        if self._pending.handle is None:
+            callback()
+        else:
+            self._pending.after_settling = callback
 
     def is_completed(self) -> bool:
         if is_ready := self._pending.is_ready():
@@ -165,14 +196,15 @@ class Work(dist.Work):
 class ReceiptFromAnyone(dist.Work):
     """Picks its sender when it is asked about, since a receive names its source."""
 
-    def __init__(self, begin: Callable[[], Work | None]) -> None:
+    def __init__(self, begin: Callable[[], Work | None], limit: timedelta | None) -> None:
         super().__init__()
-        self._begin = begin
+        self._begin, self._limit = begin, limit
         self._work = begin()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         settings = session.settings()
-        limit = timeout or timedelta(seconds=settings.stall_limit)
+        limits = filter(None, (self._limit, timedelta(seconds=settings.stall_limit)))
+        limit = timeout or min(limits, default=None)
         # No request exists yet for the daemon's stall check to see.
         wait_until(self.is_completed, limit, settings.stall_warning, "a message from any rank")
         assert self._work
@@ -198,7 +230,7 @@ def wait_until(
     while not is_over():
         waited = time.monotonic() - started
         if timeout and waited >= timeout.total_seconds():
-            raise TimeoutError(f"the operation has not finished after {waited:.3g} s")
+            raise TimedOut(f"the operation has not finished after {waited:.3g} s")
         if warning_period and waited >= warn_after:
             warn_after += warning_period
             print(f"shoal: waited {waited:.0f} s for {what}", file=sys.stderr)
