@@ -42,16 +42,13 @@ def are_all_ending(seconds: float) -> bool:
 
     Only a rank in `join()` hears of requests on other nodes that lack it, so this begins as that.
     """
-    queue, deadline = session.queue, time.monotonic() + seconds
-    joins, data = queue.count_join(), np.ones(1, np.int64)
-    handle = queue.allreduce(data, data, Min, 1.0, 1.0, JOIN_BEGINS, None, None, False)
-    while not queue.poll(handle):
-        if queue.missing_contributions(joins) or time.monotonic() >= deadline:
+    try:
+        if not _Leaver(seconds).least(1, JOIN_BEGINS):  # Some rank is really in `join()`.
             return False
-        time.sleep(_LONGEST_PAUSE)
-    if not queue.wait(handle)[0]:  # Some rank is really in `join()`.
+    except _Alone:
         return False
-    queue.allreduce(data, data, Min, 1.0, 1.0, JOIN_ENDS, None, None, True)
+    data = np.ones(1, np.int64)
+    session.queue.allreduce(data, data, Min, 1.0, 1.0, JOIN_ENDS, None, None, True)
     return True
 
 
@@ -91,3 +88,20 @@ class _StandIn:
                 else:
                     self.handles.append(self._queue.fill(contribution, None, None))
         return bool(missing_contributions)
+
+
+class _Alone(Exception):
+    pass
+
+
+class _Leaver(_StandIn):
+    """Gives up where a rank in `join()` would add zeros."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._deadline = time.monotonic() + seconds
+
+    def _fill(self) -> bool:
+        if self._queue.missing_contributions(self._joins) or time.monotonic() >= self._deadline:
+            raise _Alone
+        return False

@@ -247,5 +247,6 @@ def _announce(
     # A drain that cannot wait for the end of the step rolls back too.
     cause = "fault" if has_faulted and cause != "drain" else cause
     session.commits().tell(Recovered(cause, session.size(), *times, rolled_back, drained))
-    what = f"training on {session.size()} ranks after {describe_cause(cause, drained)}"
+    ranks = f"{session.size()} rank{'s' * (session.size() > 1)}"
+    what = f"training on {ranks} after {describe_cause(cause, drained)}"
     session.commits().tell(Notice(f"{what}{', ' * bool(resumed.origin)}{resumed.origin}: {phases}"))

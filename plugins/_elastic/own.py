@@ -37,8 +37,8 @@ class Own:
     def __init__(self) -> None:
         # A digest of each generator as the script left it, or None once ranks have differed in it.
         self.seeds: dict[str, int | None] = {}
-        self.numbers: dict[Name, int] = {}
-        self._seats: dict[Name, Seat] = {}
+        # This rank's seat in each of the last commits, after its number there.
+        self._seats: dict[Name, tuple[int, Seat]] = {}
         # All ranks' seats in the last commit that they made together, and in the last one loaded.
         self.newest = self.loaded = b""
 
@@ -52,14 +52,18 @@ class Own:
             if any(each.get(name, seed) != seed for each in everyones):
                 self.seeds[name] = None
 
+    @property
+    def numbers(self) -> dict[Name, int]:
+        return {commit: number for commit, (number, _) in self._seats.items()}
+
     def remember(self, commit: Name, number: int, seat: Seat) -> None:
-        self.numbers[commit], self._seats[commit] = number, seat
-        for old in list(self._seats)[:-_REMEMBERED]:
-            del self.numbers[old], self._seats[old]
+        self._seats[commit] = number, seat
+        self._seats = dict(list(self._seats.items())[-_REMEMBERED:])
 
     def at(self, commit: Name) -> Seat | None:
         """Or at the last commit that this rank took part in."""
-        return self._seats.get(commit) or next(reversed(self._seats.values()), None)
+        found = self._seats.get(commit) or next(reversed(self._seats.values()), None)
+        return found[1] if found else None
 
     def encode(self, seats: list[tuple[bytes, bytes]], has_all: bool) -> bytes:
         return msgspec.msgpack.encode(_Stored(seats, has_all, self.seeds))

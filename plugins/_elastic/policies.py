@@ -43,11 +43,8 @@ class Policy:
     def sync(self) -> None:
         state, values, group = self._state, self._values, self._group
         packed = values.pack(values.shared())
-        # Rank 0 decides, and tells the others by whether the message has this.
-        if state._has_common_bulk:
-            packed.objects[RANKS] = b""
         shared = share(
-            group, packed, 0, state._finished_steps, lambda _: not state._has_common_bulk
+            group, packed, 0, state._finished_steps, has_common_bulk=state._has_common_bulk
         )
         values.require_same_names(shared.packed)
         changed = [name for name in values.names if name in shared.changed]
@@ -59,7 +56,7 @@ class Policy:
         if keeping.users:
             keeping.publish()
         # Shards need new copies.
-        if RANKS not in shared.packed.objects or packed.pieces or keeping.users:
+        if not shared.has_common_bulk or packed.pieces or keeping.users:
             state.save()
 
     def _load_commit(self) -> None:

@@ -18,6 +18,7 @@ class _Outline(msgspec.Struct):
     step: int
     # The large arrays that will be broadcast.
     sent: list[str]
+    has_common_bulk: bool
 
 
 class Shared(NamedTuple):
@@ -25,6 +26,8 @@ class Shared(NamedTuple):
     step: int
     # The attributes that may differ from this rank's.
     changed: set[str]
+    # Whether the root knew that all ranks had its large arrays already.
+    has_common_bulk: bool
 
 
 def share(
@@ -34,16 +37,18 @@ def share(
     step: int = 0,
     is_sent: Callable[[str], bool] = lambda _: True,
     overwrites: bool = True,
+    has_common_bulk: bool = False,
 ) -> Shared:
     """The root's `own` and `step`. It chooses by `is_sent` the large arrays that others lack.
 
     If it `overwrites`, those are received where this rank's own lie, provided that they fit.
     """
     layout, is_root = own.layout(), group.rank() == root
+    own_data = own.small_data(layout)
 
     def describe() -> bytes:
-        sent = [name for name in layout.bulk if is_sent(name)]
-        outline = _Outline(own.objects, layout.header(), own.small_data(layout), step, sent)
+        sent = [name for name in layout.bulk if not has_common_bulk and is_sent(name)]
+        outline = _Outline(own.objects, layout.header(), own_data, step, sent, has_common_bulk)
         return msgspec.msgpack.encode(outline)
 
     message = group.share_bytes(describe if is_root else None, root, "elastic state")
@@ -62,16 +67,15 @@ def share(
             bulk[name] = own.arrays.view(np.empty(end - start, np.uint8).data, code, shape)
     group.broadcast_all({f"elastic state {name}": bulk[name] for name in sent}, root)
     if is_root:
-        return Shared(own, step, set())
+        return Shared(own, step, set(), has_common_bulk)
     small = theirs.views(memoryview(roots.small_data), own.arrays, theirs.bulk_bytes)
     changed = {name for name, each in roots.objects.items() if own.objects.get(name) != each}
     changed |= set(map(owner, sent))
-    own_data = own.small_data(layout)
     for name in small:
         if _bytes_of(name, theirs, roots.small_data) != _bytes_of(name, layout, own_data):
             changed.add(owner(name))
     packed = Packed(roots.objects, bulk | small, own.pieces, own.meshes, spare=set(bulk))
-    return Shared(packed, roots.step, changed - lacking)
+    return Shared(packed, roots.step, changed - lacking, roots.has_common_bulk)
 
 
 def _bytes_of(name: str, layout: Layout, small_data: bytearray) -> tuple[object, ...] | None:

@@ -28,7 +28,7 @@ def test_a_killed_worker_changes_neither_the_losses_nor_the_best_model(jobs):
     expected = losses(calm)
     assert expected[120] < expected[0] - 2
     assert losses(disturbed) == pytest.approx(expected, abs=2e-3)
-    assert "on 1 ranks after a fault" in disturbed.stderr
+    assert "on 1 rank after a fault" in disturbed.stderr
     best = torch.load(jobs.folder / "best.pt")
     assert best["loss"] == pytest.approx(min(expected.values()), abs=2e-3)
     assert f"best held-out loss: {best['loss']:.4f}" in disturbed.stdout

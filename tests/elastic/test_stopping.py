@@ -83,7 +83,7 @@ def test_a_drain_does_not_wait_for_a_step_that_outlasts_the_grace_period(trainin
     os.kill(training.member(job, 0)[1], signal.SIGTERM)
     job.wait_for("lost 127.0.0.1")
     (jobs.folder / "go").touch()
-    job.wait_for("training on 1 ranks after a drain of 127.0.0.1")
+    job.wait_for("training on 1 rank after a drain of 127.0.0.1")
     training.finish(job, size=1)
     assert training.repeated_steps() == 0
 

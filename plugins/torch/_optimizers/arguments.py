@@ -16,6 +16,10 @@ def require_plain(optimizer: object) -> None:
         raise ValueError("optimizer must be a torch optimizer that is not distributed yet")
 
 
+def members_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 def parameters_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str]]:
     for number, group in enumerate(optimizer.param_groups):
         for index, parameter in enumerate(group["params"]):

@@ -62,7 +62,7 @@ class ModuleExtras:
             f"{path}.{name}": each
             for path, part in self._parts.items()
             for name in part._non_persistent_buffers_set
-            if _is_small(each := part._buffers.get(name))
+            if is_small_buffer(each := part._buffers.get(name))
         }
 
     def look(self) -> Look:
@@ -177,7 +177,7 @@ def _ids(groups: list[list[Tensor]]) -> list[list[int]]:
     return [list(map(id, group)) for group in groups]
 
 
-def _is_small(buffer: Tensor | None) -> TypeGuard[Tensor]:
+def is_small_buffer(buffer: Tensor | None) -> TypeGuard[Tensor]:
     return (
         type(buffer) is Tensor
         and buffer.layout is torch.strided

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._elastic.bookmarks import Unmarkable
-from shoal._elastic.layout import BULK_BYTES
 from shoal.torch._internals import version_of
-from shoal.torch.elastic._extras import EXTRAS, Look, ModuleExtras, OptimizerExtras
+from shoal.torch._optimizers.arguments import members_of
+from shoal.torch.elastic._extras import EXTRAS, Look, ModuleExtras, OptimizerExtras, is_small_buffer
 
 COPIED_BYTES = 2 << 20
 # A write through `.data`, as when averaged weights are swapped in, leaves the version as it is. So
@@ -53,7 +53,7 @@ class ModuleWatch:
         copied = {
             name: each
             for name, each in (entries | {f"/{n}": b for n, b in self._loose.items()}).items()
-            if each.is_contiguous() and (is_small or _is_small_buffer(each))
+            if each.is_contiguous() and (is_small or is_small_buffer(each))
         }
         self._fixed = [each for name, each in entries.items() if name not in copied]
         self._copied = _by_kind((name, each.detach().view(-1)) for name, each in copied.items())
@@ -100,7 +100,7 @@ class OptimizerWatch:
         parameters: Callable[[], dict[str, Tensor]],
     ) -> None:
         self._optimizer, self._extras, self._parameters = optimizer, extras, parameters
-        size = sum(each.nbytes for each in self._members())
+        size = sum(each.nbytes for each in members_of(optimizer))
         self._is_small = size <= COPIED_BYTES and type(optimizer).state_dict is Optimizer.state_dict
         self._steps_begun = self._steps_ended = 0
         self._hooks = (
@@ -132,16 +132,13 @@ class OptimizerWatch:
         captured = captured | {"param_groups": [now | then for now, then in groups]}
         if mark.state is not None:
             numbers = (number for group in captured["param_groups"] for number in group["params"])
-            pairs = zip(numbers, self._members(), strict=False)
+            pairs = zip(numbers, members_of(self._optimizer), strict=False)
             captured["state"] = {n: mark.state[each] for n, each in pairs if each in mark.state}
         return captured | {EXTRAS: self._extras.changes(self._parameters, mark.look)}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-
-    def _members(self) -> list[Tensor]:
-        return [each for group in self._optimizer.param_groups for each in group["params"]]
 
     def _copy_of_state(self) -> dict[Tensor, dict[str, Any]] | None:
         """None if it holds more than tensors and numbers, or has keys that are no parameters."""
@@ -182,10 +179,6 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 def _is_plain(value: Any) -> bool:
     is_ordinary = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
     return is_ordinary and not (value.is_inference() or value.is_quantized or value.is_meta)
-
-
-def _is_small_buffer(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.nbytes < BULK_BYTES
 
 
 def _addresses(entries: dict[str, Any]) -> dict[str, int]:

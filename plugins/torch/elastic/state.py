@@ -14,6 +14,7 @@ from shoal._elastic.group import Group
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.packing import Packed
 from shoal._elastic.values import Declared, Values, Watch
+from shoal.torch._optimizers.arguments import members_of
 from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch._optimizers.reducing import Reducing
 from shoal.torch._optimizers.sharded import Sharded, is_shard
@@ -87,7 +88,7 @@ class ModelStateHandler(_InCommit):
 class OptimizerStateHandler(_InCommit):
     def _install(self, captured: Any) -> None:
         self.value.load_state_dict(captured)
-        parameters = _members(self.value)
+        parameters = members_of(self.value)
         numbers = [each for group in captured["param_groups"] for each in group["params"]]
         for parameter, number in zip(parameters, numbers, strict=True):
             parameter.grad = None
@@ -246,7 +247,7 @@ class _HandledValues(Values):
 
     def trained(self) -> set[str]:
         optimizers = self._of_kind(torch.optim.Optimizer)
-        members = {p for each in optimizers.values() for p in _members(each)}
+        members = {p for each in optimizers.values() for p in members_of(each)}
         members |= {p for each in self._of_kind(Sharded).values() for p in each._parameter_names}
         modules = self._of_kind(torch.nn.Module)
         return set(optimizers) | {
@@ -266,7 +267,7 @@ class _HandledValues(Values):
         for name, optimizer in self._of_kind(torch.optim.Optimizer).items():
             is_reducing = isinstance(optimizer, Reducing)
             is_global = is_reducing and optimizer._strategy.process_set is global_process_set
-            for number, parameter in enumerate(_members(optimizer)):
+            for number, parameter in enumerate(members_of(optimizer)):
                 if is_global or parameter in averaged:
                     label = names.get(parameter, f"{name}'s parameter {number}")
                     found[label] = parameter.detach()
@@ -346,10 +347,6 @@ class _HandledValues(Values):
             handler._install(captured)
         elif handler is None:
             super()._install(name, packed, is_sync)
-
-
-def _members(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 class TorchState(ObjectState):
