@@ -1,5 +1,6 @@
 """What commits need to know about arrays. A framework overrides this, which is NumPy's."""
 
+import functools
 import importlib
 import random
 import sys
@@ -128,5 +129,9 @@ class Arrays:
 
 
 def current() -> Arrays:
-    plugin = next((name for each, name in _PLUGINS.items() if each in sys.modules), None)
+    return _of(next((name for each, name in _PLUGINS.items() if each in sys.modules), None))
+
+
+@functools.cache
+def _of(plugin: str | None) -> Arrays:
     return importlib.import_module(plugin).arrays if plugin else Arrays()

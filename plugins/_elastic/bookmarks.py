@@ -73,6 +73,15 @@ class Bookmarker:
         packed.spare = set(packed.tensors)
         return packed.updated(bookmark.rest)
 
+    def rewind(self, bookmark: Bookmark) -> None:
+        """As installing what `pack` gives, without the pickling, and the rank's own values too."""
+        for name in self._values.shared():
+            if name in bookmark.marks:
+                self._values.put_back(name, self._watches[name].capture_at(bookmark.marks[name]))
+            else:
+                self._values.install(bookmark.rest, [name])
+        own.install(self._values, bookmark.seat)
+
     def close(self) -> None:
         for watch in self._watches.values():
             watch.close()
@@ -136,6 +145,19 @@ class LastStep:
         if self.bookmarker and self.bookmark and not self.bookmarker.holds(self.bookmark, True):
             self.forget("the weights had changed since the last step_done()")
         return self.bookmark.position if self.bookmark else None
+
+    def rewind(self, values: Values) -> Position:
+        """Takes the state back to where `prove` said."""
+        bookmark, bookmarker = self.bookmark, self.bookmarker
+        assert bookmark
+        assert bookmarker
+        bookmarker.rewind(bookmark)
+        # Another fault may come before the job has resumed. Loading has counted as a change to
+        # whatever is too large for a bookmark to copy.
+        if not bookmarker.holds(bookmark, True):
+            self.begin(values, "")
+            self.mark(bookmark.position, is_needed=True)
+        return bookmark.position
 
     def forget(self, doubt: str) -> None:
         if self.bookmarker:

@@ -6,7 +6,7 @@ from shoal._elastic import own, roots, termination, votes
 from shoal._elastic.packing import Packed, owner
 from shoal._elastic.parts import PartWriter
 from shoal._elastic.records import Records
-from shoal._elastic.resume import Plan, Position, Source, Standing
+from shoal._elastic.resume import Plan, Source, Standing
 from shoal._elastic.sharing import share
 from shoal._elastic.state import State
 from shoal._elastic.values import RANKS, Values
@@ -107,7 +107,7 @@ class Replicated(Policy):
     def resume(self, plan: Plan, standing: Standing) -> None:
         state, rank = self._state, self._group.rank()
         if rank in plan.rewinding:
-            self._rewind()
+            state._finished_steps = self._records.last_step.rewind(self._values).step
         if rank in plan.keeping:
             self._adopt_roots_values()
         if plan.source is Source.LIVE and len(plan.keeping) < self._group.size():
@@ -150,16 +150,6 @@ class Replicated(Policy):
         packed.objects[RANKS] = records.own.newest
         return packed
 
-    def _rewind(self) -> None:
-        last = self._records.last_step
-        bookmark, bookmarker = last.bookmark, last.bookmarker
-        assert bookmark
-        assert bookmarker
-        self._values.install(bookmarker.pack(bookmark), self._values.shared())
-        own.install(self._values, bookmark.seat)
-        self._state._finished_steps = bookmark.position.step
-        self._mark_again(bookmark.position)
-
     def _adopt_roots_values(self) -> None:
         """The old rank 0 may have gone, and this rank may be about to give the others its own."""
         values, records = self._values, self._records
@@ -167,11 +157,6 @@ class Replicated(Policy):
             values.pack(set(records.roots.names()) - values.per_rank())
         )
         values.install(newer, newer.objects)
-
-    def _mark_again(self, position: Position) -> None:
-        """Another fault may come before the job has resumed."""
-        self._records.last_step.begin(self._values, "")
-        self._records.last_step.mark(position, is_needed=True)
 
     def _catch_up(self, plan: Plan) -> None:
         """The leader gives its live state to the ranks that are behind, or new."""

@@ -1,6 +1,7 @@
 """Captures and installs a state's named values. A framework adds those that it keeps in place."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -32,7 +33,8 @@ class Watch(Protocol):
     def is_at(self, mark: Any, is_script_paused: bool) -> bool:
         """Whether `capture_at` can give the value as it was then."""
 
-    def capture_at(self, mark: Any) -> object: ...
+    def capture_at(self, mark: Any) -> object:
+        """The mark stays as it is, whatever becomes of a value that has been given this."""
 
     def close(self) -> None: ...
 
@@ -59,12 +61,13 @@ class Values:
 
     def install(self, packed: Packed, names: Iterable[str], is_sync: bool = False) -> None:
         for name in names:
-            try:
+            with self._fitting(name):
                 self._install(name, packed, is_sync)
-            except (RuntimeError, ValueError, KeyError) as error:
-                if self._group.has_aborted():  # Shards come from other ranks, and one is lost.
-                    raise
-                raise MismatchError(f"the saved {name!r} does not fit this one: {error}") from error
+
+    def put_back(self, name: str, captured: object) -> None:
+        """Installs what its watch has captured."""
+        with self._fitting(name):
+            self._load(name, captured, is_sync=False)
 
     def per_rank(self) -> set[str]:
         """Those that each rank keeps for itself."""
@@ -129,3 +132,16 @@ class Values:
 
     def _install(self, name: str, packed: Packed, is_sync: bool) -> None:
         setattr(self.owner, name, packed.value(name, borrow=False))
+
+    def _load(self, name: str, captured: Any, is_sync: bool) -> None:
+        """Into a value that is kept in place."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _fitting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, KeyError) as error:
+            if self._group.has_aborted():  # Shards come from other ranks, and one is lost.
+                raise
+            raise MismatchError(f"the saved {name!r} does not fit this one: {error}") from error

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal._elastic.bookmarks import Bookmarker, Unmarkable
+from shoal._elastic.bookmarks import Bookmarker, LastStep, Unmarkable
 from shoal._elastic.resume import Position
 from shoal.torch.elastic import TorchState, _watches
 
@@ -46,9 +46,15 @@ class Run:
         return copy.deepcopy((tensors, [optimizer["param_groups"], *rest]))
 
     def rewind(self, bookmark):
+        self.bookmarker.rewind(bookmark)
+
+    def commit_and_load(self, bookmark):
         self.state._tracked_values().install(
             self.bookmarker.pack(bookmark), ["model", "optimizer", "values"]
         )
+
+
+either_way = pytest.mark.parametrize("go_back", [Run.rewind, Run.commit_and_load])
 
 
 def assert_same(found, wanted):
@@ -56,7 +62,8 @@ def assert_same(found, wanted):
     torch.testing.assert_close(found[0], wanted[0], rtol=0, atol=0)
 
 
-def test_what_a_step_changes_before_its_update_is_undone(large):
+@either_way
+def test_what_a_step_changes_before_its_update_is_undone(large, go_back):
     run = Run()
     wanted, bookmark = run.copy(), run.mark()
     run.optimizer.param_groups[0]["lr"] *= 0.5
@@ -67,18 +74,34 @@ def test_what_a_step_changes_before_its_update_is_undone(large):
     run.model[0].requires_grad_(False)
     assert not torch.equal(run.model[1].running_mean, wanted[0][0]["1.running_mean"])
     assert run.bookmarker.holds(bookmark, is_script_paused=False)
-    run.rewind(bookmark)
+    go_back(run, bookmark)
     assert_same(run.copy(), wanted)
 
 
-def test_a_small_state_can_undo_a_whole_update():
+@either_way
+def test_a_small_state_can_undo_a_whole_update_again_and_again(go_back):
     run = Run()
     wanted, bookmark = run.copy(), run.mark()
-    run.backward()
-    run.optimizer.step()
-    assert run.bookmarker.holds(bookmark, is_script_paused=True)
-    run.rewind(bookmark)
-    assert_same(run.copy(), wanted)
+    for _ in range(2):
+        run.backward()
+        run.optimizer.step()
+        assert run.bookmarker.holds(bookmark, is_script_paused=True)
+        go_back(run, bookmark)
+        assert_same(run.copy(), wanted)
+
+
+@pytest.mark.parametrize("copied_bytes", [0, _watches.COPIED_BYTES])
+def test_a_second_fault_before_the_next_step_finds_the_same_step(monkeypatch, copied_bytes):
+    monkeypatch.setattr(_watches, "COPIED_BYTES", copied_bytes)
+    run, last, position = Run(), LastStep(), Position(1, 1, 1)
+    wanted, values = run.copy(), run.state._tracked_values()
+    last.begin(values, "")
+    last.mark(position)
+    for _ in range(2):
+        run.backward()
+        assert last.prove() == position
+        assert last.rewind(values) == position
+        assert_same(run.copy(), wanted)
 
 
 CHANGES = {

@@ -110,7 +110,7 @@ class OptimizerWatch:
 
     def mark(self) -> _OptimizerMark:
         options = [_options_of(group) for group in self._optimizer.param_groups]
-        state = self._copy_of_state() if self._is_small else None
+        state = _copy_of(self._optimizer.state) if self._is_small else None
         versions = self._versions() if state is None else []
         steps = self._steps_begun, self._steps_ended
         return _OptimizerMark(options, self._extras.look(), state, versions, *steps)
@@ -131,28 +131,15 @@ class OptimizerWatch:
         groups = zip(captured["param_groups"], mark.options, strict=False)
         captured = captured | {"param_groups": [now | then for now, then in groups]}
         if mark.state is not None:
+            state = _copy_of(mark.state) or {}  # An optimizer takes over the tensors that it loads.
             numbers = (number for group in captured["param_groups"] for number in group["params"])
             pairs = zip(numbers, members_of(self._optimizer), strict=False)
-            captured["state"] = {n: mark.state[each] for n, each in pairs if each in mark.state}
+            captured["state"] = {n: state[each] for n, each in pairs if each in state}
         return captured | {EXTRAS: self._extras.changes(self._parameters, mark.look)}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-
-    def _copy_of_state(self) -> dict[Tensor, dict[str, Any]] | None:
-        """None if it holds more than tensors and numbers, or has keys that are no parameters."""
-        copies: dict[Tensor, dict[str, Any]] = {}
-        for parameter, state in self._optimizer.state.items():
-            if not (isinstance(parameter, Tensor) and isinstance(state, dict)):
-                return None
-            copies[parameter] = copy = state.copy()
-            for key, value in state.items():
-                if type(value) is Tensor:
-                    copy[key] = value.clone()
-                elif not isinstance(value, int | float | None):
-                    return None
-        return copies
 
     def _versions(self) -> list[int]:
         states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
@@ -165,6 +152,21 @@ class OptimizerWatch:
 
     def _note_end(self, *_: object) -> None:
         self._steps_ended += 1
+
+
+def _copy_of(states: dict[Tensor, Any]) -> dict[Tensor, dict[str, Any]] | None:
+    """None if they hold more than tensors and numbers, or have keys that are no parameters."""
+    copies: dict[Tensor, dict[str, Any]] = {}
+    for parameter, state in states.items():
+        if not (isinstance(parameter, Tensor) and isinstance(state, dict)):
+            return None
+        copies[parameter] = copy = state.copy()
+        for key, value in state.items():
+            if type(value) is Tensor:
+                copy[key] = value.clone()
+            elif not isinstance(value, int | float | None):
+                return None
+    return copies
 
 
 def _options_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -336,17 +336,20 @@ class _HandledValues(Values):
         return captured
 
     def _install(self, name: str, packed: Packed, is_sync: bool) -> None:
-        handler, extras = self._handlers.get(name), self._extras.get(name)
-        if isinstance(handler, _InCommit):
-            captured = packed.value(name, borrow=handler._only_copies)
-            # A reset callback may have set attributes by rank, so a sync leaves those alone.
-            if isinstance(extras, OptimizerExtras) and EXTRAS in captured:
-                extras.apply(captured.pop(EXTRAS), self._parameters, not is_sync)
-            elif isinstance(extras, ModuleExtras) and hasattr(captured, EXTRAS):
-                extras.apply(getattr(captured, EXTRAS), not is_sync)
-            handler._install(captured)
+        if isinstance(handler := self._handlers.get(name), _InCommit):
+            self._load(name, packed.value(name, borrow=handler._only_copies), is_sync)
         elif handler is None:
             super()._install(name, packed, is_sync)
+
+    def _load(self, name: str, captured: Any, is_sync: bool) -> None:
+        handler, extras = self._handlers[name], self._extras.get(name)
+        assert isinstance(handler, _InCommit)
+        # A reset callback may have set attributes by rank, so a sync leaves those alone.
+        if isinstance(extras, OptimizerExtras) and EXTRAS in captured:
+            extras.apply(captured.pop(EXTRAS), self._parameters, not is_sync)
+        elif isinstance(extras, ModuleExtras) and hasattr(captured, EXTRAS):
+            extras.apply(getattr(captured, EXTRAS), not is_sync)
+        handler._install(captured)
 
 
 class TorchState(ObjectState):
