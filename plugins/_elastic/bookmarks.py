@@ -76,10 +76,10 @@ class Bookmarker:
     def rewind(self, bookmark: Bookmark) -> None:
         """As installing what `pack` gives, without the pickling, and the rank's own values too."""
         for name in self._values.shared():
-            if name in bookmark.marks:
-                self._values.put_back(name, self._watches[name].capture_at(bookmark.marks[name]))
-            else:
+            if not (watch := self._watches.get(name)):
                 self._values.install(bookmark.rest, [name])
+            elif not watch.undo(mark := bookmark.marks[name]):
+                self._values.put_back(name, watch.capture_at(mark))
         own.install(self._values, bookmark.seat)
 
     def close(self) -> None:

@@ -36,6 +36,9 @@ class Watch(Protocol):
     def capture_at(self, mark: Any) -> object:
         """The mark stays as it is, whatever becomes of a value that has been given this."""
 
+    def undo(self, mark: Any) -> bool:
+        """For a value that `is_at` the mark. False if only loading can take it back there."""
+
     def close(self) -> None: ...
 
 

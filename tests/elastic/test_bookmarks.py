@@ -104,6 +104,35 @@ def test_a_second_fault_before_the_next_step_finds_the_same_step(monkeypatch, co
         assert_same(run.copy(), wanted)
 
 
+SLIGHT_CHANGES = {
+    "only gradients": lambda model: model[2](torch.ones(4).half()).sum().backward(),
+    "a weight": lambda model: model[2].bias.data.add_(1),
+    "an attribute": lambda model: setattr(model[1], "momentum", 0.5),
+    "a frozen layer": lambda model: model[0].requires_grad_(False),
+    "a loose buffer": lambda model: model.passes.add_(1),
+}
+
+
+@pytest.mark.parametrize("change", SLIGHT_CHANGES)
+def test_any_one_change_to_a_module_is_undone(change):
+    run = Run()
+    wanted, bookmark = run.copy(), run.mark()
+    SLIGHT_CHANGES[change](run.model)
+    run.rewind(bookmark)
+    assert_same(run.copy(), wanted)
+    assert all(each.grad is None for each in run.model.parameters())
+
+
+@either_way
+def test_a_loose_buffer_that_each_step_replaces_goes_back_to_the_last(go_back):
+    run = Run()
+    for _ in range(3):
+        wanted, bookmark = run.copy(), run.mark()
+        run.model.passes = run.model.passes + 1
+    go_back(run, bookmark)
+    assert_same(run.copy(), wanted)
+
+
 CHANGES = {
     "an update": lambda run: run.optimizer.step(),
     "one row": lambda run: run.model[0].weight.detach()[7].zero_(),

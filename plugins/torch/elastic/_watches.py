@@ -49,10 +49,10 @@ class ModuleWatch:
             raise Unmarkable("a module has extra state, or unusual tensors")
         self._addresses = _addresses(entries)
         is_small = sum(each.nbytes for each in entries.values()) <= COPIED_BYTES
-        self._loose = extras.buffers()
+        self._has_loose_buffers = bool(extras.buffers())
         copied = {
             name: each
-            for name, each in (entries | {f"/{n}": b for n, b in self._loose.items()}).items()
+            for name, each in entries.items()
             if each.is_contiguous() and (is_small or is_small_buffer(each))
         }
         self._fixed = [each for name, each in entries.items() if name not in copied]
@@ -64,7 +64,11 @@ class ModuleWatch:
     def mark(self) -> _ModuleMark:
         versions = list(map(version_of, self._fixed))
         probes, copies = _concatenated(self._probes), _concatenated(self._copied)
-        return _ModuleMark(versions, probes, copies, self._extras.look())
+        look = self._extras.look()
+        # Those outside the state dict are looked up each time, since a module may replace them.
+        for name, each in self._extras.buffers().items() if self._has_loose_buffers else ():
+            look.buffers[name] = each.detach().clone(memory_format=torch.contiguous_format)
+        return _ModuleMark(versions, probes, copies, look)
 
     def is_at(self, mark: _ModuleMark, is_script_paused: bool) -> bool:
         for device in {each.device for each in self._fixed if each.is_cuda}:
@@ -76,17 +80,28 @@ class ModuleWatch:
         )
 
     def capture_at(self, mark: _ModuleMark) -> dict[str, Any]:
-        entries, loose = self._module.state_dict(), {}
+        entries = self._module.state_dict()
         for views, concatenated in zip(self._copied, mark.copies, strict=True):
             copies = concatenated.split([len(each) for each in views.values()])
             for name, copy in zip(views, copies, strict=True):
-                if name in entries:
-                    entries[name] = copy.view(entries[name].shape)
-                else:
-                    loose[name[1:]] = copy.view(self._loose[name[1:]].shape)
+                entries[name] = copy.view(entries[name].shape)
         if hasattr(entries, "__dict__"):
-            setattr(entries, EXTRAS, self._extras.changes(mark.look._replace(buffers=loose)))
+            setattr(entries, EXTRAS, self._extras.changes(mark.look))
         return entries
+
+    def undo(self, mark: _ModuleMark) -> bool:
+        """Most faults come before the update, when many models have gained only gradients."""
+        now = self.mark()
+        copies, marked = ([*each.copies, *each.look.buffers.values()] for each in (now, mark))
+        if (
+            now.look.are_trained == mark.look.are_trained
+            and all(map(_same_objects, now.look.attributes, mark.look.attributes))
+            and now.look.buffers.keys() == mark.look.buffers.keys()
+            and all(map(_same_bits, copies, marked))
+        ):
+            self._module.zero_grad()
+            return True
+        return False
 
     def close(self) -> None:
         pass
@@ -136,6 +151,10 @@ class OptimizerWatch:
             pairs = zip(numbers, members_of(self._optimizer), strict=False)
             captured["state"] = {n: state[each] for n, each in pairs if each in state}
         return captured | {EXTRAS: self._extras.changes(self._parameters, mark.look)}
+
+    def undo(self, mark: _OptimizerMark) -> bool:
+        """Only loading makes a distributed optimizer drop its unfinished reductions."""
+        return False
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -203,5 +222,9 @@ def _concatenated(groups: list[dict[str, Tensor]]) -> list[Tensor]:
     return [torch.cat(list(views.values())) for views in groups]
 
 
+def _same_objects(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(each is second[key] for key, each in first.items())
+
+
 def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+    return torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (first, second)))
