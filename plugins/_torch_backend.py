@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import traceback
 from typing import Any
 
 
@@ -56,12 +57,25 @@ def _create(options: Any, backend_options: object) -> object:
 
 
 def _meet_without_a_store() -> None:
-    """An elastic job has no rank that lasts, and so none that could serve torch's store."""
+    """A group that can be resized has no rank that lasts, and so none to serve torch's store."""
     from torch.distributed.rendezvous import _rendezvous_handlers
 
+    meet_at_rank_0 = _rendezvous_handlers["env"]
+
     def meet(url: str, **options: Any) -> Any:
+        if os.environ.get("SHOAL_ELASTIC") != "late" and not _is_meeting_for_shoal():
+            return meet_at_rank_0(url, **options)
         from shoal.torch._backend.forming import elastic_rendezvous
 
         return iter([elastic_rendezvous()])
 
     _rendezvous_handlers["env"] = meet
+
+
+def _is_meeting_for_shoal() -> bool:
+    """torch does not tell a rendezvous which backend it is for."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "init_process_group":
+            parts = str(frame.f_locals.get("backend")).lower().split(",")
+            return all(part.endswith("shoal") for part in parts)
+    return False

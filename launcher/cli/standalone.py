@@ -92,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the ranks needed to start (default: --min-np)",
     )
     elastic_flags.add_limits(parser)
+    elastic_flags.add_max_restarts(parser)
     watch_flags.add_flags(parser)
     elastic_flags.add_state_dir(parser, "in which to note that the job has begun, for a restart")
     parser.add_argument(

@@ -120,7 +120,11 @@ class ElasticJob(Job):
             self._steering.post(events.Drain(id))
             return
         self._steering.post(events.Lost(id, reason, has_exited=id not in self._remote))
-        if coordinator.has_started or self._limits.is_open or id not in coordinator.nodes:
+        if (
+            self._limits.is_open
+            or id not in coordinator.nodes
+            or not coordinator.has_yet_to_start(id)
+        ):
             return
         host = coordinator.nodes[id].host
         self._start_failures[host] = f"{host}: {reason}"

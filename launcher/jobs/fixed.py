@@ -26,7 +26,11 @@ class FixedJob(Job):
         self._events: asyncio.Queue[control.Event] = asyncio.Queue()
         hosts = [starter.host for starter in starters]
         self._coordinator = control.Coordinator(
-            table, hosts, spec.settings, secrets.token_hex(8), self._loop.time()
+            table,
+            hosts,
+            spec.settings,
+            spec.settings.run_id or secrets.token_hex(8),
+            self._loop.time(),
         )
         self._channel = CoordinatorChannel[Report](Report, self._on_silence)
         self._observatory = Observatory(spec.watch, self._hosts, self._channel.send)

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Callable
+
+import msgspec
 
 from shoal.launcher.watch import remote
 from shoal.launcher.watch.hangs import find_hangs
@@ -35,6 +38,7 @@ class Steering:
         self._announce = announce
         self._events: list[events.Event] = []
         self._has_events = asyncio.Event()
+        settings = msgspec.structs.replace(settings, run_id=settings.run_id or secrets.token_hex(8))
         self.coordinator = ElasticCoordinator(limits, settings, incarnation, self._loop.time())
         self.channel = CoordinatorChannel[ElasticReport](ElasticReport)
         self.outcome: asyncio.Future[JobResult] = self._loop.create_future()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self, TypeVar, cast
@@ -79,6 +80,7 @@ class Loop:
         global _is_running
         if _is_running:
             raise RuntimeError("elastic.run cannot be nested")
+        _refuse_a_rigid_group()
         session.report("entered")
         if session.is_elastic() or session.settings().state_dir:
             self._entered.enter_context(termination.deferred())
@@ -237,6 +239,20 @@ class Loop:
             state._rescue = None
             rescue.close(is_leaving)
             state._committed_at = max(state._committed_at, rescue.committed_at)
+
+
+def _refuse_a_rigid_group() -> None:
+    dist = sys.modules.get("torch.distributed")
+    if not (session.is_elastic() and dist and dist.is_available() and dist.is_initialized()):
+        return
+    backend = dist.get_backend_config()
+    if "gloo" in backend or "nccl" in backend:
+        if session.is_initialized():
+            session.report("erred")  # No restart would cure it.
+        raise RuntimeError(
+            f"elastic.run cannot resize a process group on {backend}; "
+            'in an elastic job, call init_process_group("shoal")'
+        )
 
 
 def _announce(

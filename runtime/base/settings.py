@@ -40,7 +40,10 @@ class Settings(msgspec.Struct, frozen=True):
     stall_limit: float = 0.0
     hang_timeout: float = 1800.0
     fusion_bytes: int = 64 << 20
-    max_restarts: int = 0
+    # None is 0 in a job of fixed size, and in an elastic one leaves the choice to Shoal.
+    max_restarts: int | None = None
+    # What workers find in TORCHELASTIC_RUN_ID. Empty is a random one.
+    run_id: str = ""
     log_level: int = logging.WARNING
     # Empty means any.
     interfaces: tuple[str, ...] = ()
@@ -116,6 +119,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "STALL_CHECK_DISABLE": ("no_stall_check", _one_of(_SWITCHES)),
     "FUSION_THRESHOLD": ("fusion_bytes", lambda text: int(non_negative(text))),
     "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
+    "RUN_ID": ("run_id", str),
     "LOG_LEVEL": ("log_level", _one_of(_LEVELS)),
     "GLOO_IFACE": ("interfaces", _words),
     "CPU_OPERATIONS": ("engine", _engine),

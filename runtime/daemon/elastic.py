@@ -9,10 +9,14 @@ from typing import Any
 
 from shoal.runtime._core import AbortCause
 from shoal.runtime.base.failures import in_background
-from shoal.runtime.base.machine import allow_descriptors
+from shoal.runtime.base.machine import allow_descriptors, free_port
 from shoal.runtime.base.ranks import Position
 from shoal.runtime.daemon import preemption
-from shoal.runtime.daemon.environment import worker_environment
+from shoal.runtime.daemon.environment import (
+    interface_variables,
+    torchrun_variables,
+    worker_environment,
+)
 from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.peer_watch import PeerWatch
 from shoal.runtime.daemon.services import Event
@@ -60,6 +64,8 @@ class ElasticDaemon(LaunchedDaemon):
         self._news_numbers = itertools.count()
         self._retry: asyncio.TimerHandle | None = None
         self._is_input_closed = False
+        # For torch's store, and the attempt during which it was chosen.
+        self._free_port = free_port(), 0
         self._ledger = StepLedger(self._node.commits.store)
         self._outcome: asyncio.Future[JobResult] = self._loop.create_future()
 
@@ -83,13 +89,24 @@ class ElasticDaemon(LaunchedDaemon):
         self._ledger.take_charge(saves)
 
     def start_worker(self, slot: Slot) -> None:
-        directive = self._member.directive
-        size = max(directive.job_size, slot.label + 1)
-        position = Position(slot.label, size, slot.number, len(directive.slots), 0, 1, 0, 1)
-        is_late = directive.is_training
-        always = {"HOROVOD_ELASTIC": 1, requests.ELASTIC_VARIABLE: "late" if is_late else 1}
+        directive, is_late = self._member.directive, not self._slots.is_together
+        attempt = directive.attempt
+        if is_late:
+            size = max(directive.job_size, slot.label + 1)
+            position = Position(slot.label, size, slot.number, len(directive.slots), 0, 1, 0, 1)
+        else:
+            among_nodes = (attempt.node, attempt.nodes) * 2
+            position = Position(
+                slot.label, attempt.size, slot.number, attempt.local_size, *among_nodes
+            )
+        unless_set = {} if is_late else interface_variables(attempt.address or beacon.LOOPBACK)
+        if attempt.nodes == 1:  # Other nodes may join later, and NCCL reads this only once.
+            unless_set.pop("NCCL_SOCKET_IFNAME", None)
+        master = attempt.master_address or beacon.LOOPBACK, attempt.master_port or free_port()
+        always = torchrun_variables(master, attempt.run_id, attempt.restarts, attempt.max_restarts)
+        always |= {"HOROVOD_ELASTIC": 1, requests.ELASTIC_VARIABLE: "late" if is_late else 1}
         environment = worker_environment(
-            self._program, self._bootstrap.host, self._node, position, {}, always
+            self._program, self._bootstrap.host, self._node, position, unless_set, always
         )
         self._node.forget(slot.label)
         self._workers.start(slot.label, self._program.command, environment)
@@ -99,6 +116,9 @@ class ElasticDaemon(LaunchedDaemon):
         if dismissal is not None:
             self._node.reply(label, Dismissal(dismissal))
         self._workers.end(label, 0 if dismissal is None else self._settings.grace_period)
+
+    def terminate_worker(self, label: int) -> None:
+        self._workers.terminate(label, self._settings.grace_period)
 
     def stop_workers(self, signal: int) -> None:
         self._stop_workers(signal)
@@ -206,6 +226,8 @@ class ElasticDaemon(LaunchedDaemon):
     def _status(self, contact: Contact) -> Status:
         store = self._node.commits.store
         commit, _ = store.checkpoints.newest or (None, None)
+        if self._free_port[1] != self._member.attempt.number:
+            self._free_port = free_port(), self._member.attempt.number
         return self._member.status(
             contact,
             commit=store.newest_name,
@@ -215,6 +237,7 @@ class ElasticDaemon(LaunchedDaemon):
             has_engine=self._peers.has_engine,
             reached={node: task.result() for node, task in self._probes.items() if task.done()},
             unreachable=self._peer_watch.unreachable,
+            free_port=self._free_port[0],
         )
 
     def _on_event(self, event: Event) -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from shoal.runtime.base.programs import compat_variables, travels
 from shoal.runtime.base.ranks import Position
-from shoal.runtime.protocol.control import Program, Start
+from shoal.runtime.protocol.control import Program
 from shoal.runtime.protocol.requests import DAEMON_VARIABLE, RANK_VARIABLE
 from shoal.runtime.transport.beacon import local_addresses
 
@@ -31,19 +31,22 @@ def localize(program: Program) -> Program:
     return msgspec.structs.replace(program, command=command, environment=environment)
 
 
-def fixed_job_variables(
-    start: Start, address: str, max_restarts: int
-) -> tuple[Variables, Variables]:
-    """What torch.distributed needs: those that the user may override, and the others."""
-    unless_set = {}
+def interface_variables(address: str) -> dict[str, str]:
     if interface := local_addresses().get(address):
         # Without "=", NCCL takes it as a prefix.
-        unless_set = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return unless_set, {
-        "MASTER_ADDR": start.addresses[0],
-        "MASTER_PORT": start.master_port,
-        "TORCHELASTIC_RUN_ID": start.run_id,
-        "TORCHELASTIC_RESTART_COUNT": start.restarts,
+        return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return {}
+
+
+def torchrun_variables(
+    master: tuple[str, int], run_id: str, restarts: int, max_restarts: int
+) -> dict[str, object]:
+    """Rank 0 serves the store, so that no daemon has to load torch for it."""
+    return {
+        "MASTER_ADDR": master[0],
+        "MASTER_PORT": master[1],
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": restarts,
         "TORCHELASTIC_MAX_RESTARTS": max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }

@@ -1,12 +1,15 @@
 """The daemon of a job whose size is fixed. It obeys the coordinator."""
 
-import socket
 from collections.abc import Coroutine
 from typing import Any
 
 from shoal.runtime._core import AbortCause
-from shoal.runtime.base.machine import allow_descriptors
-from shoal.runtime.daemon.environment import fixed_job_variables, worker_environment
+from shoal.runtime.base.machine import allow_descriptors, free_port
+from shoal.runtime.daemon.environment import (
+    interface_variables,
+    torchrun_variables,
+    worker_environment,
+)
 from shoal.runtime.daemon.launched import LaunchedDaemon
 from shoal.runtime.daemon.services import Event
 from shoal.runtime.protocol import control
@@ -38,7 +41,7 @@ class FixedDaemon(LaunchedDaemon):
         match order:
             case control.Prepare():
                 self._workers.clear_away()
-                self._channel.send(control.Ready(await self._node.prepare(order), _free_port()))
+                self._channel.send(control.Ready(await self._node.prepare(order), free_port()))
             case control.Start():
                 self._start_workers(order)
             case control.Generation():
@@ -55,7 +58,13 @@ class FixedDaemon(LaunchedDaemon):
         ranks = start.table.nodes[bootstrap.node]
         allow_descriptors(len(ranks), bootstrap.nodes)
         node.start(start.table, start.addresses)
-        unless_set, always = fixed_job_variables(start, node.address, self._settings.max_restarts)
+        unless_set = interface_variables(node.address)
+        always = torchrun_variables(
+            (start.addresses[0], start.master_port),
+            start.run_id,
+            start.restarts,
+            self._settings.max_restarts or 0,
+        )
         for rank in ranks:
             environment = worker_environment(
                 self._program, bootstrap.host, node, start.table.position(rank), unless_set, always
@@ -77,9 +86,3 @@ class FixedDaemon(LaunchedDaemon):
             reason = f"rank {rank} {control.describe_exit(status)[1]}"
             self._channel.send(Fault(self._bootstrap.host, reason))
         self._channel.send(control.Exited(rank, status, last_words, culprit))
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])

@@ -76,14 +76,17 @@ class Workers:
             self._doomed.update(self._forks.unborn)
             os.kill(self._forks.process.pid, signal.SIGKILL)
         for pid in self._running:
-            # Without its group, the worker has moved to another and is killed below.
-            with contextlib.suppress(ProcessLookupError):
-                for each in (number, signal.SIGCONT):
-                    (os.killpg if with_children else os.kill)(pid, each)
+            _wake_with(number, pid, with_children)
         if None not in self._kill_timers:
             self._kill_timers[None] = self._loop.call_later(
                 grace_period, self.signal, signal.SIGKILL
             )
+
+    def terminate(self, rank: int, grace_period: float) -> None:
+        """The same for one worker."""
+        for pid in [pid for pid, each in self._running.items() if each == rank]:
+            _wake_with(signal.SIGTERM, pid, with_children=True)
+        self.end(rank, grace_period)
 
     def end(self, rank: int, grace_period: float) -> None:
         """Kills one worker, unless it has exited by then."""
@@ -197,6 +200,13 @@ def last_words(stderr: bytes) -> bytes:
     while starts and any(link in lines[max(first - 2, 0)] for link in _TRACEBACK_LINKS):
         first = starts.pop()
     return b"\n".join(lines[first:])
+
+
+def _wake_with(number: int, pid: int, with_children: bool) -> None:
+    # Without its group, the worker has moved to another, and is killed after the grace period.
+    with contextlib.suppress(ProcessLookupError):
+        for each in (number, signal.SIGCONT):
+            (os.killpg if with_children else os.kill)(pid, each)
 
 
 def _reason(error: OSError) -> bytes:

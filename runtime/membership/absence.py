@@ -7,6 +7,7 @@ evicted at once only if the job can go on without it, and is otherwise waited fo
 from dataclasses import dataclass, field
 
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.membership.events import Limits
 from shoal.runtime.membership.node_table import NodeRecord, NodeTable
 
 
@@ -19,12 +20,12 @@ class Findings:
 
 
 class Absence:
-    def __init__(self, node_table: NodeTable, settings: Settings, minimum: int) -> None:
+    def __init__(self, node_table: NodeTable, settings: Settings, limits: Limits) -> None:
         self._node_table = node_table
         self._timeout = settings.heartbeat_timeout
         self._patience = max(settings.elastic_timeout, self._timeout)
         self._period = settings.stall_warning
-        self._minimum = minimum
+        self._limits = limits
         self._announced_at = 0.0
 
     def hear(self, node: NodeRecord, now: float) -> str:
@@ -80,7 +81,10 @@ class Absence:
         ]
         if needs_holders and not _hold_the_whole_state(present):
             return "no other node has the training state"
-        if sum(node.capacity for node in present if not node.is_leaving) < self._minimum:
+        slots = [node.capacity for node in present if not node.is_leaving]
+        if len(slots) < self._limits.fewest_nodes:
+            return "the others are too few for --nnodes"
+        if sum(slots) < self._limits.minimum:
             return "the others are too few for --min-np"
         return ""
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.membership import events
+from shoal.runtime.membership import attempts, events
 from shoal.runtime.membership.absence import Absence, name_hosts
 from shoal.runtime.membership.causes import Causes
 from shoal.runtime.membership.events import Action, Event, Limits, Send
@@ -46,7 +46,8 @@ class ElasticCoordinator:
         lease = settings.elastic_timeout if incarnation else lease
         self._succession = Succession(incarnation, limits.has_begun, self._timeout, lease, now)
         self._node_table = NodeTable()
-        self._absence = Absence(self._node_table, settings, limits.minimum)
+        self._absence = Absence(self._node_table, settings, limits)
+        self._attempts = attempts.Attempts(self.nodes, limits, settings, incarnation)
         self._causes = Causes()
         self._gone: dict[int, Release] = {}
         self._actions: list[Action] = []
@@ -72,11 +73,17 @@ class ElasticCoordinator:
 
     @property
     def has_started(self) -> bool:
-        return self._succession.formation.number > 0
+        return self._succession.formation.number > 0 or self._attempts.has_begun
 
     @property
     def is_ending(self) -> bool:
         return bool(self._ending or self._is_finishing)
+
+    def has_yet_to_start(self, id: int) -> bool:
+        """Whether the node's end would be a failure to start the job."""
+        node = self.nodes[id]
+        is_loading = len(self.nodes) > 1 and not (node.status and node.status.has_engine)
+        return not self.has_started or (is_loading and not self._succession.formation.number)
 
     def is_regrouping(self) -> bool:
         """Whether the job wants a new generation, or any worker waits for one."""
@@ -138,9 +145,13 @@ class ElasticCoordinator:
         is_first = node.status is None
         is_news, node.status, node.heard = status != node.status, status, now
         self._succession.hear(id, status, now)
+        if is_first and not (self._is_training or status.is_training):
+            self._attempts.welcome(node, status.attempt, now)
         if is_news:
             node.directive, node.address = None, node.address or status.address
-            self._is_training |= status.is_training
+            # A worker that is being stopped may get as far as `elastic.run`.
+            is_doomed = self._attempts.is_stopping and status.attempt.number
+            self._is_training |= status.is_training and (node.holds_state or not is_doomed)
             self._has_state_dir |= status.has_state_dir
         elif node.directive:
             self._actions.append(Send(id, node.directive))
@@ -162,13 +173,17 @@ class ElasticCoordinator:
 
     def _decide(self, now: float) -> None:
         self._evict(now)
-        self._node_table.allot(self._target)
         statuses = [node.status for node in self.nodes.values() if node.status]
-        self._look_for_an_ending(statuses, now)
+        if self._is_training:
+            self._node_table.allot(self._target, self._limits.most_nodes)
+            self._look_for_an_ending(statuses, now)
+        else:
+            self._review_attempt(statuses, now)
         if self.is_ending:
             self._wind_up(statuses, now)
         else:
-            self._advance(now)
+            if self._is_training:
+                self._advance(now)
             self._release_leavers()
         if not self.outcome:
             self._direct(now)
@@ -178,7 +193,8 @@ class ElasticCoordinator:
         self.deadline = min([now + self._timeout / BEATS, *silences])
 
     def _evict(self, now: float) -> None:
-        may_wait = self.has_started and not self._ending
+        is_stopping = self._attempts.is_stopping and not self._is_training
+        may_wait = self.has_started and not (self._ending or is_stopping)
         findings = self._absence.judge(now, may_wait, self._had_state and not self._has_state_dir)
         self._actions += map(Notice, findings.notices)
         if findings.has_rerouted:
@@ -195,6 +211,7 @@ class ElasticCoordinator:
             self._abort = succession.formation.number
             self._causes.note_member(node, has_failed=True)
         succession.lose(node.id, node.heard, has_exited)
+        self._attempts.lose(node, self._last_loss)
         self._start_size = self._limits.minimum
         if not (self._ending or self.outcome):
             silence = 0.0 if has_exited else self._last_event - node.heard
@@ -206,6 +223,39 @@ class ElasticCoordinator:
         del self.nodes[node.id]
         self._gone[node.id] = release
         self._actions.append(Send(node.id, release))
+
+    def _review_attempt(self, statuses: list[Status], now: float) -> None:
+        for status in statuses:
+            if status.fatal:
+                self._end(status.fatal, now)
+            if status.is_broken and status.generation == self._succession.formation.number:
+                self._abort = status.generation
+        if self._is_all_preempted(statuses):
+            self._suspend("every node was preempted", now)
+        if not self.is_ending:
+            self._advance_attempt(statuses, now)
+
+    def _advance_attempt(self, statuses: list[Status], now: float) -> None:
+        needed = self._limits.minimum if self._attempts.has_begun else self._start_size
+        match self._attempts.review(min(needed, self._target or needed), self._target, now):
+            case JobResult(status=0):
+                self._is_finishing, self._failure = True, None
+            case JobResult() as outcome:
+                self._end(outcome, now)
+            case attempts.Waiting(what):
+                self._wait(what, now)
+            case attempts.Begun(notice):
+                self._waiting_since, self._warn_after = now, _FIRST_WARNING
+                if self._count_reset(JobResult(1, notice.partition(";")[0]), now) and notice:
+                    self._actions.append(Notice(notice))
+            case _ if any(w.phase in ("waiting", "member") for s in statuses for w in s.workers):
+                self._advance(now)
+            case _:  # The script may never call `init()`.
+                self._waiting_since, self._warn_after = now, _FIRST_WARNING
+
+    def _is_all_preempted(self, statuses: list[Status]) -> bool:
+        is_preempted = bool(statuses) and all(status.is_preempted for status in statuses)
+        return is_preempted and len(statuses) == len(self.nodes) and not self._limits.is_open
 
     def _look_for_an_ending(self, statuses: list[Status], now: float) -> None:
         number = self._succession.formation.number
@@ -226,8 +276,7 @@ class ElasticCoordinator:
             return
         holds_state = any(node.holds_state for node in self.nodes.values())
         self._had_state |= holds_state
-        is_preempted = statuses and all(status.is_preempted for status in statuses)
-        if is_preempted and len(statuses) == len(self.nodes) and not self._limits.is_open:
+        if self._is_all_preempted(statuses):
             self._suspend("every node was preempted", now)
         elif self._had_state and not holds_state and not self._has_state_dir:
             reason = (
@@ -281,7 +330,7 @@ class ElasticCoordinator:
         elif not succession.is_fenced(now):
             self._warn("the lost nodes to stop by themselves", now)
         elif missing := self._shortfall(seats):
-            self._wait(missing, now)
+            self._wait(missing, now, is_urgent=self._is_training and number > 0)
         else:
             self._form(seats, now)
 
@@ -309,16 +358,19 @@ class ElasticCoordinator:
 
     def _shortfall(self, seats: list[Seat]) -> str:
         planned = {(seat.node, slot) for seat in seats for slot in seat.slots}
+        if not self._is_training:
+            is_whole = len(planned) >= self._attempts.size
+            return "" if is_whole else f"{self._attempts.size} workers; {len(planned)} can train"
         has_failed_start = any(w.failed_start for node in self.nodes.values() for w in node.workers)
-        is_first = not self.has_started
+        is_first = not self._succession.formation.number
         needed = self._start_size if is_first and not has_failed_start else self._limits.minimum
         needed = min(needed, self._target or needed)
-        if len(planned) < needed:
-            return f"{needed} workers; {len(planned)} can train"
+        if missing := self._limits.shortfall(len(planned), len(seats), needed):
+            return missing
         return "the rest of the workers" if is_first and self._are_more_coming(planned) else ""
 
-    def _wait(self, what: str, now: float) -> None:
-        self._warn(what, now, is_urgent=self.has_started)
+    def _wait(self, what: str, now: float, is_urgent: bool = True) -> None:
+        self._warn(what, now, is_urgent and self.has_started)
         # A member that was slow to leave has not used up the time.
         limit, since = self._settings.elastic_timeout, max(self._waiting_since, self._regrouped_at)
         # A coordinator that gives up must outlast the leases, since its successor knows nothing.
@@ -332,12 +384,18 @@ class ElasticCoordinator:
             self._warn_after = waited + period
             self._actions.append(Notice(f"waited {waited:.0f} s for {what}"))
 
-    def _form(self, seats: list[Seat], now: float) -> None:
+    def _count_reset(self, cause: JobResult, now: float) -> bool:
+        """False if it is one too many."""
         self._resets += 1
         if (limit := self._limits.resets) is not None and self._resets > limit:
-            cause = self._failure or JobResult(1, "the hosts changed")
             reason = f"the limit of {limit} resets is used up: {cause.reason}"
             self._end(JobResult(1, reason, cause.last_words), now)
+        return not self._ending
+
+    def _form(self, seats: list[Seat], now: float) -> None:
+        if not self._is_training:  # The workers have been told their ranks.
+            seats.sort(key=lambda seat: self.nodes[seat.node].slots[0])
+        elif not self._count_reset(self._failure or JobResult(1, "the hosts changed"), now):
             return
         hub = self.nodes[seats[0].node].status
         assert hub
@@ -379,6 +437,7 @@ class ElasticCoordinator:
         size = sum(len(node.slots) for node in self.nodes.values())
         has_hub = any(id in self.nodes for id in succession.formation.members[:1])
         saver = None if has_hub else next(iter(node_table.best_stocked()), None)
+        is_finishing = self._is_finishing or (not self._is_training and self._attempts.has_finisher)
         for node, status in known:
             directive = Directive(
                 heartbeat_timeout=self._timeout,
@@ -390,6 +449,7 @@ class ElasticCoordinator:
                 nearby=size if self._limits.is_one_machine else nearby[status.contact.machine],
                 has_peers=len(self.nodes) > 1,
                 is_training=self._is_training,
+                attempt=self._attempts.order_for(node),
                 regroup=self._regroup,
                 abort=self._abort,
                 hung=self._hang.hung if self._hang.generation == self._abort else (),
@@ -397,7 +457,7 @@ class ElasticCoordinator:
                 wants_members=status.generation > succession.formation.number,
                 saves=node is saver,
                 leave=node.is_drained,
-                is_finishing=self._is_finishing,
+                is_finishing=is_finishing,
                 stop=self._ending[1] if self._ending else 0,
             )
             if directive != node.directive:

@@ -8,7 +8,16 @@ from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership.worker_slots import Slot, WorkerSlots
 from shoal.runtime.protocol.control import Contact, Generation, JobResult
-from shoal.runtime.protocol.elastic import BEATS, UNFINISHED, Directive, Formation, Release, Status
+from shoal.runtime.protocol.elastic import (
+    ALIVE,
+    BEATS,
+    UNFINISHED,
+    Attempt,
+    Directive,
+    Formation,
+    Release,
+    Status,
+)
 from shoal.runtime.protocol.inspection import Fault
 from shoal.runtime.protocol.stdio import Notice
 
@@ -22,6 +31,7 @@ class Hands(Protocol):
     def take_charge(self, saves: bool) -> None: ...
     def start_worker(self, slot: Slot) -> None: ...
     def end_worker(self, label: int, dismissal: int | None) -> None: ...
+    def terminate_worker(self, label: int) -> None: ...
     def stop_workers(self, signal: int) -> None: ...
     def begin_generation(self, generation: Generation, index: int) -> None: ...
     def end_generation(self) -> None: ...
@@ -42,6 +52,9 @@ class ElasticNode:
         self.slots = WorkerSlots(host)
         self.directive = Directive(settings.heartbeat_timeout, lease=None)
         self.formation = Formation(0, [])
+        self.attempt = Attempt()
+        # Whether any worker of the job is known to have entered `elastic.run`.
+        self._is_training = False
         # The rank of each member here, by its label.
         self.ranks: dict[int, int] = {}
         self.is_preempted = self._has_quit = False
@@ -72,7 +85,11 @@ class ElasticNode:
         timeout, silence = self.directive.heartbeat_timeout, self.silence(now)
         problem = f"no word from the coordinator for {silence:.0f} s"
         problem += "" if self.heard_at else "; check its address and the key file"
-        if self._must_quit(silence):
+        is_spent = self.slots.is_together and self.attempt.restarts >= self.attempt.max_restarts
+        if is_spent and self.slots.failure and silence >= timeout:
+            failure = self.slots.failure
+            self._hands.quit(JobResult(1, f"{problem}, and {failure.reason}", failure.last_words))
+        elif self._must_quit(silence):
             self._hands.quit(JobResult(UNFINISHED if self.heard_at else 1, problem))
         elif silence >= timeout and now - self._warned_at >= 12 * timeout:
             self._warned_at = now
@@ -87,6 +104,9 @@ class ElasticNode:
             self._dismiss(slot)
         if hands.is_stopping or self._has_quit:
             return None
+        if slots.is_together:
+            self._follow(self.directive.attempt)
+            return None
         for slot in slots.fill(now):
             hands.start_worker(slot)
         return slots.next_retry
@@ -100,13 +120,15 @@ class ElasticNode:
             is_broken=slots.is_broken,
             address=self._address,
             has_state_dir=bool(self._settings.state_dir),
-            is_training=slots.has_trained,
+            is_training=slots.has_trained or self._is_training,
             is_leaving=self.is_preempted or directive.leave,
             is_preempted=self.is_preempted,
             has_short_lease=directive.has_short_lease,
             failure=slots.failure,
             start_failure=slots.start_failure,
             fatal=slots.fatal,
+            is_failure_secondary=slots.is_failure_secondary,
+            attempt=self.attempt,
             **facts,
         )
 
@@ -130,14 +152,21 @@ class ElasticNode:
         hands, rank = self._hands, self.ranks.pop(label, None)
         was_member = rank is not None or label in self._deaths
         silence = now - self._deaths.pop(label, now)
-        is_first = rank is not None and status and hands.abort(AbortCause.RANK_DIED, rank) == rank
-        failure = self.slots.note_exit(label, status, last_words, now, bool(is_first))
-        if failure and was_member and not hands.is_stopping:
+        culprit = hands.abort(AbortCause.RANK_DIED, rank) if rank is not None and status else None
+        is_first, is_secondary = (
+            culprit is not None and culprit == rank,
+            culprit not in (None, rank),
+        )
+        failure = self.slots.note_exit(label, status, last_words, now, is_first, is_secondary)
+        # If all are to start again, the coordinator says why.
+        ends_attempt = self.slots.is_together and not self.slots.has_trained
+        is_fault = failure is self.slots.failure if ends_attempt else was_member
+        if failure and is_fault and not hands.is_stopping:
             hands.tell(Fault(self._host, failure.reason, silence))
         if rank is not None:
             hands.abort(AbortCause.RANK_DIED if failure else AbortCause.RANK_LEFT, rank)
         if failure:
-            is_expected = hands.is_stopping or status == UNFINISHED
+            is_expected = hands.is_stopping or status == UNFINISHED or ends_attempt
             hands.tell(Notice(failure.reason, logging.INFO if is_expected else logging.WARNING))
         return bool(failure)
 
@@ -149,7 +178,10 @@ class ElasticNode:
 
     def _obey(self, directive: Directive, now: float) -> None:
         hands, earlier, self.directive = self._hands, self.directive, directive
-        self.slots.want(directive.slots)
+        self._is_training |= directive.is_training
+        self.slots.is_together = not self._is_training
+        if self._is_training:
+            self.slots.want(directive.slots)
         self.slots.is_finishing = directive.is_finishing
         hands.provide_for(directive)
         if directive.saves:
@@ -161,6 +193,27 @@ class ElasticNode:
             hands.ask_to_regroup()
         if directive.stop and directive.stop != earlier.stop:
             hands.stop_workers(directive.stop)
+
+    def _follow(self, wanted: Attempt) -> None:
+        slots, hands = self.slots, self._hands
+        if wanted.number == self.attempt.number:
+            return
+        alive = slots.in_phase(*ALIVE)
+        if any(slot.has_state_since for slot in alive):
+            return  # Training has begun meanwhile, as the coordinator is about to hear.
+        for slot in alive:
+            if slot.phase == "waiting":
+                self._dismiss(slot)
+            elif slot.phase != "exiting":
+                slot.phase = "exiting"
+                hands.terminate_worker(slot.label)
+        if slots.has_trained:
+            slots.has_trained = False
+            hands.abort(AbortCause.MEMBER_LOST)
+        if not alive:
+            self.attempt = wanted
+            for slot in slots.renew(wanted.ranks):
+                hands.start_worker(slot)
 
     def _form(self, formation: Formation) -> None:
         self.formation, self.ranks, seats = formation, {}, formation.seats

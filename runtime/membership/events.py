@@ -25,6 +25,20 @@ class Limits:
     is_one_machine: bool = False
     # Whether new nodes could resume from storage while old ones, cut off, train on.
     needs_lease: bool = False
+    # The same limits in nodes, as torchrun gives them.
+    fewest_nodes: int = 0
+    most_nodes: int | None = None
+    # Whether the nodes bring their own numbers, and whether the job needs every one of them.
+    is_numbered: bool = False
+    is_fixed: bool = False
+    # The seconds to wait for further nodes after one has come, so that all start at once.
+    last_call: float = 2.0
+
+    def shortfall(self, ranks: int, nodes: int, needed: int) -> str:
+        """What the job must wait for, if it has these and `needed` ranks are to train."""
+        if nodes < self.fewest_nodes:
+            return f"{self.fewest_nodes} nodes; {nodes} can train"
+        return f"{needed} workers; {ranks} can train" if ranks < needed else ""
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ class Coordinator:
             self._stop_deadline = now + self._settings.grace_period + STOP_WAIT
         if self._running or not (self._failure or self._start_deadline is None):
             return actions
-        if self._failure and self._may_restart and self._restarts < self._settings.max_restarts:
+        has_restarts = self._restarts < (self._settings.max_restarts or 0)
+        if self._failure and self._may_restart and has_restarts:
             return actions + self._restart(self._failure, now)
         self._ended = True
         return [*actions, *self._to_all(control.Finish()), self._failure or JobResult(0)]

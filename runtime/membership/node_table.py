@@ -37,6 +37,10 @@ class NodeRecord:
         return self.is_drained or bool(self.status and self.status.is_leaving)
 
     @property
+    def can_have_peers(self) -> bool:
+        return bool(self.address and self.status and self.status.has_engine)
+
+    @property
     def holds_state(self) -> bool:
         has_commit = self.status is not None and self.status.commit != NO_COMMIT
         return has_commit or any(worker.has_state_since for worker in self.workers)
@@ -50,10 +54,11 @@ class NodeTable:
         # A worker that should leave, but must first hand the state to one that stays.
         self.carrier: tuple[NodeRecord, Worker] | None = None
 
-    def allot(self, limit: int | None) -> None:
-        """Gives out slots up to the limit, and changes as few as it can."""
+    def allot(self, limit: int | None, most_nodes: int | None = None) -> None:
+        """Gives out slots up to the limits, and changes as few as it can."""
         nodes = self.nodes.values()
-        room = {node.id: 0 if node.is_leaving else node.capacity for node in nodes}
+        staying = sorted((n for n in nodes if not n.is_leaving), key=lambda node: not node.slots)
+        room = dict.fromkeys(self.nodes, 0) | {n.id: n.capacity for n in staying[:most_nodes]}
         counts = {node.id: min(len(node.slots), room[node.id]) for node in nodes}
         total = sum(room.values())
         missing = min(total, limit or total) - sum(counts.values())
@@ -98,8 +103,8 @@ class NodeTable:
             ready = [self.carrier, *ready[: limit and max(1, limit - 1)]]
         if len({node.id for node, _ in ready}) > 1:
             first = min(ready, key=_seniority)[0]
-            reachable = [(node, worker) for node, worker in ready if node.address]
-            ready = reachable if first.address else [each for each in ready if each[0] is first]
+            reachable = [(node, worker) for node, worker in ready if node.can_have_peers]
+            ready = reachable if first.can_have_peers else [e for e in ready if e[0] is first]
         state_holders = {(node.id, worker.slot) for node, worker in self._state_holders()}
         if state_holders and not any(
             (node.id, worker.slot) in state_holders for node, worker in ready
@@ -119,7 +124,7 @@ class NodeTable:
         known = [node for node in self.nodes.values() if node.status]
         asked: dict[int, list[NodeRecord]] = {}
         for node in known if len(known) > 1 else ():
-            if not node.address and node.status and node.status.has_engine:
+            if not node.address:
                 witness = self.nodes.get(node.witness) if node.witness is not None else None
                 node.witness = (witness or known[node is known[0]]).id
                 asked.setdefault(node.witness, []).append(node)

@@ -112,7 +112,7 @@ class Succession:
         return self.has_ended or now >= self._fenced_at
 
     def next_number(self) -> int:
-        floor = self._incarnation << _COUNTER_BITS
+        floor = first_number(self._incarnation)
         if self.is_inherited:
             floor = max(floor, ((self.formation.number >> _COUNTER_BITS) + 1) << _COUNTER_BITS)
         return max(floor, self.formation.number) + 1
@@ -130,6 +130,10 @@ class Succession:
 
     def _doubt_limit(self, now: float) -> float:
         return now + (self._long_lease or 0) + self._timeout
+
+
+def first_number(incarnation: int) -> int:
+    return incarnation << _COUNTER_BITS
 
 
 def describe_generation(number: int) -> str:

@@ -7,10 +7,14 @@ from shoal.runtime.protocol.elastic import ALIVE, Phase, Worker
 from shoal.runtime.protocol.requests import Stage
 
 # Failures without progress end the job: 3 errors of one slot, or 10 deaths by a signal.
-_STRIKES, _ERROR, _KILL = 30, 10, 3
+STRIKES, _ERROR, KILL = 30, 10, 3
 # Starting a worker takes the processor, so the survivors regroup first.
 _FIRST_RETRY = 0.2
 _LAST_RETRY = 60.0
+
+
+def strikes_for(was_killed: bool) -> int:
+    return KILL if was_killed else _ERROR
 
 
 @dataclass
@@ -41,11 +45,14 @@ class WorkerSlots:
         self._has_begun = False
         self._progress = 0
         self._network_strikes = 0
+        # Whether the workers start and stop all together, as they do before `elastic.run`.
+        self.is_together = False
         self.is_finishing = False
         self.has_trained = False
         # Whether the current generation has lost a member here.
         self.is_broken = False
         self.failure: JobResult | None = None
+        self.is_failure_secondary = False
         self.start_failure: JobResult | None = None
         self.fatal: JobResult | None = None
 
@@ -65,6 +72,13 @@ class WorkerSlots:
 
     def want(self, labels: dict[int, int]) -> None:
         self._wanted = labels
+
+    def renew(self, labels: range) -> list[Slot]:
+        """Forgets the last attempt, whose workers have gone. Returns the slots of the next."""
+        self._slots = {n: Slot(n, label, "starting") for n, label in enumerate(labels)}
+        self._wanted = dict(enumerate(labels))
+        self.failure, self.is_failure_secondary = None, False
+        return list(self._slots.values())
 
     def fill(self, now: float) -> list[Slot]:
         """The slots in which to start a worker now."""
@@ -100,9 +114,9 @@ class WorkerSlots:
         ]
         waiting = {slot.number: slot for slot in self.in_phase("waiting")}
         for slot in self._slots.values():
-            slot.is_late |= not self._has_begun
+            slot.is_late |= not (self._has_begun or self.is_together)
             slot.is_outlived = slot.phase == "dying"
-        self.failure, self._has_begun = None, True
+        self.failure, self._has_begun = self.failure if self.is_together else None, True
         self.is_broken = not waiting.keys() >= set(numbers)
         seated = [] if self.is_broken else [waiting[number] for number in numbers]
         for slot in seated:
@@ -113,7 +127,8 @@ class WorkerSlots:
         return seated, stale
 
     def note(self, stage: Stage, generation: int) -> None:
-        if (slot := self.find(stage.rank)) is None:
+        slot = self.find(stage.rank)
+        if slot is None or (self.is_together and slot.phase == "exiting"):
             return
         match stage.name:
             case "entered":
@@ -140,13 +155,22 @@ class WorkerSlots:
 
     def note_network_failure(self, reason: str) -> None:
         self._network_strikes += 1
-        if self._network_strikes >= _STRIKES:
+        if self._network_strikes >= STRIKES:
             self.fatal = self.fatal or JobResult(1, f"{reason}, again and again without progress")
 
     def note_exit(
-        self, label: int, status: int, last_words: bytes, now: float, is_first: bool = True
+        self,
+        label: int,
+        status: int,
+        last_words: bytes,
+        now: float,
+        is_first: bool = True,
+        is_secondary: bool = False,
     ) -> JobResult | None:
-        """Returns the failure, if it is one. Unless it `is_first`, it may follow from another."""
+        """Returns the failure, if it is one.
+
+        Unless it `is_first`, it may follow from another. If it `is_secondary`, it is known to.
+        """
         slot = self.find(label)
         assert slot
         was, unfinished = slot.phase, slot.is_training or slot.is_late
@@ -162,11 +186,13 @@ class WorkerSlots:
         failure = JobResult(code or 1, f"worker {label} on {self._host} {how}", last_words)
         has_joined = was in ("member", "dying") or slot.has_state_since
         if (has_joined or not slot.is_late) and not slot.is_outlived:
-            self.failure = self.failure or failure
+            is_better = self.is_together and self.is_failure_secondary and not is_secondary
+            if is_better or not self.failure:
+                self.failure, self.is_failure_secondary = failure, is_secondary
         self.is_broken |= was == "member"
         # Training again would only lead to the same error, and count as progress.
         slot.has_erred |= slot.has_returned and status > 0 and is_first
-        self._count(slot, failure, _KILL if status < 0 else _ERROR, bool(has_joined))
+        self._count(slot, failure, strikes_for(status < 0), bool(has_joined))
         delay = min(_LAST_RETRY, _FIRST_RETRY * 2 ** min(slot.failed_starts, 20))
         slot.phase, slot.retry_at = "down", now + delay
         slot.has_state_since, slot.has_hung = 0, False
@@ -185,7 +211,7 @@ class WorkerSlots:
             slot.failed_starts += 1
         if slot.has_erred:
             self.fatal = self.fatal or failure
-        elif slot.strikes >= _STRIKES:
+        elif slot.strikes >= STRIKES:
             self.fatal = self.fatal or repeated
-        elif slot.failed_starts * weight >= _STRIKES:
+        elif slot.failed_starts * weight >= STRIKES:
             self.start_failure = repeated

@@ -37,6 +37,30 @@ class Worker(msgspec.Struct, frozen=True, array_like=True):
     failed_start: bool = False
 
 
+class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A node's part in one start of all workers. It has none if `number` is 0."""
+
+    number: int = 0
+    size: int = 0
+    first_rank: int = 0
+    local_size: int = 0
+    node: int = 0
+    nodes: int = 0
+    # Its own address and rank 0's, which are empty in an attempt of one node.
+    address: str = ""
+    master_address: str = ""
+    master_port: int = 0
+    run_id: str = ""
+    restarts: int = 0
+    max_restarts: int = 0
+    # Why it follows the last.
+    notice: str = ""
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.local_size)
+
+
 class Status(Message, frozen=True):
     """A daemon's heartbeat. It is also sent whenever it changes."""
 
@@ -71,6 +95,14 @@ class Status(Message, frozen=True):
     failure: JobResult | None = None
     start_failure: JobResult | None = None
     fatal: JobResult | None = None
+    # Whether `failure` came after another rank had left the generation.
+    is_failure_secondary: bool = False
+    # The attempt that its workers belong to, until they have all been stopped.
+    attempt: Attempt = Attempt()
+    # Where its first worker could serve torch's store in the next.
+    free_port: int = 0
+    # From `--node-rank`.
+    node_rank: int = 0
 
 
 class News(Message, frozen=True):
@@ -107,6 +139,8 @@ class Directive(Message, frozen=True):
     has_peers: bool = False
     # If so, a new worker joins only when it enters `elastic.run`.
     is_training: bool = False
+    # If not, the node runs this in place of `slots`, and stops the workers of any other.
+    attempt: Attempt = Attempt()
     # The generation to end after its next step, and the one to end at once.
     regroup: int = 0
     abort: int = 0

@@ -114,6 +114,9 @@ class Node:
         assert label in self.hung or not self.slots.find(label).has_hung, "the wrong rank is blamed"
         self._exits[label] = -9 if dismissal is None else dismissal
 
+    def terminate_worker(self, label):
+        self._exits[label] = -15
+
     def stop_workers(self, signal):
         self.is_stopping = True
         for slot in self.slots.in_phase("starting", "member"):

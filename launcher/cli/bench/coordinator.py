@@ -58,7 +58,8 @@ class _Node:
         pass
 
     ask_to_regroup = abort
-    provide_for = take_charge = end_worker = stop_workers = end_generation = tell = quit = _ignore
+    provide_for = take_charge = end_generation = tell = quit = _ignore
+    end_worker = terminate_worker = stop_workers = _ignore
 
 
 class _Job:

@@ -53,6 +53,18 @@ def add_limits(group: argparse._ActionsContainer) -> None:
         )
 
 
+def add_max_restarts(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=values.whole_number,
+        action=sets_variable("MAX_RESTARTS"),
+        metavar="N",
+        help="after a failure outside elastic.run, start all workers again up to N times, as "
+        "torchrun does (default: 0, and in an elastic job until the failures repeat)",
+    )
+
+
 def add_state_dir(group: argparse._ActionsContainer, purpose: str) -> None:
     group.add_argument(
         "--state-dir",

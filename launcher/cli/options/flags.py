@@ -186,14 +186,7 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
         )
     switch = sets_variable("STALL_CHECK_DISABLE")
     group.add_argument("--no-stall-check", action=switch, nargs=0, const=1, help="turn both off")
-    group.add_argument(
-        "--max-restarts",
-        "--max_restarts",
-        type=values.whole_number,
-        action=sets_variable("MAX_RESTARTS"),
-        metavar="N",
-        help="after a worker fails, start them all again up to N times, as torchrun does",
-    )
+    elastic_flags.add_max_restarts(group)
 
 
 def _add_engines(group: argparse._ArgumentGroup) -> None:

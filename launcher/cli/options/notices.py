@@ -33,12 +33,9 @@ def print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic:
             "--elastic-timeout": "ELASTIC_TIMEOUT" in arguments.variables,
             "--preemption-notice": settings.preemption_notice,
         }
-    else:
-        groups["an elastic job replaces workers one by one"] = {
-            "--max-restarts": settings.max_restarts
-        }
     if arguments.join:
         sizes = {"--min-np": arguments.min_np, "--max-np": arguments.max_np}
+        sizes["--max-restarts"] = "MAX_RESTARTS" in arguments.variables
         groups["the coordinator decides that"] = coordinators | sizes | watching
     for reason, given in groups.items():
         arguments.ignored = arguments.ignored | {flag: reason for flag in given if given[flag]}

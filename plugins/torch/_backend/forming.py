@@ -66,7 +66,9 @@ def _complete_cpu_streams() -> None:
 
 class _NoStore(Store):
     def _refuse(self, *arguments: object) -> NoReturn:
-        raise RuntimeError('an elastic job has no store, so its backend must be "shoal"')
+        raise RuntimeError(
+            'a job that can resize in process has no store, so all its groups must use "shoal"'
+        )
 
     set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]
 
