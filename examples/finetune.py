@@ -93,6 +93,8 @@ def main() -> None:
     hvd.init()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     device = f"cuda:{hvd.local_rank()}" if torch.cuda.is_available() else "cpu"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device)  # Or each rank would also take memory on GPU 0.
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     torch.nn.Module.to(model, device)
     passages = load_passages(options)

@@ -141,7 +141,9 @@ def main() -> None:
     hvd.init()
     torch.manual_seed(0)
     model = LanguageModel(options.context, options.width, options.layers)
-    model.to(f"cuda:{hvd.local_rank()}" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(hvd.local_rank())
+        model.cuda()
     optimizer = hvd.DistributedOptimizer(
         torch.optim.AdamW(model.parameters(), options.lr), model.named_parameters()
     )

@@ -9,6 +9,7 @@ import torch
 
 from shoal._bench.backends import BACKENDS, Backend, Call
 from shoal._bench.cases import CASES
+from shoal.runtime.devices import gpus, streams
 
 _SAMPLES = 5
 
@@ -19,7 +20,9 @@ def measure(backend: Backend, call: Call, seconds: float) -> list[float]:
     elapsed = torch.zeros(1, dtype=torch.float64)
     gather_elapsed = backend.allgather(elapsed)
 
-    finish_queued_work: Call = torch.cuda.synchronize if elapsed.is_cuda else lambda: None
+    def finish_queued_work() -> None:
+        if elapsed.is_cuda:
+            streams.wait_for_all(elapsed.device)
 
     def time_batch(calls: int) -> float:
         barrier()
@@ -58,7 +61,7 @@ def main(backend_name: str, request_text: str) -> None:
     torch.set_num_threads(1)
     request = json.loads(request_text)
     if request["device"] == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        gpus.make_current(torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.set_default_device("cuda")
     backend = BACKENDS[backend_name]()
     for case in request["cases"]:

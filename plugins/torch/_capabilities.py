@@ -5,6 +5,7 @@ import importlib.util
 import torch
 
 from shoal._collectives import session
+from shoal.runtime.devices import gpus
 
 __all__ = [
     "ccl_built",
@@ -58,11 +59,7 @@ def ddl_built() -> bool:
 
 def nccl_built() -> int:
     """NCCL's version as one number, or 0 if torch lacks it or sees no GPU."""
-    is_usable = torch.distributed.is_available() and torch.distributed.is_nccl_available()
-    if not is_usable or not torch.cuda.device_count():
-        return 0
-    major, minor, patch, *_ = torch.cuda.nccl.version()
-    return int(major * 10_000 + minor * 100 + patch)
+    return gpus.nccl_version()
 
 
 def mpi_threads_supported() -> bool:

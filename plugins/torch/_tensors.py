@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._collectives.collectives import Collectives
 from shoal._collectives.framework import Staged, Storage, dtype_name, frameworks
 from shoal.runtime import _core
+from shoal.runtime.devices import copies
 from shoal.torch import _internals
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
@@ -17,7 +18,6 @@ _REAL = frozenset(
     | {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_HAS_NCCL = torch.distributed.is_available() and torch.distributed.is_nccl_available()
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -57,7 +57,7 @@ class Tensors:
 
     def for_engine(self, tensor: Tensor, devices: frozenset[str]) -> Tensor | None:
         _require_dense(tensor)
-        if tensor.device.type not in devices or (tensor.is_cuda and not _HAS_NCCL):
+        if tensor.device.type not in devices:
             return None
         return tensor.detach().as_subclass(Tensor)
 
@@ -126,8 +126,9 @@ def _require_dense(tensor: object) -> None:
 
 
 def _host_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    empty = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return empty.copy_(tensor)
+    if tensor.is_cuda:
+        return copies.to_pinned(tensor, dtype)
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
 
 
 def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:

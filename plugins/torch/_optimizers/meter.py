@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shoal.runtime.devices import streams
 from shoal.torch import _internals
 
 # The first iteration warms up or compiles. So many after it are sampled, and then one in a period.
@@ -25,7 +26,7 @@ _SPANS = {
     "avg_backward_compute_comm_overlap_time": ("communication", "backward end"),
 }
 
-_Moment = int | torch.cuda.Event
+_Moment = int | streams.Mark
 
 
 class Meter:
@@ -48,8 +49,7 @@ class Meter:
     def note(self, moment: str) -> None:
         """An end counts the last time that it is noted, and a beginning the first."""
         if moment.endswith(" end") or moment not in self._moments:
-            is_cuda = self._device.type == "cuda"
-            self._moments[moment] = self._event() if is_cuda else time.perf_counter_ns()
+            self._moments[moment] = self._now()
 
     def note_gradient(self, name: str) -> None:
         self.note("backward")
@@ -98,11 +98,9 @@ class Meter:
                 if start in moments and end in moments:
                     self._times[name].append(max(0, _between(moments[start], moments[end])))
 
-    def _event(self) -> torch.cuda.Event:
-        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event(
-            torch.cuda.Event(enable_timing=True)
-        )
-        return event
+    def _now(self) -> _Moment:
+        is_cuda = self._device.type == "cuda"
+        return streams.mark(self._device, is_timed=True) if is_cuda else time.perf_counter_ns()
 
 
 def _between(start: Any, end: Any) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._collectives.grid import Grid
 from shoal._elastic.arrays import Piece, Recipe
 from shoal.runtime.base.errors import StateError
+from shoal.runtime.devices import gpus
 
 # A recipe is ("flat", length, dtype, device type), or ("mesh", shape, dtype, the mesh's names,
 # sharded dimensions).
@@ -47,7 +48,7 @@ def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece
     if recipe[0] == "flat":
         _, count, dtype, device = recipe
         share = Grid().share(count)
-        tensor = torch.zeros(len(share), dtype=dtype, device=usable(device))
+        tensor = torch.zeros(len(share), dtype=dtype, device=gpus.place_for(device))
         return tensor, _without_padding(tensor, share, count)
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -56,15 +57,10 @@ def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece
         raise StateError(f"the saved state has DTensors on a mesh ({names}) that this one lacks")
     placements = [Replicate() if each is None else Shard(each) for each in dimensions]
     own_shape, offset = _box(shape, mesh, placements)
-    local = torch.empty(own_shape, dtype=dtype, device=mesh.device_type)
+    local = torch.empty(own_shape, dtype=dtype, device=gpus.place_for(mesh.device_type))
     strides = torch.empty(shape, device="meta").stride()
     whole = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
     return whole, Piece(offset, local)
-
-
-def usable(device: str) -> str:
-    """A snapshot may be resumed on a machine with no GPU."""
-    return "cpu" if device == "cuda" and not torch.cuda.is_available() else device
 
 
 def _box(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -53,7 +53,7 @@ class Stepper:
         has_synced = any(isinstance(each, sync_batch_norm.SyncBatchNorm) for each in norms)
         parameters: list[Tensor] = [p for model in models for p in model.parameters()]
         parameters += [p for each in self._wrappers for p in each._all_parameters()]
-        dealer.clock.is_on_gpu = any(each.is_cuda for each in parameters)
+        dealer.clock.gpu = next((each.device for each in parameters if each.is_cuda), None)
         of_ddp = [p for model in self._ddp for p in model.parameters() if p.requires_grad]
         dealer.clock.outermost = [*of_ddp[:1], *of_ddp[-1:]]
         workers = getattr(loader, "num_workers", 0)
@@ -152,7 +152,7 @@ def _limits(dealer: Dealer, norms: Sequence[_BatchNorm]) -> tuple[int, int] | No
     most = dealer.batch_size
     if dealer.cap >= dealer.batch_size:
         # A GPU's memory is usually full, and only max_micro_batch can say that it is not.
-        most = high if dealer.clock.is_on_gpu else _MOST_GROWTH * high
+        most = high if dealer.clock.gpu else _MOST_GROWTH * high
     if any(synced):  # A further pass would change which samples are normalized together.
         most = min(most, dealer.cap)
     return (least, most) if dealer.size > 1 and least < low and most > high else None

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shoal._collectives import session
+from shoal.runtime.devices import streams
 
 # A rank that spends this much of a step waiting for loader workers is held back by them.
 _STARVED = 0.2
@@ -49,7 +50,8 @@ class _Supply:
 
 class WorkClock:
     def __init__(self) -> None:
-        self.has_loader_workers = self.is_on_gpu = False
+        self.has_loader_workers = False
+        self.gpu: torch.device | None = None
         # Under DistributedDataParallel, parameters whose gradients come first and last.
         self.outermost: Sequence[Tensor] = ()
         self._work: list[float] = []
@@ -103,6 +105,6 @@ class WorkClock:
         self._end = self._now(), self._end[1] if self._end else session.waited()
 
     def _now(self) -> float:
-        if self.is_on_gpu:
-            torch.cuda.current_stream().synchronize()
+        if self.gpu:
+            streams.mark(self.gpu).synchronize()
         return time.perf_counter()
