@@ -33,6 +33,8 @@ class Kind:
     REDUCESCATTER: ClassVar[Kind]
     SEND: ClassVar[Kind]
     TABLE: ClassVar[Kind]
+    @property
+    def name(self) -> str: ...
     def __int__(self) -> int: ...
 
 class Route:

@@ -289,6 +289,7 @@ class Collectives(Generic[T]):
             return None
         from shoal.runtime.engines.fusion import Operation  # It imports torch.
 
+        named["in_place"] = in_place and Operation.can_overwrite(data)
         engines, operation = session.engines(), Operation(kind, data, *how, **named)
         if not engines.can_run(operation):
             return None

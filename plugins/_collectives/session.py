@@ -23,6 +23,7 @@ from shoal.runtime.protocol.requests import (
 )
 
 if TYPE_CHECKING:
+    from shoal.runtime.engines.ledger import Ledger
     from shoal.runtime.engines.worker import WorkerEngines
 
 _NOT_INITIALIZED = "Shoal is not initialized; call init() first"
@@ -232,8 +233,14 @@ def abort_cause() -> _core.AbortCause | None:
     return ending[0] if ending else None
 
 
-def has_engines() -> bool:
-    return _require_runtime().has_engines
+def ledger() -> "Ledger | None":
+    """Of the results of a GPU's engine, if this generation has used one."""
+    return _runtime.ledger if _runtime else None
+
+
+def engine_failure() -> Exception | None:
+    """An error of this rank's engine that has ended the generation, and that is no fault."""
+    return _runtime.engine_failure if _runtime else None
 
 
 def generation() -> int:

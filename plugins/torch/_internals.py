@@ -6,8 +6,8 @@ These uses cannot be wrapped, and stay where they are:
 - `elastic/` takes DTensor's and FSDP's shards apart, and reads modules' tables of buffers.
 - SyncBatchNorm extends `_BatchNorm`, by which the samplers also know batch-norm layers.
 - The optimizers define `_step_supports_amp_scaling`, which GradScaler reads.
-- `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's and NCCL's
-  groups, calls `_allgather_base`, and takes the stores from `torch._C`.
+- `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's groups, and
+  takes the stores from `torch._C`.
 """
 
 import operator

@@ -1,6 +1,7 @@
 """A worker's membership of a job, from `init()` to `shutdown()`."""
 
 import ctypes
+import ipaddress
 import os
 import threading
 import warnings
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
     from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.ledger import Ledger
     from shoal.runtime.engines.worker import WorkerEngines
 
 
@@ -76,12 +78,24 @@ class Runtime:
             if self._engines is None:
                 from shoal.runtime.engines.worker import WorkerEngines
 
-                self._engines = WorkerEngines(self.queue, self.position.rank, self._open_engine)
+                self._engines = WorkerEngines(
+                    self.queue,
+                    self.position.rank,
+                    self.place_in_node[0],
+                    len(self.generation.table.nodes) == 1,
+                    self.settings,
+                    self._open_engine,
+                )
             return self._engines
 
     @property
-    def has_engines(self) -> bool:
-        return self._engines is not None
+    def ledger(self) -> "Ledger | None":
+        """None until this generation has used a GPU's engine."""
+        return self._engines.ledger if self._engines else None
+
+    @property
+    def engine_failure(self) -> Exception | None:
+        return self._engines.failure if self._engines else None
 
     def report_share(self, fraction: float) -> None:
         if self._link:
@@ -144,7 +158,13 @@ class Runtime:
         if device.type == "cuda":
             from shoal.runtime.engines.nccl import NcclEngine
 
-            if interface := local_addresses().get(address):
+            # NCCL picks its interface once in a process (`bootstrapNetInit`), and an elastic job
+            # may later span machines. Left to itself, it takes loopback only if there is no other.
+            interface, is_elastic = (
+                local_addresses().get(address),
+                requests.ELASTIC_VARIABLE in os.environ,
+            )
+            if interface and not (is_elastic and ipaddress.ip_address(address).is_loopback):
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
             return NcclEngine(DaemonStore(*key_values, "nccl/"), rank, size)
         if self.settings.engine == "mpi":

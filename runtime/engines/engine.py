@@ -45,5 +45,8 @@ class Engine(ABC):
     def close(self) -> None:
         """Frees the connections. No call may be under way."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises the error that queued work has met, if any. Any thread may call it."""
+
     def abort(self) -> None:  # noqa: B027
         """Ends a call that another thread is stuck in, if the library can."""

@@ -34,7 +34,7 @@ class DaemonStore(Store):
             self.get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        """NCCL's monitor polls for other ranks' distress signals, which Shoal carries itself."""
+        """torch polls for other ranks' distress signals, which Shoal carries itself."""
         return False
 
     def close(self) -> None:

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import shoal.torch as hvd
 from shoal._collectives import session
@@ -23,13 +22,6 @@ needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs 3 C
 DTYPES = sorted(engines.COMMON_DTYPES, key=str)
 
 
-class NcclCallsOnGloo(NcclEngine):
-    """Makes NCCL's torch.distributed calls on a Gloo group, which needs no GPU."""
-
-    def _open_group(self):
-        return dist.ProcessGroupGloo(self._store, self.rank, self.size)
-
-
 def open_engine(name, use="test"):
     """Returns the engine and its device."""
     rank, size = hvd.rank(), hvd.size()
@@ -40,9 +32,8 @@ def open_engine(name, use="test"):
     store = DaemonStore(os.environ["SHOAL_DAEMON"], session.generation(), f"{name} {use}/")
     if name == "gloo":
         return GlooEngine(store, rank, size, "127.0.0.1", GlooSockets()), "cpu"
-    if name == "nccl":
-        return NcclEngine(store, rank, size), f"cuda:{rank}"
-    return NcclCallsOnGloo(store, rank, size), "cpu"
+    torch.cuda.set_device(rank)
+    return NcclEngine(store, rank, size), f"cuda:{rank}"
 
 
 def whole_numbers(rank, shape, dtype):
@@ -86,7 +77,7 @@ def test_abort_ends_a_wait_in_gloo_and_spares_other_groups():
     other.close()
 
 
-@pytest.mark.parametrize("name", ["gloo", "nccl's calls", pytest.param("nccl", marks=needs_gpus)])
+@pytest.mark.parametrize("name", ["gloo", pytest.param("nccl", marks=needs_gpus)])
 @on_ranks("2+1")
 def test_engine(name):
     check_engine(name)
