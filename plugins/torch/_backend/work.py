@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shoal._collectives import handles, session
 from shoal.runtime.base.errors import HorovodInternalError, MismatchError
+from shoal.runtime.devices import streams
 from shoal.torch._backend import lifetimes
 
 _PAUSE = 0.0002
@@ -89,6 +90,9 @@ class PendingWork:
         self.handle = handles.group(started, list) if started else None
         self._finish = finish
         self._lock = threading.Lock()
+        self._gpu = outputs[0].device if outputs and outputs[0].is_cuda else None
+        # The outputs may be used from here on: first by this, and once it has settled, by others.
+        self._free_at = streams.mark(self._gpu) if self._gpu else None
 
     def is_ready(self) -> bool:
         if not self._lock.acquire(blocking=False):
@@ -112,22 +116,45 @@ class PendingWork:
                     )
                 # Outputs may be inference tensors, or require gradients.
                 with torch.inference_mode():
-                    results = handles.wait(self.handle)
-                    if self._finish:
-                        self._finish(*results)
+                    (self._take_results_aside if self._gpu else self._take_results)(self.handle)
             except Exception as error:
                 self.error = error
             self.handle = self._finish = None
             if self.after_settling:
                 self.after_settling()
 
+    def hand_to_stream(self) -> None:
+        """Lets the current stream use the outputs."""
+        if self._gpu and self._free_at:
+            streams.follow(self._free_at, self._gpu)
+
     def tell_future(self) -> None:
         if self.future is None:
             return
-        if self.error is None:
-            self.future.set_result(self.outputs)
-        else:
+        if self.error is not None:
             self.future.set_exception(self.error)  # type: ignore[arg-type]
+        elif self._gpu:
+            # A future makes its users' streams wait for the one that is current here.
+            with streams.aside(self._gpu, "results"):
+                self.hand_to_stream()
+                self.future.set_result(self.outputs)
+        else:
+            self.future.set_result(self.outputs)
+
+    def _take_results(self, handle: int) -> None:
+        results = handles.wait(handle)
+        if self._finish:
+            self._finish(*results)
+
+    def _take_results_aside(self, handle: int) -> None:
+        """On the default stream, which any thread starts with, backward would wait for them."""
+        assert self._gpu
+        assert self._free_at
+        with streams.aside(self._gpu, "results"):
+            dense = (each for each in self.outputs if each.is_cuda and not each.is_sparse)
+            streams.follow(self._free_at, self._gpu, dense)
+            self._take_results(handle)
+            self._free_at = streams.mark(self._gpu)
 
 
 class Work(dist.Work):
@@ -147,6 +174,7 @@ class Work(dist.Work):
         self._pending.settle()
         if self._pending.error:
             raise self._pending.error
+        self._pending.hand_to_stream()
         return True
 
     def when_settled(self, callback: Callable[[], object]) -> None:
@@ -159,6 +187,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if is_ready := self._pending.is_ready():
             self._pending.settle()
+            self._pending.hand_to_stream()
         return is_ready
 
     def is_success(self) -> bool:
