@@ -5,7 +5,7 @@ import importlib
 import random
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +90,23 @@ class Arrays:
 
     def copy(self, target: Any, source: Any) -> None:
         np.copyto(target, source)
+
+    def is_on_gpu(self, array: Any) -> bool:
+        return False
+
+    def storage(self, array: Any) -> int:
+        """The address by which a GPU's ledger knows it."""
+        return 0
+
+    def blank(self, code: str, shape: tuple[int, ...], size: int, is_on_gpu: bool) -> Any:
+        """NumPy asks for huge pages, which are several times quicker to fill."""
+        return self.view(np.empty(size, np.uint8).data, code, shape)
+
+    def start_copies(
+        self, pairs: Sequence[tuple[Any, Any]], memory: memoryview
+    ) -> Callable[[], None]:
+        """To targets in `memory`, from sources on a GPU. The result waits until they are done."""
+        raise NotImplementedError
 
     def clone(self, array: Any, to_host: bool) -> Any:
         return array.copy()

@@ -6,12 +6,14 @@ so a *bookmark* copies the rest, which is small, and notes enough to tell whethe
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shoal._elastic import own
 from shoal._elastic.packing import Packed, owner
 from shoal._elastic.resume import Position
 from shoal._elastic.values import Values, Watch
+from shoal.runtime.engines.ledger import Ledger
 
 # Above this, the values that have no watch are not copied.
 _MOST_BYTES = 16 << 20
@@ -33,6 +35,16 @@ class Bookmark(NamedTuple):
     rest: Packed
     marks: dict[str, Any]
     seat: own.Seat
+    # The last plan of a GPU's engine whose result the script had.
+    used: int
+
+
+def is_sound(ledger: Ledger | None, used: int, pack: Callable[[], Packed]) -> bool:
+    """Whether an aborted collective cannot have left garbage in these values."""
+    if ledger is None:
+        return True
+    packed = pack()
+    return ledger.proves(used, map(packed.arrays.storage, packed.tensors.values()))
 
 
 class Bookmarker:
@@ -56,7 +68,8 @@ class Bookmarker:
             raise Unmarkable("the state has over 16 MiB outside its modules and optimizers")
         self._note_changes(rest)
         marks = {name: watch.mark() for name, watch in self._watches.items()}
-        return Bookmark(position, rest.copy(to_host=False) if rest.tensors else rest, marks, seat)
+        rest, ledger = rest.copy(to_host=False) if rest.tensors else rest, self._values.ledger()
+        return Bookmark(position, rest, marks, seat, ledger.used if ledger else 0)
 
     def holds(self, bookmark: Bookmark, is_script_paused: bool) -> bool:
         """If the script is running, ask again after copying."""
@@ -139,6 +152,16 @@ class LastStep:
     def changes(self) -> int:
         """With no bookmarks, any attribute may have changed."""
         return self.bookmarker.changes if self.bookmarker else (1 << _CHANGE_BITS) - 1
+
+    def audit(self, ledger: Ledger | None) -> None:
+        """Call this at the end of a generation, with its ledger."""
+        bookmark, bookmarker = self.bookmark, self.bookmarker
+        if not (ledger and bookmark and bookmarker and self.prove()):
+            return
+        if is_sound(ledger, bookmark.used, lambda: bookmarker.pack(bookmark)):
+            self.bookmark = bookmark._replace(used=0)
+        else:
+            self.forget("the result of an aborted collective may have reached the state")
 
     def prove(self) -> Position | None:
         """Where the paused script's state can be taken back to."""

@@ -1,7 +1,8 @@
 """The job's line of commits, as one rank writes, fetches and reads it."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import msgspec
 
@@ -29,6 +30,16 @@ from shoal.runtime.protocol.commits import (
 _SAMPLE_BYTES = 16 << 10
 
 
+class _Draft(NamedTuple):
+    """A commit that this rank has copied its share of, once `wait` has returned."""
+
+    commit: Commit
+    memory: memoryview
+    objects: dict[str, bytes]
+    is_first_writer: bool
+    wait: Callable[[], None]
+
+
 class Journal:
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -42,6 +53,10 @@ class Journal:
         # Of decentralized state: its common part at the last commit, and the steps until then.
         self.common: Packed | None = None
         self.common_steps = 0
+        # A commit whose copies go on behind training, with the test that their sources have not
+        # changed. Its sequence number is not used again, even if it is dropped.
+        self.lagging: tuple[_Draft, Callable[[], bool]] | None = None
+        self.last_lagging = 0
 
     def write(
         self,
@@ -56,6 +71,48 @@ class Journal:
 
         It is dropped unless it still `is_valid` after the copying.
         """
+        draft = self._copy(packed, name, step, parts, alone)
+        if not is_valid():
+            return False
+        self._seal(draft, alone)
+        return True
+
+    def begin_lagging(
+        self,
+        packed: Packed,
+        name: Name,
+        step: int,
+        late: Collection[str],
+        holds: Callable[[], bool],
+    ) -> None:
+        self.lagging = self._copy(packed, name, step, None, False, late), holds
+        self.last_lagging = name[1]
+
+    def finish_lagging(self) -> bool:
+        """Collective. False if it is dropped, since some rank's arrays changed while it lasted."""
+        assert self.lagging
+        draft, holds = self.lagging
+        self.drop_lagging()
+        if self.group.highest([not holds()], "elastic copies") != [0]:
+            return False
+        self._seal(draft, alone=False)
+        return True
+
+    def drop_lagging(self) -> None:
+        """The buffer is free for another use when this returns."""
+        if lagging := self.lagging:
+            self.lagging = None
+            lagging[0].wait()
+
+    def _copy(
+        self,
+        packed: Packed,
+        name: Name,
+        step: int,
+        parts: PartWriter | None,
+        alone: bool,
+        late: Collection[str] = (),
+    ) -> _Draft:
         group, layout = self.group, packed.layout()
         index, writers = (0, 1) if alone else group.place_in_node()
         header, objects = layout.header(), msgspec.msgpack.encode(packed.objects)
@@ -63,24 +120,25 @@ class Journal:
         size = max(commit.size, parts.place(commit.size) if parts else 0)
         _, memory = group.commits().ask(Reserve(name, size, layout.bulk_digest(), writers))
         commit = parts.write(commit, memory) if parts else commit
-        packed.copy_into(memory, layout, index, writers)
+        wait = packed.copy_into(memory, layout, index, writers, late)
         if index == 0:
             memory[layout.data_bytes : commit.size] = header + objects
-        if not is_valid():
-            return False
-        group.commits().ask(Written(name, commit if index == 0 else None))
+        return _Draft(commit, memory[:size], packed.objects, index == 0, wait)
+
+    def _seal(self, draft: _Draft, alone: bool) -> None:
+        group, commit, name = self.group, draft.commit, draft.commit.name
+        group.commits().ask(Written(name, commit if draft.is_first_writer else None))
         if not alone:
             group.meet("elastic commit")
             self._shared = name
-        self.name, self.step, self.private = name, step, None
+        self.name, self.step, self.private = name, commit.step or 0, None
         if commit.shard_count:
             keeping.settle()
-        data = memory[: layout.data_bytes]
-        shards = memory[commit.size : size][-_SAMPLE_BYTES:]
+        data = draft.memory[: commit.data_bytes]
+        shards = draft.memory[commit.size :][-_SAMPLE_BYTES:]
         # Generators differ from one start to the next, which is no progress.
-        pickles = b"".join(each for key, each in packed.objects.items() if key != RANKS)
+        pickles = b"".join(each for key, each in draft.objects.items() if key != RANKS)
         self.mark = zlib.crc32(pickles + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:] + shards)
-        return True
 
     def read(self, must_be_shared: bool) -> Packed:
         """Its arrays lie in the node's buffer, and are good until the commit after the next.

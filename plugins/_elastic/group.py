@@ -25,13 +25,12 @@ class Group:
     generation = staticmethod(session.generation)
     has_aborted = staticmethod(session.has_aborted)
     is_elastic = staticmethod(session.is_elastic)
-    has_engines = staticmethod(session.has_engines)
+    ledger = staticmethod(session.ledger)
     settings = staticmethod(session.settings)
     commits = staticmethod(session.commits)
     meet = staticmethod(meeting.meet)
     gather = staticmethod(objects.allgather_object)
     share_bytes = staticmethod(objects.share_bytes)
-    broadcast_all = staticmethod(broadcast_all)
 
     def is_first(self) -> bool:
         """Whether it acts for its node."""
@@ -46,10 +45,35 @@ class Group:
             self.commits().tell(Notice(text))
 
     def highest(self, values: list[int], name: str) -> list[int] | None:
-        """Of each value. None while some rank is in `join()`, where it adds zeros."""
-        data = np.array([*values, -1], np.int64)
-        session.queue.allreduce(data, data, Max, 1.0, 1.0, name, None, None, True)
-        return list(map(int, data[:-1])) if data[-1] < 0 else None
+        """Of each value. None while some rank is in `join()`, where it adds zeros.
+
+        Otherwise it also proves that all results from a GPU's engine so far are right.
+        """
+        used = 0
+        while True:
+            ledger = self.ledger()
+            finished, used = (ledger.wait(used), ledger.used) if ledger else (0, 0)
+            data = np.array([*values, used, -finished, -1], np.int64)
+            session.queue.allreduce(data, data, Max, 1.0, 1.0, name, None, None, True)
+            *highest, used, negated, absence = map(int, data)
+            if absence == 0:
+                return None
+            if used <= (finished_by_all := -negated):
+                if ledger:
+                    ledger.note_agreement(finished_by_all)
+                return highest
+
+    def confirm(self) -> None:
+        """Collective. Raises PeerLost unless all results from a GPU's engine so far are right."""
+        if (ledger := self.ledger()) and ledger.is_on_one_node:
+            ledger.wait()
+        elif ledger:
+            self.highest([], "elastic results")
+
+    def broadcast_all(self, arrays: dict[str, Any], root: int) -> None:
+        """In place."""
+        broadcast_all(arrays, root)
+        self.confirm()
 
     def sum_all(self, arrays: dict[str, Any], scale: float) -> None:
         """In place."""
@@ -58,6 +82,7 @@ class Group:
             return Collectives(framework_of(array)).allreduce_async_(array, None, name, Sum, scale)
 
         handles.run_all(arrays, start)
+        self.confirm()
 
     def exchange(self, sent: Mapping[int, Any], into: Mapping[int, Any]) -> None:
         """Sends an array to each of some ranks, and receives one from each of others."""

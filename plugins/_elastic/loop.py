@@ -136,6 +136,8 @@ class Loop:
         if isinstance(error, MismatchError | StateError):
             session.report("erred")
             raise error
+        if failure := session.engine_failure():  # Such as a lack of memory.
+            raise failure
         # The flag tells, and not the type, which other libraries may have changed on the way.
         is_fault = session.has_aborted() and (session.is_elastic() or termination.is_requested)
         if not (is_fault or isinstance(error, HostsUpdatedInterrupt)):

@@ -36,6 +36,10 @@ class ObjectState(State):
         self._declared = Declared(list(kwargs))
         self._journal = Journal(Group())
         self._records = Records(self._journal)
+        # Each removes the guard of an optimizer on a GPU.
+        self._guards: list[Callable[[], None]] = []
+        # Once a lagging commit has been dropped, one is owed, and none lags again.
+        self._can_lag, self._owes_commit = True, False
         for name, value in kwargs.items():
             if hasattr(State, name) or name in vars(self):
                 raise ValueError(f"{name!r} cannot be part of a state, which uses that name itself")
@@ -69,7 +73,12 @@ class ObjectState(State):
 
     def save(self) -> None:
         with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
+            self._journal.drop_lagging()
+            self._may_lag &= self._can_lag and bool(self._guards)
+            if self._may_lag:
+                self._note_step(is_needed=True)
             self._commit_policy().save()
+            self._owes_commit = False
             self._begin_bookmarks()
 
     def restore(self) -> None:
@@ -125,6 +134,8 @@ class ObjectState(State):
         return Rescue(values, self._records, steps, self._can_commit_alone(self._obstacle()))
 
     def _can_commit_alone(self, obstacle: str) -> bool:
+        if self._journal.lagging:  # Its buffer is in use.
+            return False
         return not obstacle and (not self._declared.per_rank or self._journal.group.size() == 1)
 
     def _begin_bookmarks(self, is_needed: bool = False) -> None:
@@ -134,8 +145,41 @@ class ObjectState(State):
         if self._rescue:
             self._rescue.is_possible = self._can_commit_alone(obstacle)
         is_of_use = self._journal.group.is_elastic() or settings.state_dir
-        self._records.last_step.begin(self._tracked_values(), obstacle if is_of_use else "unused")
+        values = self._tracked_values()
+        self._records.last_step.begin(values, obstacle if is_of_use else "unused")
+        self._remove_guards()
+        if is_of_use and not obstacle and not values.decentralized():
+            self._guards = values.guard_updates(self._before_update)
         self._note_step(is_needed)
+
+    def _remove_guards(self) -> None:
+        while self._guards:
+            self._guards.pop()()
+
+    def _before_update(self) -> None:
+        """Garbage in the gradients would reach every rank's weights, and leave no live state."""
+        if not self._finished_steps:  # The script may never call step_done().
+            return
+        if not self._journal.lagging:
+            self._journal.group.confirm()
+            return
+        with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():
+            self._can_lag = self._journal.finish_lagging()
+            self._owes_commit = not self._can_lag
+            if self._rescue and self._can_lag:
+                self._rescue.is_possible = self._can_commit_alone(self._obstacle())
+
+    def _end_step(self) -> None:
+        if self._guards and (ledger := self._journal.group.ledger()):
+            ledger.wait()  # The last bookmark is better than one that cannot be proved.
+        self._note_step()
+        if self._guards:
+            self._before_update()
+            if self._owes_commit:
+                self._commit()
+
+    def _are_ranks_in_step(self) -> bool:
+        return super()._are_ranks_in_step() and not self._tracked_values().decentralized()
 
     def _note_step(self, is_needed: bool = False) -> None:
         if self._finished_steps:
@@ -162,20 +206,22 @@ class ObjectState(State):
     def _note_join(self) -> None:
         """The ranks have taken different numbers of steps, so the count names no one state."""
         super()._note_join()
+        self._journal.drop_lagging()
         self._records.last_step.forget("the ranks had called join()")
         if self._rescue:
             self._rescue.is_possible = False
 
     def _note_interruption(self, wanted_rollback: str) -> None:
-        group, last = self._journal.group, self._records.last_step
+        self._remove_guards()
+        self._journal.drop_lagging()
         if wanted_rollback:
-            last.forget(wanted_rollback)
-        elif group.has_aborted() and group.has_engines():
-            # An engine on a GPU returns before it has finished.
-            last.forget("the result of an aborted reduction may have reached the weights")
+            self._records.last_step.forget(wanted_rollback)
+        self._records.last_step.audit(self._journal.group.ledger())
 
     def _note_end(self) -> None:
         super()._note_end()
+        self._remove_guards()
+        self._journal.drop_lagging()
         self._records.last_step.forget("")
 
     def _is_bound_to_ranks(self) -> bool:

@@ -84,20 +84,36 @@ class Packed:
         pieces = {name: Piece(at, clone(each, to_host)) for name, (at, each) in self.pieces.items()}
         return replace(self, objects=dict(self.objects), tensors=tensors, pieces=pieces)
 
-    def copy_into(self, memory: memoryview, layout: Layout, index: int, count: int) -> None:
-        """Does share `index` of `count`. The first includes all small arrays."""
+    def copy_into(
+        self, memory: memoryview, layout: Layout, index: int, count: int, late: Collection[str] = ()
+    ) -> Callable[[], None]:
+        """Does share `index` of `count`. The first includes all small arrays.
+
+        Copies of the `late` arrays, which lie on a GPU, are only begun. The result waits for them.
+        """
+        begun = []
+        for name, target, source in self._share(memory, layout, index, count):
+            if name not in late:
+                self.arrays.copy(target, source)
+            elif source.nbytes:
+                begun.append((target, source))
+        return self.arrays.start_copies(begun, memory) if begun else lambda: None
+
+    def _share(
+        self, memory: memoryview, layout: Layout, index: int, count: int
+    ) -> Iterator[tuple[str, Any, Any]]:
         arrays = self.arrays
         low, high = (layout.bulk_bytes * bound // count for bound in (index, index + 1))
         for name, target in layout.views(memory, arrays).items():
             source, entry = self.tensors[name], layout.entries[name]
             if not entry.is_bulk:
                 if index == 0:
-                    arrays.copy(target, source)
+                    yield name, target, source
             elif (flat := arrays.flat(source)) is not None:
                 share = slice(*(max(0, at - entry.start) // source.itemsize for at in (low, high)))
-                arrays.copy(arrays.flat(target)[share], flat[share])
+                yield name, arrays.flat(target)[share], flat[share]
             elif low <= entry.start < high:
-                arrays.copy(target, source)
+                yield name, target, source
 
     def small_data(self, layout: Layout) -> bytearray:
         data = bytearray(layout.data_bytes - layout.bulk_bytes)

@@ -91,16 +91,18 @@ class Replicated(Policy):
 
     def save(self) -> None:
         state, group, check = self._state, self._group, self._records.replicas
-        counts = [self._journal.name[1], state._finished_steps, check.is_due, state._has_joined]
+        sequence = max(self._journal.name[1], self._journal.last_lagging)
+        must_finish = not (state._may_lag and self._records.last_step.bookmark)
+        counts = [sequence, state._finished_steps, check.is_due, state._has_joined, must_finish]
         if not (highest := group.highest(counts, "elastic roll call")):
             return
-        sequence, state._finished_steps, is_check_due, has_joined = highest
+        sequence, state._finished_steps, is_check_due, has_joined, cannot_lag = highest
         name, step = (group.generation(), sequence + 1), state._finished_steps
         # A rank in `join()` misses the others' updates.
         checks = is_check_due and not has_joined and step and group.size() > 1
         if checks and (replicas := self._replicas()):
             check.run(group, replicas, step, self._journal.name)
-        self._write(name, step)
+        (self._write if cannot_lag else self._begin_lagging)(name, step)
         if checks or not step:
             check.sound_commit = name
 
@@ -136,6 +138,22 @@ class Replicated(Policy):
 
     def _write(self, name: Name, step: int) -> None:
         self._journal.write(self._pack_together(name), name, step)
+
+    def _begin_lagging(self, name: Name, step: int) -> None:
+        """The arrays that a bookmark does not copy change only at the next update, or visibly."""
+        packed, last = self._pack_together(name), self._records.last_step
+        bookmark, bookmarker, arrays = last.bookmark, last.bookmarker, packed.arrays
+        assert bookmark
+        assert bookmarker
+        steady = set(map(arrays.identity, bookmarker.pack(bookmark).tensors.values()))
+        late = {
+            key
+            for key, each in packed.tensors.items()
+            if arrays.is_on_gpu(each) and arrays.identity(each) in steady
+        }
+        self._journal.begin_lagging(
+            packed, name, step, late, lambda: not late or bookmarker.holds(bookmark, True)
+        )
 
     def _pack_together(self, name: Name) -> Packed:
         """The same on every rank, apart from pieces and what the optimizers train."""
@@ -231,6 +249,8 @@ class Decentralized(Replicated):
 
     def save(self) -> None:
         journal, group, values = self._journal, self._group, self._values
+        if ledger := group.ledger():
+            ledger.wait()
         journal.common, journal.common_steps = self._pack_common().copy(), self._state._steps
         name = group.generation(), journal.name[1] + 1
         seat = own.capture(values, values.per_rank())

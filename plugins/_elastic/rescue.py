@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from shoal._collectives import session
 from shoal._elastic import own, termination
+from shoal._elastic.bookmarks import is_sound
 from shoal._elastic.packing import Packed
 from shoal._elastic.records import Records
 from shoal._elastic.values import RANKS, Values
@@ -53,7 +54,9 @@ class Rescue:
             with self._lock, self._as_best_effort():
                 if self._is_due(step := self._finished_steps()):
                     seat = own.capture(self._values, self._values.per_rank())
-                    self._commit(self._values.pack(), seat, step, self._is_sound)
+                    packed, ledger = self._values.pack(), session.ledger()
+                    if is_sound(ledger, ledger.used if ledger else 0, lambda: packed):
+                        self._commit(packed, seat, step, lambda: True)
 
     def note_fault(self) -> None:
         self._has_faulted = True
@@ -87,13 +90,16 @@ class Rescue:
             if self._hurried_at:
                 session.report("stopping", self._finished_steps())
                 termination.hurry_snapshots()
-            last = self._records.last_step
+            # In this order. Once the generation has been left, its bookmark has been audited.
+            ledger, last = session.ledger(), self._records.last_step
             bookmark, bookmarker = last.bookmark, last.bookmarker
             if not (bookmark and bookmarker and self._is_due(step := bookmark.position.step)):
                 return
 
             def holds() -> bool:
-                return bookmarker.holds(bookmark, self._has_faulted) and self._is_sound()
+                return bookmarker.holds(bookmark, self._has_faulted) and is_sound(
+                    ledger, bookmark.used, lambda: bookmarker.pack(bookmark)
+                )
 
             if holds():
                 packed = bookmarker.pack(bookmark).updated(bookmark.seat.values)
@@ -113,11 +119,6 @@ class Rescue:
 
     def _is_due(self, step: int) -> bool:
         return self.is_possible and step > self._journal.step
-
-    @staticmethod
-    def _is_sound() -> bool:
-        """An engine on a GPU returns before it has finished, and leaves garbage after an abort."""
-        return not (session.has_aborted() and session.has_engines())
 
     @staticmethod
     @contextlib.contextmanager

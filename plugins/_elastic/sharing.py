@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from shoal._elastic.group import Group
 from shoal._elastic.layout import Layout
@@ -18,6 +17,8 @@ class _Outline(msgspec.Struct):
     step: int
     # The large arrays that will be broadcast.
     sent: list[str]
+    # Those that go from GPU to GPU. Such a request does not match one for host memory.
+    by_gpu: list[str]
     has_common_bulk: bool
 
 
@@ -46,25 +47,31 @@ def share(
     layout, is_root = own.layout(), group.rank() == root
     own_data = own.small_data(layout)
 
+    def is_by_gpu(name: str) -> bool:
+        return own.arrays.is_on_gpu(own.tensors[name]) and not group.settings().gpu_through_host
+
     def describe() -> bytes:
         sent = [name for name in layout.bulk if not has_common_bulk and is_sent(name)]
-        outline = _Outline(own.objects, layout.header(), own_data, step, sent, has_common_bulk)
+        which = sent, list(filter(is_by_gpu, sent)), has_common_bulk
+        outline = _Outline(own.objects, layout.header(), own_data, step, *which)
         return msgspec.msgpack.encode(outline)
 
     message = group.share_bytes(describe if is_root else None, root, "elastic state")
     roots = msgspec.msgpack.decode(message, type=_Outline)
-    theirs, sent = Layout.parse(roots.header), set(roots.sent)
+    theirs, sent, by_gpu = Layout.parse(roots.header), set(roots.sent), set(roots.by_gpu)
     bulk: dict[str, Any] = {}
     # An attribute with a large array that only the root has, and does not send, stays as it is.
     lacking = set()
     for name, (code, shape, start, end) in theirs.bulk.items():
         fits = name in layout.bulk and layout.bulk[name][:2] == (code, shape)
-        if fits and (is_root or overwrites or name not in sent):
+        if fits and (
+            is_root or name not in sent or (overwrites and is_by_gpu(name) == (name in by_gpu))
+        ):
             bulk[name] = own.tensors[name]
         elif name not in sent:
             lacking.add(owner(name))
-        else:  # NumPy asks for huge pages, which are several times quicker to fill.
-            bulk[name] = own.arrays.view(np.empty(end - start, np.uint8).data, code, shape)
+        else:
+            bulk[name] = own.arrays.blank(code, shape, end - start, name in by_gpu)
     group.broadcast_all({f"elastic state {name}": bulk[name] for name in sent}, root)
     if is_root:
         return Shared(own, step, set(), has_common_bulk)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from shoal._collectives import session, timeline
+from shoal._elastic.group import Group
 from shoal._elastic.rescue import Rescue
 from shoal._elastic.resume import Standing
 from shoal._elastic.votes import Pacer, must_regroup
@@ -41,6 +42,8 @@ class State:
     # Set while it resumes with the same large arrays on all ranks, which `sync` then need not send.
     _has_common_bulk = False
     _committed_at = 0.0
+    # Set during a commit that may finish behind the next step.
+    _may_lag = False
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -62,13 +65,13 @@ class State:
         counters["_steps"], counters["_finished_steps"] = self._steps + 1, self._finished_steps + 1
         if not (pacer := self._pacer):
             return
-        self._note_step()
+        self._end_step()
         if rescue := self._rescue:
             rescue.note_step()
         pacer.countdown -= 1
         if pacer.countdown == 0 and (verdict := pacer.vote(self._changes())):
             if verdict.commit or not self._can_resize_live():
-                self._commit()
+                self._commit(may_lag=not verdict.regroup)
             if verdict.regroup:
                 raise ResizeAfterCommit
         elif rescue:
@@ -106,8 +109,11 @@ class State:
     def _new_rescue(self) -> Rescue | None:
         return None
 
-    def _note_step(self) -> None:
+    def _end_step(self) -> None:
         pass
+
+    def _are_ranks_in_step(self) -> bool:
+        return self._pacer is not None
 
     def _can_resize_live(self) -> bool:
         """All ranks ask together whether they can spare the commit before this resize."""
@@ -142,10 +148,16 @@ class State:
         if others_go_on:
             raise ResizeAfterCommit
 
-    def _commit(self) -> None:
-        started = time.monotonic()
-        with timeline.span("elastic", "COMMIT"):
-            self.save()
+    def _commit(self, may_lag: bool = False) -> None:
+        # Whatever `save` a subclass has, it must not see what an aborted collective has left.
+        if ledger := session.ledger():
+            Group().confirm() if self._are_ranks_in_step() else ledger.wait()
+        started, self._may_lag = time.monotonic(), may_lag
+        try:
+            with timeline.span("elastic", "COMMIT"):
+                self.save()
+        finally:
+            self._may_lag = False
         self._committed_at = time.monotonic()
         if self._pacer:
             self._pacer.note_commit(time.monotonic() - started)

@@ -1,7 +1,7 @@
 """Captures and installs a state's named values. A framework adds those that it keeps in place."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -47,7 +47,7 @@ class Values:
 
     def __init__(self, owner: object, declared: Declared, group: Group) -> None:
         self.owner, self.names, self._declared = owner, declared.names, declared
-        self._group = group
+        self._group, self.ledger = group, group.ledger
 
     def pack(self, names: Iterable[str] | None = None) -> Packed:
         packed = Packed()
@@ -123,6 +123,10 @@ class Values:
 
     def note_overwritten(self, names: list[str]) -> None:
         """At the start of training, these have differed from rank 0's."""
+
+    def guard_updates(self, guard: Callable[[], None]) -> list[Callable[[], None]]:
+        """Has it called before each update of weights on a GPU. Each result undoes a part."""
+        return []
 
     def watchable(self) -> dict[str, object]:
         return {}

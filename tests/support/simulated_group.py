@@ -51,8 +51,11 @@ class Group:
     def has_aborted(self):
         return self.current.has_aborted
 
-    def has_engines(self):
-        return False
+    def ledger(self):
+        return None
+
+    def confirm(self):
+        pass
 
     def is_elastic(self):
         return True

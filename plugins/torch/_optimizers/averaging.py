@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal._collectives import session
+from shoal._collectives.ops import Average, Reducing
+from shoal._collectives.team import team_of
 from shoal._decentralized.mixing import plan_mixing
 from shoal.torch import _internals
 from shoal.torch._optimizers import placeholders
@@ -70,6 +72,10 @@ class _Averaging(Gossip[_Average | None]):
 
 
 def _allreduce(tensor: Tensor, name: str, in_place: bool) -> int:
+    if tensor.is_cuda and session.is_elastic():
+        # Through host memory. After an abort, NCCL would leave garbage in weights that stay.
+        team, how = team_of(range(session.size())), Reducing(Average)
+        return int(team.allreduce(tensor, how, f"{name} (parameter)", in_place, False))
     start = collectives.allreduce_async_ if in_place else collectives.allreduce_async
     return start(tensor, None, f"{name} (parameter)")
 

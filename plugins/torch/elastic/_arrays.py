@@ -1,6 +1,7 @@
 """Tensors as commits see them. NumPy's arrays are taken as tensors on the same memory."""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal._elastic.arrays import Arrays, Generator, Origin
+from shoal.runtime.devices import copies, gpus
 from shoal.torch._internals import version_of
 from shoal.torch.elastic import _shards
 
@@ -36,6 +38,8 @@ class _Tensors(Arrays):
 
     def plain(self, value: Any) -> Tensor | None:
         if type(value) is Tensor:
+            if value.is_cuda:
+                gpus.note_use(value.device)
             is_plain = value.dtype in CODES and value.layout is torch.strided and not value.is_meta
             return value.detach() if is_plain and not value.is_nested else None
         return None if (array := super().plain(value)) is None else torch.from_numpy(array)
@@ -64,6 +68,22 @@ class _Tensors(Arrays):
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
+    def is_on_gpu(self, array: Tensor) -> bool:
+        return array.is_cuda
+
+    def storage(self, array: Tensor) -> int:
+        return array.untyped_storage().data_ptr()
+
+    def blank(self, code: str, shape: tuple[int, ...], size: int, is_on_gpu: bool) -> Any:
+        if not is_on_gpu:
+            return super().blank(code, shape, size, is_on_gpu)
+        return torch.empty(shape, dtype=DTYPES[code], device=gpus.place_for("cuda"))
+
+    def start_copies(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], memory: memoryview
+    ) -> Callable[[], None]:
+        return copies.start(pairs, memory).synchronize
+
     def clone(self, array: Tensor, to_host: bool) -> Tensor:
         return array.to("cpu", copy=True) if to_host else array.clone()
 
@@ -79,8 +99,8 @@ class _Tensors(Arrays):
             return array.numpy() if is_spare else array.numpy().copy()
         if borrow:
             return array
-        place = _shards.usable(device)
-        if is_spare and (array.device.type, array.stride()) == (place, strides):
+        place = gpus.place_for(device)
+        if is_spare and (array.device.type, array.stride()) == (place.type, strides):
             return array.requires_grad_(requires_grad)
         copy = torch.empty_strided(array.shape, strides, dtype=array.dtype, device=place)
         return copy.copy_(array).requires_grad_(requires_grad)
@@ -90,8 +110,8 @@ class _Tensors(Arrays):
 
     def generators(self) -> dict[str, Generator]:
         found = {"torch": torch.default_generator}
-        if torch.cuda.is_initialized():
-            found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        if (generator := gpus.generator()) is not None:
+            found["cuda"] = generator
         return super().generators() | {name: _described(each) for name, each in found.items()}
 
     def _bytes(self, array: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._elastic.bookmarks import Unmarkable
+from shoal.runtime.devices import streams
 from shoal.torch._internals import version_of
 from shoal.torch._optimizers.arguments import members_of
 from shoal.torch.elastic._extras import EXTRAS, Look, ModuleExtras, OptimizerExtras, is_small_buffer
@@ -72,7 +73,7 @@ class ModuleWatch:
 
     def is_at(self, mark: _ModuleMark, is_script_paused: bool) -> bool:
         for device in {each.device for each in self._fixed if each.is_cuda}:
-            torch.cuda.synchronize(device)
+            streams.wait_for_all(device)
         return (
             _addresses(self._module.state_dict()) == self._addresses
             and all(map(_same_bits, _concatenated(self._probes), mark.probes))
@@ -186,6 +187,28 @@ def _copy_of(states: dict[Tensor, Any]) -> dict[Tensor, dict[str, Any]] | None:
             elif not isinstance(value, int | float | None):
                 return None
     return copies
+
+
+def guard_step(optimizer: Optimizer, guard: Callable[[], None]) -> Callable[[], None]:
+    """Calls it when a step has its gradients, and has changed nothing. The result undoes that."""
+
+    def guarded(closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            loss = closure()
+            guard()
+            return loss
+
+        return run
+
+    def before_step(_: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if closure := options.get("closure"):
+            return arguments, options | {"closure": guarded(closure)}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], guarded(arguments[1]), *arguments[2:]), options
+        guard()
+        return None
+
+    return optimizer.register_step_pre_hook(before_step).remove
 
 
 def _options_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -23,7 +23,7 @@ from shoal.torch.elastic._arrays import arrays
 from shoal.torch.elastic._extras import EXTRAS, ModuleExtras, OptimizerExtras
 from shoal.torch.elastic._samplers import ElasticSampler
 from shoal.torch.elastic._shards import FlatShard
-from shoal.torch.elastic._watches import ModuleWatch, OptimizerWatch
+from shoal.torch.elastic._watches import ModuleWatch, OptimizerWatch, guard_step
 
 __all__ = [
     "ModelStateHandler",
@@ -86,6 +86,14 @@ class ModelStateHandler(_InCommit):
 
 
 class OptimizerStateHandler(_InCommit):
+    def _make_room(self) -> None:
+        """A GPU has none for the old state beside the new. Others may load into what they have."""
+        loaders = (kind for kind in type(self.value).__mro__ if "load_state_dict" in vars(kind))
+        if _is_on_gpu(self.value) and all(
+            kind.__module__.startswith(("torch.optim.", "shoal.")) for kind in loaders
+        ):
+            self.value.state.clear()
+
     def _install(self, captured: Any) -> None:
         self.value.load_state_dict(captured)
         parameters = members_of(self.value)
@@ -307,6 +315,11 @@ class _HandledValues(Values):
         for group, each in zip(optimizer.param_groups, options, strict=True):
             group.update(each)
 
+    def guard_updates(self, guard: Callable[[], None]) -> list[Callable[[], None]]:
+        optimizers, watched = self._of_kind(torch.optim.Optimizer), self.watchable()
+        on_gpu = (each for name, each in optimizers.items() if name in watched and _is_on_gpu(each))
+        return [guard_step(each, guard) for each in on_gpu]
+
     def watchable(self) -> dict[str, object]:
         kept = self._declared.per_rank
         return {name: self._handlers[name].value for name in self._extras if name not in kept}
@@ -337,6 +350,8 @@ class _HandledValues(Values):
 
     def _install(self, name: str, packed: Packed, is_sync: bool) -> None:
         if isinstance(handler := self._handlers.get(name), _InCommit):
+            if isinstance(handler, OptimizerStateHandler):
+                handler._make_room()
             self._load(name, packed.value(name, borrow=handler._only_copies), is_sync)
         elif handler is None:
             super()._install(name, packed, is_sync)
@@ -350,6 +365,10 @@ class _HandledValues(Values):
         elif isinstance(extras, ModuleExtras) and hasattr(captured, EXTRAS):
             extras.apply(getattr(captured, EXTRAS), not is_sync)
         handler._install(captured)
+
+
+def _is_on_gpu(optimizer: torch.optim.Optimizer) -> bool:
+    return any(each.is_cuda for each in members_of(optimizer))
 
 
 class TorchState(ObjectState):
