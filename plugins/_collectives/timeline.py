@@ -58,7 +58,7 @@ def _beside_earlier_traces(path: str) -> str:
     """A job overwrites the traces of an earlier job, but not its own."""
     is_successor = session.is_late() or session.generation() > 1
     stem, suffix = os.path.splitext(path)
-    # A script that starts again to shard its model keeps its process id.
+    # A script that starts again keeps its process id.
     numbers = itertools.count(os.getpid())
     while is_successor and os.path.exists(path):
         path = f"{stem}.{next(numbers)}{suffix}"

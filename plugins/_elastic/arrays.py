@@ -131,6 +131,13 @@ class Arrays:
     def may_have_meshes(self) -> bool:
         return False
 
+    def find_meshes(self, pack: Callable[[], Any]) -> Callable[[Any], str] | None:
+        """For what lies on meshes, the function that lays it out anew, or says why it cannot.
+
+        That takes the state's values as `pack` gives them.
+        """
+        return None
+
     def generators(self) -> dict[str, Generator]:
         legacy = np.random.mtrand._rand
         return {

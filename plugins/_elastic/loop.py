@@ -12,7 +12,7 @@ from shoal._collectives.meeting import meet
 from shoal._collectives.objects import allgather_object
 from shoal._collectives.uneven import after_join
 from shoal._decentralized.resizing import Resizer
-from shoal._elastic import restart, termination
+from shoal._elastic import termination
 from shoal._elastic.replicas import Diverged
 from shoal._elastic.resume import Standing
 from shoal._elastic.state import ResizeAfterCommit, Resumed, State
@@ -82,6 +82,7 @@ class Loop:
             raise RuntimeError("elastic.run cannot be nested")
         _refuse_a_rigid_group()
         session.report("entered")
+        self._state._note_entry()
         if session.is_elastic() or session.settings().state_dir:
             self._entered.enter_context(termination.deferred())
         after_join.append(self._state._note_join)
@@ -162,19 +163,14 @@ class Loop:
 
     def _attempt(self) -> bool:
         left_at = time.monotonic() if self._must_join else None
-        must_restart = self._must_join and self._state._is_bound_to_ranks()
-        if (self._must_join and not self._rendezvous(must_restart)) or self._have_others_finished():
+        if (self._must_join and not self._rendezvous()) or self._have_others_finished():
             return False
-        if must_restart:
-            restart.restart()
         self._resume_state(left_at)
         self._start_training()
         return True
 
-    def _rendezvous(self, must_restart: bool) -> bool:
+    def _rendezvous(self) -> bool:
         """False if the others have left the last barrier, and gone on to exit."""
-        if must_restart and not self._has_ended and restart.is_wanted_again():
-            restart.restart()
         try:
             with timeline.span("elastic", "REGROUP"):
                 session.rendezvous()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shoal._elastic import policies, termination
+from shoal._elastic import policies, restart, termination
 from shoal._elastic.commits import Journal
 from shoal._elastic.group import Group
 from shoal._elastic.records import Records
@@ -218,14 +218,15 @@ class ObjectState(State):
             self._records.last_step.forget(wanted_rollback)
         self._records.last_step.audit(self._journal.group.ledger())
 
+    def _note_entry(self) -> None:
+        if self._journal.group.is_elastic():
+            self._records.resharder.survey(self._tracked_values())
+
     def _note_end(self) -> None:
         super()._note_end()
         self._remove_guards()
         self._journal.drop_lagging()
         self._records.last_step.forget("")
-
-    def _is_bound_to_ranks(self) -> bool:
-        return self._tracked_values().is_bound_to_ranks()
 
     def _progress_mark(self) -> int:
         return self._journal.mark
@@ -242,6 +243,8 @@ class ObjectState(State):
             records.has_started = True
             self._tracked_values().note_start()
         records.own.note_seeds()
+        if has_regrouped:
+            own = records.resharder.lay_out(self._tracked_values(), own, self._has_stock_methods())
         own = own._replace(
             wants_rollback=own.wants_rollback
             or (own.has_faulted and records.last_step.is_unmarkable),
@@ -253,6 +256,7 @@ class ObjectState(State):
             seeds=records.own.seeds,
         )
         plan, standings = journal.fetch(own, isinstance(policy, policies.Decentralized))
+        restart.restart_if_needed(plan, standings)
         records.own.compare_seeds([dict(each.seeds) for each in standings])
         if plan.source is Source.START and has_regrouped and not own.is_ahead and keeping.users:
             journal.group.say(_TABLES_EMPTIED)

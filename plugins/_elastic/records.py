@@ -6,6 +6,7 @@ from shoal._elastic.bookmarks import LastStep
 from shoal._elastic.commits import Journal
 from shoal._elastic.own import Own
 from shoal._elastic.replicas import ReplicaCheck
+from shoal._elastic.restart import Resharder
 from shoal._elastic.roots import RootValues
 
 
@@ -17,3 +18,4 @@ class Records:
     own: Own = field(default_factory=Own)
     roots: RootValues = field(default_factory=RootValues)
     replicas: ReplicaCheck = field(default_factory=ReplicaCheck)
+    resharder: Resharder = field(default_factory=Resharder)

@@ -42,6 +42,9 @@ class Standing(NamedTuple):
     seeds: Mapping[str, int | None] = {}
     # Its node's commits, if it is the first rank there.
     held: Held | None = None
+    # Whether its device meshes have new shards that are still empty, or why they could not get any.
+    is_blank: bool = False
+    mesh_obstacle: str = ""
 
 
 class Source(enum.Enum):

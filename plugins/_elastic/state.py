@@ -126,6 +126,9 @@ class State:
     def _note_interruption(self, wanted_rollback: str) -> None:
         """Called in the generation that has ended, with the reason if the job must roll back."""
 
+    def _note_entry(self) -> None:
+        """`elastic.run` is about to begin."""
+
     def _note_end(self) -> None:
         self._pacer = None
 
@@ -167,10 +170,6 @@ class State:
     def _progress_mark(self) -> int:
         """Differs between two commits if training has advanced."""
         return secrets.randbits(32)
-
-    def _is_bound_to_ranks(self) -> bool:
-        """Whether its values can be given another number of ranks only by making them anew."""
-        return False
 
     def _fetch(self, own: Standing, has_regrouped: bool) -> Callable[[], Resumed]:
         """Brings to this node what it needs to resume, and returns the function that does so."""

@@ -101,7 +101,7 @@ class Values:
         return bool(keeping.users) or self.is_bound_to_ranks()
 
     def is_bound_to_ranks(self) -> bool:
-        """Whether they can be given another number of ranks only by making them anew."""
+        """Whether any lies on a device mesh."""
         return arrays.current().may_have_meshes() and bool(self.pack().meshes)
 
     def are_all_packed(self) -> bool:

@@ -2,8 +2,10 @@
 
 These uses cannot be wrapped, and stay where they are:
 - `_backend/` and `shoal._torch_backend` implement a process group, and mend
-  DistributedDataParallel after a resize. Both are c10d's internals throughout.
-- `elastic/` takes DTensor's and FSDP's shards apart, and reads modules' tables of buffers.
+  DistributedDataParallel after a resize. Both are c10d's internals throughout. They wrap
+  `_new_process_group_helper` and DTensor's `mesh_scatter`, and open the profiler's spans.
+- `elastic/` takes DTensor's and FSDP's shards apart, and reads modules' tables of buffers. Its
+  `_meshes` and `_fsdp` rewrite their attributes and caches, on the releases that `_meshes` names.
 - SyncBatchNorm extends `_BatchNorm`, by which the samplers also know batch-norm layers.
 - The optimizers define `_step_supports_amp_scaling`, which GradScaler reads.
 - `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's groups, and

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from shoal._elastic.parts import choose_replica_holders
 from shoal.runtime.base.ranks import RankTable
+from shoal.torch.elastic._meshes import is_torch_known
 from support.ranks import logical_nodes
 
 FLAGS = "--min-np 1 --commit-interval 0 --heartbeat-timeout 20 --blacklist-cooldown-range 900 900"
@@ -145,7 +146,7 @@ def test_fully_sharded_data_parallel_is_sharded_anew(training, jobs):
     os.kill(training.member(job, 2)[1], signal.SIGKILL)
     training.wait_for_steps(job, 2)
     assert training.entries(job)[-1][-1] > 12
-    assert "starts again" in job.stderr
+    assert ("starts again" not in job.stderr) == is_torch_known()
     training.finish(job, size=2)
 
 

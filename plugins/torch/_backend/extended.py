@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -56,13 +56,13 @@ def split_group(original: Callable[..., Any], *arguments: Any, **options: Any) -
         return None
     members = [dist.get_global_rank(parent, rank) for rank in own]
     backend, store = c10d._world.pg_map[parent]
-    group, _ = c10d._new_process_group_helper(  # type: ignore[no-untyped-call]
+    group, _ = c10d._new_process_group_helper(
         len(own),
         own.index(parent.rank()),
         members,
         given.get("backend") or backend,
         store,
-        f"{name}/{own[0]}",
+        cast(Any, f"{name}/{own[0]}"),
         timeout=given["timeout"] or c10d._get_default_timeout(dist.Backend(backend)),
         group_desc=given["group_desc"],
     )

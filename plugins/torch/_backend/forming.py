@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -14,11 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoal._collectives import session, timeline
 from shoal.runtime.base import foreign
-from shoal.torch._backend import samplers
+from shoal.torch._backend import late, samplers
 from shoal.torch._backend.group import Group, LastingGroup
 from shoal.torch._backend.lifetimes import keep_what_reducers_are_given
 
-_FIRST_SYNC = ("_verify_param_shape_across_processes", "_sync_module_states")
 # Each with how many hooks it was copied with. torch lists those, but does not register them.
 _replicas: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
 _default_groups = 0
@@ -91,7 +89,7 @@ def _follow_replicas() -> None:
     @functools.wraps(construct)
     def construct_and_note(self: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
         # A late worker gets its parameters in elastic.run.
-        with _without_first_sync() if session.is_late() else contextlib.nullcontext():
+        with late.without_first_sync() if session.is_late() else contextlib.nullcontext():
             construct(self, *map(_newest, arguments), **{k: _newest(v) for k, v in options.items()})
         _replicas[self] = 0
 
@@ -108,24 +106,14 @@ def _follow_replicas() -> None:
     replica_class.__init__, replica_class.__setstate__ = construct_and_note, set_state_and_note
     replica_class._register_builtin_comm_hook = register_and_note
     samplers.follow()
+    if session.is_late():
+        late.distribute_own_tensors()
     session.after_rendezvous.append(_regroup)
 
 
 def _newest(argument: object) -> object:
     """An old release's C++ would take a saved default group's first size."""
     return dist.group.WORLD if isinstance(argument, LastingGroup) else argument
-
-
-@contextlib.contextmanager
-def _without_first_sync() -> Iterator[None]:
-    """What `init_sync=False` does, which torch 2.6 lacks."""
-    names = vars(sys.modules[DistributedDataParallel.__module__])
-    steps = {each: names[each] for each in _FIRST_SYNC}
-    names.update(dict.fromkeys(steps, lambda *arguments, **options: None))
-    try:
-        yield
-    finally:
-        names.update(steps)
 
 
 def _regroup() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from shoal.torch._backend.work import Work
 
 F = TypeVar("F", bound=Callable[..., Work])
+_autograd: Any = torch.autograd
 # The profiler takes a span that ends on its first thread for the parent of whatever ran meanwhile.
 _ender = ThreadPoolExecutor(1, "shoal-profile")
 
@@ -21,10 +22,10 @@ def profiled(title: str, inputs_at: int = 0) -> Callable[[F], F]:
     def decorate(method: F) -> F:
         @functools.wraps(method)
         def call(group: object, *arguments: Any, **options: Any) -> Work:
-            if not torch.autograd._profiler_enabled():
+            if not _autograd._profiler_enabled():
                 return method(group, *arguments, **options)
             inputs = tensors_in(arguments[inputs_at : inputs_at + 1])
-            span = torch.autograd._record_function_with_args_enter(f"shoal:{title}", *inputs)
+            span = _autograd._record_function_with_args_enter(f"shoal:{title}", *inputs)
             # Through a future, any thread can end the span, even after the profile has stopped.
             ended: torch.futures.Future[None] = torch.futures.Future()
             torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(span, ended)

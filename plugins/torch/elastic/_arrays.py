@@ -108,6 +108,15 @@ class _Tensors(Arrays):
     def may_have_meshes(self) -> bool:
         return "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()
 
+    def find_meshes(self, pack: Callable[[], Any]) -> Callable[[Any], str] | None:
+        may_have_zero = "torch.distributed.optim" in sys.modules
+        if not (self.may_have_meshes() or (may_have_zero and torch.distributed.is_initialized())):
+            return None
+        from shoal.torch.elastic._meshes import Meshes
+
+        meshes = Meshes(pack())
+        return meshes.renew if meshes.are_any else None
+
     def generators(self) -> dict[str, Generator]:
         found = {"torch": torch.default_generator}
         if (generator := gpus.generator()) is not None:

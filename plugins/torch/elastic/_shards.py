@@ -39,7 +39,7 @@ def take_apart(value: object, meshes: dict[object, Any]) -> tuple[Recipe, Piece]
             "its DTensors lie on different meshes; give their dimensions different names"
         )
     dimensions = tuple(getattr(each, "dim", None) for each in whole.placements)
-    _, offset = _box(whole.shape, mesh, whole.placements)
+    _, offset = box_of(whole.shape, mesh, whole.placements)
     recipe = ("mesh", tuple(whole.shape), whole.dtype, names, dimensions)
     return recipe, Piece(offset, whole.detach().to_local())
 
@@ -56,14 +56,14 @@ def make_blank(recipe: Recipe, meshes: dict[object, Any]) -> tuple[Tensor, Piece
     if (mesh := meshes.get(names)) is None:
         raise StateError(f"the saved state has DTensors on a mesh ({names}) that this one lacks")
     placements = [Replicate() if each is None else Shard(each) for each in dimensions]
-    own_shape, offset = _box(shape, mesh, placements)
+    own_shape, offset = box_of(shape, mesh, placements)
     local = torch.empty(own_shape, dtype=dtype, device=gpus.place_for(mesh.device_type))
     strides = torch.empty(shape, device="meta").stride()
     whole = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
     return whole, Piece(offset, local)
 
 
-def _box(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def box_of(shape: Any, mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return compute_local_shape_and_global_offset(shape, mesh, placements)
