@@ -10,6 +10,7 @@ from torch.distributed import monitored_barrier
 from torch.distributed.distributed_c10d import split_group
 
 from backend.groups import backends
+from support.jobs import wait_until
 from support.ranks import on_ranks
 
 BRIEF = timedelta(milliseconds=50)
@@ -23,33 +24,52 @@ def profile_of(action):
 
 
 @on_ranks(3, "2+1")
-def test_the_timeout_ends_every_kind_of_wait():
-    backends()
-    hasty, tensor = dist.new_group(timeout=BRIEF), torch.ones(1)
+def test_the_timeout_ends_every_kind_of_wait_and_then_the_group():
+    """A second try would be paired with the others' next call."""
+    rank = backends()[0].rank()
     calls = [
-        lambda: dist.all_reduce(torch.ones(1), group=hasty, async_op=True),
-        lambda: dist.all_gather_into_tensor(torch.ones(3), tensor, hasty, async_op=True),
-        lambda: dist.barrier(hasty, async_op=True),
+        lambda group: dist.all_reduce(torch.ones(1), group=group, async_op=True),
+        lambda group: dist.all_gather_into_tensor(torch.ones(3), torch.ones(1), group, True),
+        lambda group: dist.barrier(group, async_op=True),
+        lambda group: (dist.isend if rank else dist.irecv)(torch.ones(1), int(not rank), group),
     ]
-    if dist.get_rank() == 0:
-        for start in [
-            *calls,
-            lambda: dist.irecv(tensor, 1, hasty),
-            lambda: dist.irecv(tensor, None, hasty, 1),
-        ]:
-            with pytest.raises(TimeoutError, match=r"timeout of 0:00:00\.05|not finished"):
-                start().wait()
+    for start in calls:
+        hasty = dist.new_group(timeout=BRIEF)
+        if rank == 0:
+            with pytest.raises(TimeoutError, match=r"timeout of 0:00:00\.05"):
+                start(hasty).wait()
+            with pytest.raises(RuntimeError, match="an earlier call on this process group"):
+                start(hasty)
+        dist.barrier()
+        hasty.set_timeout(PATIENT)
+        if rank == 1 or (rank == 2 and start is not calls[-1]):
+            start(hasty).wait()
+    hasty = dist.new_group(timeout=BRIEF)
+    if rank == 0:
+        with pytest.raises(TimeoutError, match="not finished"):
+            dist.recv(torch.ones(1), None, hasty)
         with pytest.raises(RuntimeError, match="timeout of"):
-            calls[0]().get_future().wait()
+            calls[0](hasty).get_future().wait()
     dist.barrier()
     hasty.set_timeout(PATIENT)
-    if dist.get_rank():
-        for start in [*calls, calls[0]]:
-            start().wait()
-    if dist.get_rank() == 1:
-        dist.send(tensor, 0, hasty)
-    dist.all_reduce(total := torch.ones(1), group=hasty)
-    assert total == 3
+    if rank:
+        calls[0](hasty).wait()
+
+
+@on_ranks(3)
+def test_a_call_that_nobody_waits_for_has_no_timeout():
+    rank = backends()[0].rank()
+    hasty, clock = dist.new_group(timeout=BRIEF), dist.new_group(timeout=5 * BRIEF)
+    parts = [torch.zeros(1) for _ in range(3)]
+    if rank == 0:
+        dist.all_gather(parts, torch.ones(1), hasty, async_op=True)
+        with pytest.raises(TimeoutError):
+            dist.recv(torch.ones(1), None, clock)
+    dist.barrier()
+    hasty.set_timeout(PATIENT)
+    if rank:
+        dist.all_gather(parts, torch.ones(1), hasty)
+    wait_until(lambda: sum(parts) == 3, "the gathered parts")
 
 
 @on_ranks(3)

@@ -144,6 +144,7 @@ def test_shards_are_laid_out_anew_in_the_same_objects(jobs, least):
 REPLICATED = """
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DistributedSampler
+from shoal.torch._backend import samplers
 
 class Counting(DistributedSampler):
     def __init__(self, dataset):
@@ -192,6 +193,10 @@ for number in range(state.steps):
     step([alone], data(number))
 for each in (model, copied, unpickled):
     assert_close(each.module.state_dict(), alone.state_dict())
+place = dist.get_rank(), dist.get_world_size()
+samplers.renew(place, (0, 1))  # A job of one rank divides its data as `whole` does.
+samplers.renew((0, 1), place)
+assert (len(sampler), len(whole)) == (4, 12)
 print("verified")
 """
 

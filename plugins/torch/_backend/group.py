@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -23,6 +24,10 @@ from shoal.torch._backend.work import Finisher, PendingWork, ReceiptFromAnyone, 
 _Tensors = list[Tensor]
 _Base: Any = dist.ProcessGroup
 _ENDED = "this process group is from before a resize; make groups inside elastic.run"
+_OUT_OF_STEP = (
+    "an earlier call on this process group has timed out, and would take the messages that are "
+    "meant for this one; make a new group"
+)
 
 
 class Group(_Base):  # type: ignore[misc]
@@ -34,6 +39,7 @@ class Group(_Base):  # type: ignore[misc]
         self._members = list(options.global_ranks_in_group or range(options.group_size))
         self._channel = channel
         self.has_ended = False
+        self._timed_out = threading.Event()
         self.split_numbers = itertools.count(1)
         # In a mix of backends, the group of the other devices.
         self.partner: Any = None
@@ -213,7 +219,7 @@ class Group(_Base):  # type: ignore[misc]
         started = [] if session.is_late() else [self._routes().team.barrier(False)]
         # An unset timeout is negative.
         limit = opts.timeout if opts and opts.timeout > timedelta(0) else self._limit
-        return Work(PendingWork(started, [], None, limit), self._finisher)
+        return Work(PendingWork(started, [], None, limit, self._timed_out), self._finisher)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -236,6 +242,8 @@ class Group(_Base):  # type: ignore[misc]
     def _routes(self) -> Routes:
         if session.generation() != self._generation:
             raise ValueError(_ENDED)
+        if self._timed_out.is_set():
+            raise RuntimeError(_OUT_OF_STEP)
         return self._lasting_routes
 
     @functools.cached_property
@@ -269,7 +277,9 @@ class Group(_Base):  # type: ignore[misc]
         by_job_rank = (
             {self._members[r]: each for r, each in side.items()} for side in (sent, into)
         )
-        pending = PendingWork(team.exchange(*by_job_rank), outputs, None, self._limit)
+        pending = PendingWork(
+            team.exchange(*by_job_rank), outputs, None, self._limit, self._timed_out
+        )
         return Work(pending, self._pair_finisher, source)
 
     def _work(self, started: list[Started], outputs: _Tensors) -> Work:
@@ -278,7 +288,8 @@ class Group(_Base):  # type: ignore[misc]
                 if each.finish:
                     each.finish(result)
 
-        pending = PendingWork([each.handle for each in started], outputs, finish, self._limit)
+        begun = [each.handle for each in started]
+        pending = PendingWork(begun, outputs, finish, self._limit, self._timed_out)
         return Work(pending, self._finisher)
 
     def _by_rank(self, tensors: _Tensors) -> dict[int, Tensor]:

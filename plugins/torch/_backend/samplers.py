@@ -34,6 +34,8 @@ def renew(old: tuple[int, int], new: tuple[int, int]) -> None:
     for sampler in list(_samplers.values()) if old != new else ():
         known = vars(sampler)
         if (known.get("rank"), known.get("num_replicas")) != old:
+            known["_has_its_own_division"] = True  # The job's may come to equal it.
+        if "_has_its_own_division" in known:
             continue
         if type(sampler).__init__ is DistributedSampler.__init__:
             (rank, size), epoch = new, sampler.epoch

@@ -72,7 +72,7 @@ def _is_news(error: Exception | None) -> bool:
 class PendingWork:
     """`finish` gets the requests' results, and puts them into `outputs`.
 
-    `limit` counts from when somebody begins to wait.
+    `limit` counts from when somebody begins to wait. `timed_out` is set when it passes.
     """
 
     def __init__(
@@ -81,9 +81,10 @@ class PendingWork:
         outputs: list[Tensor],
         finish: Callable[..., object] | None,
         limit: timedelta | None,
+        timed_out: threading.Event,
     ) -> None:
         self.after_settling: Callable[[], object] | None = None
-        self._limit = limit
+        self.limit, self._timed_out = limit, timed_out
         self.outputs = outputs
         self.error: Exception | None = None
         self.future: torch.futures.Future[list[Tensor]] | None = None
@@ -109,10 +110,11 @@ class PendingWork:
             if self.handle is None:
                 return
             try:
-                deadline = deadline_after(self._limit)
+                deadline = deadline_after(self.limit)
                 if deadline and not handles.finishes_by(self.handle, deadline):
+                    self._timed_out.set()
                     raise TimedOut(
-                        f"the timeout of {self._limit} passed before all ranks had called"
+                        f"the timeout of {self.limit} passed before all ranks had called"
                     )
                 # Outputs may be inference tensors, or require gradients.
                 with torch.inference_mode():
@@ -219,6 +221,7 @@ class Work(dist.Work):
 
     def _abandon(self) -> None:
         if self._future is None and self._pending.handle is not None and session.has_joined():
+            self._pending.limit = None  # Nobody is kept waiting.
             self._finisher.add(self._pending)
 
 
