@@ -79,7 +79,8 @@ class ObjectState(State):
                 self._note_step(is_needed=True)
             self._commit_policy().save()
             self._owes_commit = False
-            self._begin_bookmarks()
+            # Until a lagging commit is whole, only a bookmark keeps its step.
+            self._begin_bookmarks(is_needed=bool(self._journal.lagging))
 
     def restore(self) -> None:
         with self._rescue.standing_back() if self._rescue else contextlib.nullcontext():

@@ -33,7 +33,10 @@ _DTYPES = {
     torch.bfloat16: 9,
 }
 _BYTES = _DTYPES[torch.uint8]
-_SYSTEM_ERROR, _REMOTE_ERROR, _IN_PROGRESS = 2, 6, 7
+_IN_PROGRESS = 7
+# System, internal and remote errors. A peer's death can show as any of them: proxy.cc, for one,
+# answers a broken socket with the second.
+_CONNECTION_ERRORS = (2, 3, 6)
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00002, 0.002
 # Seconds that an abort waits for a call to return. One that takes longer needs the abort for that.
@@ -155,7 +158,7 @@ class NcclEngine(engine.Engine):
             return status
         parts = self._nccl.ncclGetErrorString(status), self._nccl.ncclGetLastError(None)
         text = b": ".join([b"NCCL", *filter(None, parts)]).decode(errors="replace")
-        raise (ConnectionError if status in (_SYSTEM_ERROR, _REMOTE_ERROR) else RuntimeError)(text)
+        raise (ConnectionError if status in _CONNECTION_ERRORS else RuntimeError)(text)
 
 
 @functools.cache

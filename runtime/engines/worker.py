@@ -148,9 +148,9 @@ class WorkerEngines:
         self._watchdog.join()
         if self._gpu and self._lookout:
             self._lookout.join()
-            # What is left on the stream must not write into tensors that have been restored.
-            with contextlib.suppress(RuntimeError), streams.aside(self._gpu, "collectives"):
-                streams.mark(self._gpu).synchronize()
+            # What is left on any stream, FSDP's too, must not write into restored tensors.
+            with contextlib.suppress(RuntimeError):
+                streams.wait_for_all(self._gpu)
         if self._has_got_on():
             _fruitless = 0
         if not self._runner.is_alive():
@@ -251,12 +251,12 @@ class WorkerEngines:
         ledger, place = self.ledger, self._local_rank
         assert ledger
         assert self._gpu
-        gpus.make_current(self._gpu)
         watch = LatenessWatch(
             self._settings,
             lambda number, what: self._segment.notice_mutex_wait(place, number, what, self._rank),
         )
         try:
+            gpus.make_current(self._gpu)
             while not self._aborted.wait(_LOOK_PERIOD):
                 if engine := self._engines.get("cuda"):
                     engine.check()
@@ -270,7 +270,8 @@ class WorkerEngines:
         self._segment.wait_for_abort()
         ending = self._segment.ending()
         if self._gpu:
-            gpus.make_current(self._gpu)
+            with contextlib.suppress(RuntimeError):  # Once a kernel has failed, any call may.
+                gpus.make_current(self._gpu)
         if ending and ending[0] == _core.AbortCause.RANK_LEFT:
             self._leaving.wait(_DRAIN_LIMIT)
             self._drain_gpu()

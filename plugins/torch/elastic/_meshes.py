@@ -19,6 +19,7 @@ from torch.distributed.tensor._collective_utils import MeshTopoInfo
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from shoal._elastic.packing import Packed
+from shoal.runtime.devices import gpus
 from shoal.torch._backend.group import LastingGroup
 from shoal.torch._internals import is_wrapper_subclass
 from shoal.torch.elastic import _fsdp
@@ -193,7 +194,7 @@ def _forget_layouts(specs: list[Any], device_types: set[str]) -> None:
     for spec in specs:
         spec._hash = None
     for device_type in {"cpu", *device_types}:
-        probe: Any = torch.zeros((), device=device_type, requires_grad=True)
+        probe: Any = torch.zeros((), device=gpus.place_for(device_type), requires_grad=True)
         probe.register_hook(forget)
         probe.backward()
     # Compiled graphs have ranks and sizes as constants.
