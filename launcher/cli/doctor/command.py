@@ -81,6 +81,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             problems += 1
     sound = [host for host, answer in zip(listed, answers, strict=True) if isinstance(answer, dict)]
     problems += bool(sound) and not _try_a_job(sound, arguments)
+    if any(isinstance(each, dict) and each["gpus"] for each in answers):
+        print("GPUs are not tried here: run scripts/gpu-check in Shoal's source (docs/gpus.md)")
     print(f"{problems} problem(s)" if problems else "no problems")
     return 1 if problems else 0
 
