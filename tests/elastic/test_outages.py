@@ -77,7 +77,9 @@ def test_a_job_of_fixed_size_names_both_nodes_if_its_engine_is_cut_off(lab, on, 
 
 def test_an_elastic_job_redoes_no_step_after_resets_and_a_blackout(training, lab, on, jobs):
     flags = ["--min-np=1", "--heartbeat-timeout=3", "--commit-interval=1000", "--event-log=log"]
-    job = on("head", "launch", *flags, *TWO_NODES, *training.command(hook=LARGE))
+    # Of steps quicker than 25 ms, only some get a bookmark.
+    hook = f"{LARGE}; time.sleep(0.03)"
+    job = on("head", "launch", *flags, *TWO_NODES, *training.command(hook=hook))
     training.wait_for_steps(job, 2)
     for number in range(24):
         ends = connections(lab)
