@@ -42,6 +42,8 @@ class Settings(msgspec.Struct, frozen=True):
     fusion_bytes: int = 64 << 20
     # None is 0 in a job of fixed size, and in an elastic one leaves the choice to Shoal.
     max_restarts: int | None = None
+    # Whether such restarts are forked from a process that has imported the script's libraries.
+    warm_restarts: bool = True
     # What workers find in TORCHELASTIC_RUN_ID. Empty is a random one.
     run_id: str = ""
     log_level: int = logging.WARNING
@@ -119,6 +121,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "STALL_CHECK_DISABLE": ("no_stall_check", _one_of(_SWITCHES)),
     "FUSION_THRESHOLD": ("fusion_bytes", lambda text: int(non_negative(text))),
     "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
+    "WARM_RESTARTS": ("warm_restarts", _one_of(_SWITCHES)),
     "RUN_ID": ("run_id", str),
     "LOG_LEVEL": ("log_level", _one_of(_LEVELS)),
     "GLOO_IFACE": ("interfaces", _words),

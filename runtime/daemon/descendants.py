@@ -28,11 +28,11 @@ def reap() -> Iterator[tuple[int, int]]:
             yield child[0], os.waitstatus_to_exitcode(child[1])
 
 
-def end_all() -> None:
-    """Returns once this process has no descendants."""
+def end_all(spared: int | None = None) -> None:
+    """Returns once this process has no other descendants."""
     started = time.monotonic()
     warned: set[psutil.Process] = set()
-    while remaining := _remaining():
+    while remaining := [each for each in _remaining() if each.pid != spared]:
         waited = time.monotonic() - started
         if waited > _TERMINATE_WAIT + _KILL_WAIT:
             print(f"cannot kill processes {[each.pid for each in remaining]}", file=sys.stderr)

@@ -40,7 +40,7 @@ class FixedDaemon(LaunchedDaemon):
     async def _obey(self, order: control.Order) -> None:
         match order:
             case control.Prepare():
-                self._workers.clear_away()
+                self._workers.clear_away(for_a_restart=True)
                 self._channel.send(control.Ready(await self._node.prepare(order), free_port()))
             case control.Start():
                 self._start_workers(order)

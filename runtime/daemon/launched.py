@@ -32,7 +32,7 @@ class LaunchedDaemon(ABC):
         os.environb.update(self._program.environment)
         self._loop = asyncio.get_running_loop()
         self._relay = Relay(sys.stdout.fileno())
-        self._workers = Workers(self._relay, self._settings.preload, self._on_worker_exit)
+        self._workers = Workers(self._relay, self._settings, self._on_worker_exit)
         self._node = NodeServices(bootstrap, self._on_event)
         self._abandoned = asyncio.Event()
         # When the workers were first told to stop.

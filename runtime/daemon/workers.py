@@ -5,13 +5,16 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 
 import psutil
 
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon import descendants
-from shoal.runtime.daemon.forks import ForkServer
+from shoal.runtime.daemon.forks import Birth, ForkServer, Journal, can_fork
 from shoal.runtime.daemon.relay import OutputPipe, Relay
+from shoal.runtime.protocol.stdio import Notice
 
 _TRACEBACK_STARTS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _TRACEBACK_LINKS = (b"During handling of the above", b"The above exception was the direct")
@@ -24,10 +27,12 @@ class Workers:
     """Calls `on_exit(rank, status, last_words)` once per worker, even one that cannot start."""
 
     def __init__(
-        self, relay: Relay, preload: Sequence[str], on_exit: Callable[[int, int, bytes], None]
+        self, relay: Relay, settings: Settings, on_exit: Callable[[int, int, bytes], None]
     ) -> None:
         self._relay = relay
-        self._preload = preload
+        self._preload = ",".join(settings.preload)
+        is_warm = settings.max_restarts and settings.warm_restarts and not settings.preload
+        self._journal = Journal() if is_warm else None
         self._on_exit = on_exit
         # Each worker's rank by its process id. A Popen must be told that it has been reaped.
         self._running: dict[int, int] = {}
@@ -54,13 +59,9 @@ class Workers:
             OutputPipe(rank, "stdout", os.fdopen(stdout, "rb"), self._relay),
             OutputPipe(rank, "stderr", os.fdopen(stderr, "rb"), self._relay),
         )
+        self._doomed.discard(rank)
         try:
-            self._spawn(rank, command, environment, [to_stdout, to_stderr])
-            self.all_exited.clear()
-        except OSError as error:
-            # The statuses that a shell gives.
-            status = 127 if isinstance(error, FileNotFoundError) else 126
-            self._on_exit(rank, status, b"cannot run %s: %s" % (command[0], _reason(error)))
+            self._bear(Birth(rank, command, environment, [to_stdout, to_stderr]))
         finally:
             os.close(to_stdout)
             os.close(to_stderr)
@@ -72,8 +73,8 @@ class Workers:
 
     def stop(self, number: int, grace_period: float, with_children: bool) -> None:
         """Signals each worker, or its process group as a terminal would, and later kills it."""
-        if self._forks:
-            self._doomed.update(self._forks.unborn)
+        if self._forks and self._forks.unborn:
+            self._doomed.update(birth.label for birth in self._forks.unborn)
             os.kill(self._forks.process.pid, signal.SIGKILL)
         for pid in self._running:
             _wake_with(number, pid, with_children)
@@ -122,37 +123,51 @@ class Workers:
         for pipe in self._pipes.get(rank, ()):
             pipe.drain()
 
-    def clear_away(self) -> None:
+    def clear_away(self, for_a_restart: bool = False) -> None:
         """Ends what the workers left running, once they have all exited."""
-        if self._forks:
-            os.kill(self._forks.process.pid, signal.SIGKILL)
+        if self._forks and not for_a_restart:
+            self._journal = None
+            self._forks.process.kill()
+        descendants.end_all(self._forks.process.pid if self._forks and for_a_restart else None)
+        if self._forks and self._forks.process.poll() is not None:
             self._close_forks(self._forks, -signal.SIGKILL)
-        descendants.end_all()
         while self._kill_timers:
             self._kill_timers.popitem()[1].cancel()
         while self._pipes:
             for pipe in self._pipes.popitem()[1]:
                 pipe.close()
 
-    def _spawn(
-        self, rank: int, command: list[bytes], environment: dict[bytes, bytes], outputs: list[int]
-    ) -> None:
-        self._doomed.discard(rank)
-        if self._preload:
-            if self._forks is None:
-                self._forks = ForkServer(command, environment, self._preload, self._on_birth)
-            self._forks.fork(rank, environment, outputs)
+    def _bear(self, birth: Birth) -> None:
+        try:
+            self._spawn(birth)
+            self.all_exited.clear()
+        except OSError as error:
+            # The statuses that a shell gives.
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            words = b"cannot run %s: %s" % (birth.command[0], _reason(error))
+            self._on_exit(birth.label, status, words)
+
+    def _spawn(self, birth: Birth) -> None:
+        journal = self._journal if can_fork(birth.command) else None
+        if not self._forks and (modules := journal.path if journal else self._preload):
+            self._forks = ForkServer(birth.command, birth.environment, modules, self._on_birth)
+        if journal:
+            variables = birth.environment | journal.variables_for(birth.environment)
+            birth = replace(birth, environment=variables)
+        is_warm = journal and not journal.is_empty
+        if self._forks and (self._preload or (is_warm and self._forks.suits(birth.environment))):
+            self._forks.fork(birth)
             return
         process = subprocess.Popen(
-            command,
-            env=environment,
+            birth.command,
+            env=birth.environment,
             stdin=subprocess.DEVNULL,
-            stdout=outputs[0],
-            stderr=outputs[1],
+            stdout=birth.outputs[0],
+            stderr=birth.outputs[1],
             process_group=0,
         )
         self._started[process.pid] = process
-        self._on_birth(rank, process.pid)
+        self._on_birth(birth.label, process.pid)
 
     def _on_birth(self, rank: int, pid: int) -> None:
         self._running[pid], self._groups[rank] = rank, pid
@@ -161,10 +176,15 @@ class Workers:
 
     def _close_forks(self, forks: ForkServer, status: int) -> None:
         unborn, self._forks, forks.process.returncode = forks.unborn, None, status
+        if self._journal and not self.is_stopping:  # Nobody asked for it, so it must fail no one.
+            self._journal = None
+            self._relay.send(Notice("the process for warm restarts has ended; they will be cold"))
+            while unborn:
+                self._bear(unborn.pop(0))
         words = last_words(forks.close())
-        for rank in unborn:
-            self._groups.pop(rank, None)
-            self._on_exit(rank, status or 1, words)
+        for birth in unborn:
+            self._groups.pop(birth.label, None)
+            self._on_exit(birth.label, status or 1, words)
 
     def _reap(self) -> None:
         for pid, status in descendants.reap():

@@ -20,9 +20,9 @@ Event = dict[str, Any]
 _PATIENCE = 600.0
 
 
-def torchrun(ranks: int) -> list[str]:
+def torchrun(ranks: int, restarts: int = 1000) -> list[str]:
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--no-python"]
-    return module_command("torch.distributed.run", *flags, "--max-restarts=1000")
+    return module_command("torch.distributed.run", *flags, f"--max-restarts={restarts}")
 
 
 @contextlib.contextmanager

@@ -187,6 +187,13 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
     switch = sets_variable("STALL_CHECK_DISABLE")
     group.add_argument("--no-stall-check", action=switch, nargs=0, const=1, help="turn both off")
     elastic_flags.add_max_restarts(group)
+    group.add_argument(
+        "--no-warm-restarts",
+        action=sets_variable("WARM_RESTARTS"),
+        nargs=0,
+        const=0,
+        help="start each worker anew, and fork none from a process that has its libraries",
+    )
 
 
 def _add_engines(group: argparse._ArgumentGroup) -> None:
