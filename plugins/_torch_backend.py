@@ -48,8 +48,7 @@ def _attach_if_wanted() -> None:
     from shoal._attach import attach
     from shoal.runtime.base.settings import read_settings
 
-    settings = read_settings(os.environ)
-    if settings.attach and ("SHOAL_ELASTIC" in os.environ or settings.state_dir):
+    if read_settings(os.environ).attach:
         attach()
 
 

@@ -57,6 +57,15 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
     return cast(Callable[Concatenate[S, P], R], wrapper)
 
 
+def is_running() -> bool:
+    return _is_running
+
+
+def has_begun() -> bool:
+    """Whether the ranks may be others than those that the script set itself up for."""
+    return _is_running or _finished_loops > 0
+
+
 class Loop:
     """The steps of `run`, for a caller that cannot put its training into one function.
 

@@ -12,7 +12,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from shoal.launcher.base import values
-from shoal.launcher.cli.bench import coordinator, data, recovery, report, restarts, runner, tables
+from shoal.launcher.cli.bench import (
+    coordinator,
+    data,
+    frameworks,
+    recovery,
+    report,
+    restarts,
+    runner,
+    tables,
+)
 from shoal.launcher.cli.bench.cases import OPERATIONS, USUAL, Case, plan_cases
 from shoal.launcher.cli.bench.soak import TRAININGS
 from shoal.runtime import _core
@@ -26,13 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         choices=[
-            *("collectives", "chaos", "coordinator", "data", "elastic", "restarts"),
-            *("tables", "watching"),
+            *("collectives", "chaos", "coordinator", "data", "elastic", "frameworks"),
+            *("restarts", "tables", "watching"),
         ],
         default="collectives",
         help="chaos trains through faults; coordinator simulates large jobs; "
         "data times large datasets, streams and a slow rank; "
         "elastic times steps, commits and the start; "
+        "frameworks times Hugging Face's Trainer and Lightning beside torchrun; "
         "restarts kills a plain DDP script under Shoal and torchrun; "
         "tables trains a large embedding; watching times statistics and the timeline",
     )
@@ -150,6 +160,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             return coordinator.main(arguments)
         if arguments.suite == "data":
             return data.main(arguments)
+        if arguments.suite == "frameworks":
+            return frameworks.main(arguments)
         if arguments.suite == "restarts":
             return restarts.main(arguments)
         if arguments.suite == "tables":

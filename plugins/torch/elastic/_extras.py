@@ -25,11 +25,11 @@ def _is_simple(value: object) -> bool:
     return type(value) in _SIMPLE or (type(value) is tuple and all(map(_is_simple, value)))
 
 
-def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+def settings_in(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in attributes.items() if key[0] != "_" and _is_simple(each)}
 
 
-def _changed(now: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+def changed(now: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in now.items() if key not in first or first[key] != each}
 
 
@@ -52,7 +52,7 @@ class ModuleExtras:
             for path, part in module.named_modules()
             if not type(part).__module__.startswith(_WRAPPERS)
         }
-        self._first = {path: _settings(vars(part)) for path, part in self._parts.items()}
+        self._first = {path: settings_in(vars(part)) for path, part in self._parts.items()}
         self._first_caches = {path: _caches(part, vars(part)) for path, part in self._parts.items()}
         self._first_trained = self.look().are_trained
         self._first_buffers = {name: each.clone() for name, each in self.buffers().items()}
@@ -73,9 +73,9 @@ class ModuleExtras:
         look = look or self.look()
         now = dict(zip(self._parts, look.attributes, strict=True))
         attributes = {
-            path: changed
+            path: own
             for path in self._steady(now)
-            if (changed := _changed(_settings(now[path]), self._first[path]))
+            if (own := changed(settings_in(now[path]), self._first[path]))
         }
         flags = zip(self._parameters, look.are_trained, self._first_trained, strict=True)
         buffers = {
@@ -140,8 +140,7 @@ class OptimizerExtras:
         if _ids(groups) != _ids(self._first_groups):
             names = {each: name for name, each in parameters().items()}
             named = [[names.get(each) for each in group] for group in groups]
-        changed = _changed(self._own(attributes), self._first)
-        return {"attributes": changed, "groups": named}
+        return {"attributes": changed(self._own(attributes), self._first), "groups": named}
 
     def apply(
         self,
@@ -170,7 +169,7 @@ class OptimizerExtras:
 
     def _own(self, attributes: dict[str, Any]) -> dict[str, Any]:
         shoals = self._optimizer._added if isinstance(self._optimizer, Wrapper) else ()
-        return {key: each for key, each in _settings(attributes).items() if key not in shoals}
+        return {key: each for key, each in settings_in(attributes).items() if key not in shoals}
 
 
 def _ids(groups: list[list[Tensor]]) -> list[list[int]]:
