@@ -1,5 +1,0 @@
-from types import ModuleType
-
-
-def attach(module: ModuleType) -> None:
-    pass
