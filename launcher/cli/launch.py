@@ -5,13 +5,12 @@ import contextlib
 import functools
 import os
 import re
-import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from shoal.launcher.cli import torchrun
 from shoal.launcher.cli.doctor import facts
 from shoal.launcher.cli.options import flags, watch_flags
 from shoal.launcher.cli.options.config_file import apply_config
@@ -37,10 +36,11 @@ add_arguments = flags.add_flags
 def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.check_build:
         return _print_engines()
-    has_hosts = arguments.hosts or arguments.hostfile or arguments.join
-    if slurm.is_spare_task(os.environ) and not has_hosts:
-        return 0
     try:
+        torchrun.adopt(arguments, os.environ)
+        has_hosts = arguments.hosts or arguments.hostfile or arguments.join or arguments.is_torchrun
+        if slurm.is_spare_task(os.environ) and not has_hosts:
+            return 0
         make_job = _prepare(arguments)
     except ValueError as error:
         parser.error(str(error))
@@ -49,7 +49,7 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
 def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     origins = apply_config(arguments) if arguments.config_file else {}
-    command, environment = _split_command(arguments.command)
+    command, environment = _split_command(arguments)
     if arguments.network_interface:
         arguments.variables = arguments.variables | {
             "GLOO_IFACE": ",".join(arguments.network_interface)
@@ -70,9 +70,9 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], Job]:
     if settings.preload:
         split_python_command(command)
     make, size = placement.job()
-    output = _output_spec(arguments, size, placement.is_elastic)
+    output = _output_spec(arguments, size, placement.is_elastic, settings.run_id)
     print_notices(arguments, settings, placement.is_elastic)
-    watch = WatchSpec() if arguments.join else watch_flags.watch_spec(arguments, command)
+    watch = watch_flags.watch_spec(arguments, command) if placement.may_coordinate else WatchSpec()
     return functools.partial(
         make, JobSpec(command, environment, settings, output, arguments.run_folder, watch)
     )
@@ -92,7 +92,9 @@ def _check_timeline(settings: Settings, origin: str) -> None:
         raise ValueError(f"{origin}: cannot write {path}: {error.strerror}") from None
 
 
-def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> OutputSpec:
+def _output_spec(
+    arguments: argparse.Namespace, size: int, may_grow: bool, run_id: str
+) -> OutputSpec:
     shown = arguments.show_ranks
     limit = MAX_RANKS if may_grow else size
     if shown and (highest := max(ranks[-1] for ranks in shown)) >= limit:
@@ -103,9 +105,8 @@ def _output_spec(arguments: argparse.Namespace, size: int, may_grow: bool) -> Ou
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"--output-filename: cannot make {folder}: {error.strerror}") from None
-    return OutputSpec(
-        shown and frozenset().union(*shown), size, arguments.prefix_output_with_timestamp, folder
-    )
+    timestamps, logs = arguments.prefix_output_with_timestamp, torchrun.log_spec(arguments, run_id)
+    return OutputSpec(shown and frozenset().union(*shown), size, timestamps, folder, logs)
 
 
 def _become_mpirun(
@@ -125,8 +126,9 @@ def _become_mpirun(
     os.execve(words[0], [*words, *command], environment)
 
 
-def _split_command(words: list[str]) -> tuple[list[str], dict[str, str]]:
+def _split_command(arguments: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
     """Reads leading VARIABLE=value words as a shell does."""
+    words = arguments.command
     command = words[1:] if words[:1] == ["--"] else list(words)
     environment = dict(os.environ)
     while command and _ASSIGNMENT.match(command[0]):
@@ -134,10 +136,7 @@ def _split_command(words: list[str]) -> tuple[list[str], dict[str, str]]:
         environment[name] = value
     if not command:
         raise ValueError("give the command to run, such as: launch -np 4 python train.py")
-    # torchrun takes a bare script, and its users will type one.
-    if command[0].endswith(".py") and not shutil.which(command[0], path=environment.get("PATH")):
-        command.insert(0, sys.executable)
-    return command, environment
+    return [*torchrun.interpreter_for(command[0], arguments, environment), *command], environment
 
 
 def _print_engines() -> int:

@@ -12,17 +12,17 @@ from shoal.launcher.cli.options import elastic_flags
 from shoal.launcher.hosts import lists, slurm
 from shoal.launcher.hosts.lists import Host
 from shoal.launcher.hosts.starters import SshOptions, Starter, starters_for, through_slurm
-from shoal.launcher.jobs import key_file
 from shoal.launcher.jobs.elastic import ElasticJob, HostSpec
 from shoal.launcher.jobs.fixed import FixedJob
+from shoal.launcher.jobs.hosting import HostingJob
 from shoal.launcher.jobs.job import Job
-from shoal.launcher.jobs.joined import JoinedJob
+from shoal.launcher.jobs.joined import JoinedJob, Ticket
 from shoal.launcher.jobs.spec import JobSpec
 from shoal.runtime import _core
 from shoal.runtime.base.ranks import MAX_RANKS, RankTable
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.membership.events import Limits
-from shoal.runtime.protocol.control import Contact, Credentials
+from shoal.runtime.transport.sockets import Keys
 
 MakeJob = Callable[[JobSpec], Job]
 
@@ -33,9 +33,12 @@ class Placement:
     def __init__(self, arguments: argparse.Namespace, settings: Settings) -> None:
         self._arguments = arguments
         self._settings = settings
-        is_open = arguments.host_discovery_script or arguments.join
+        is_open = arguments.host_discovery_script or arguments.join or arguments.meeting
         self.may_resize = bool(is_open or arguments.min_np or arguments.max_np)
         self.is_elastic = self.may_resize or bool(settings.state_dir)
+        self.may_coordinate = (
+            arguments.meeting.may_host if arguments.meeting else not arguments.join
+        )
         patience = settings.elastic_timeout if self.is_elastic else 0
         self.ssh = SshOptions(
             arguments.ssh_port, arguments.ssh_identity_file, settings.start_timeout, patience
@@ -48,7 +51,8 @@ class Placement:
         else:
             listed = [] if arguments.hosts is None else lists.parse_host_list(arguments.hosts)
         with_slots = arguments.num_proc is None
-        self._allocated = [] if listed or is_open else slurm.allocated_hosts(os.environ, with_slots)
+        is_placed = listed or is_open or arguments.is_torchrun
+        self._allocated = [] if is_placed else slurm.allocated_hosts(os.environ, with_slots)
         self._uses_srun = bool(self._allocated) and slurm.needs_srun(os.environ, self._allocated)
         if isinstance(arguments.num_proc, values.PerGpu):
             self._give_each_gpu_a_slot()
@@ -79,8 +83,8 @@ class Placement:
 
     def job(self) -> tuple[MakeJob, int]:
         """With the number of ranks that it starts with."""
-        if self._arguments.join:
-            return self._joined()
+        if keys := elastic_flags.shared_keys(self._arguments):
+            return self._joined(keys)
         if self.is_elastic:
             return self._elastic()
         placed = self.fixed_hosts()
@@ -120,14 +124,17 @@ class Placement:
         spec = HostSpec(placed, script, self._per_host or 1, cooldown, self._starters)
         return functools.partial(ElasticJob, limits=limits, hosts=spec), start
 
-    def _joined(self) -> tuple[MakeJob, int]:
-        if not self._arguments.key_file:
-            raise ValueError("--join needs the coordinator's --key-file")
-        server, client = key_file.read_keys(self._arguments.key_file)
-        host, port = lists.parse_endpoint(self._arguments.join, elastic_flags.DEFAULT_PORT)
-        credentials = Credentials(Contact([host], 0, b"", port, server[0], ""), *client)
-        ((_, slots),) = self.fixed_hosts()
-        return functools.partial(JoinedJob, credentials=credentials, slots=slots), slots
+    def _joined(self, keys: tuple[Keys, Keys]) -> tuple[MakeJob, int]:
+        ((_, slots),), meeting = self.fixed_hosts(), self._arguments.meeting
+        if not meeting:
+            host, port = lists.parse_endpoint(self._arguments.join, elastic_flags.DEFAULT_PORT)
+            return functools.partial(JoinedJob, ticket=Ticket(host, port, keys, slots)), slots
+        ticket = Ticket(meeting.host, meeting.port, keys, slots, meeting.node_rank or 0)
+        size = slots * meeting.limits.most_nodes
+        if not meeting.may_host:
+            return functools.partial(JoinedJob, ticket=ticket), size
+        how = {"must_host": meeting.must_host, "has_secret": bool(self._arguments.key_file)}
+        return functools.partial(HostingJob, ticket=ticket, limits=meeting.limits, **how), size
 
     @functools.cached_property
     def _gpus(self) -> slurm.Gpus:

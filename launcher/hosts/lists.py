@@ -43,15 +43,15 @@ def read_hostfile(path: str) -> list[Host]:
     return _with_a_slot(parse_lines(read_text(path), path), path)
 
 
-def parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
-    """Reads the value of --join, such as "head:29400"."""
+def parse_endpoint(text: str, default_port: int, flag: str = "--join") -> tuple[str, int]:
+    """Reads a value such as "head:29400"."""
     try:
         host = _parse_address(text.strip().removeprefix("tcp://"))
     except ValueError:
         host = None
     if host is None or host.user or not 0 < (host.slots or default_port) <= _LAST_PORT:
         raise ValueError(
-            f"--join needs a host and perhaps a port, such as head:29400, not {text!r}"
+            f"{flag} needs a host and perhaps a port, such as head:29400, not {text!r}"
         )
     return host.name, host.slots or default_port
 

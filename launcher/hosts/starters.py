@@ -59,6 +59,11 @@ def starters_for(hosts: list[Host], ssh: SshOptions, module: str = _DAEMON) -> l
     ]
 
 
+def is_this_machine(name: str) -> bool:
+    """A scheduler may publish a name only after it has started the machine."""
+    return name.partition(".")[0] == socket.gethostname() or bool(_names_of_this_machine([name]))
+
+
 def here(name: str, module: str = _DAEMON) -> Starter:
     return Starter(name, module_command(module))
 

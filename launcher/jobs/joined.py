@@ -1,28 +1,48 @@
-"""`launch --join`: one node of a job whose coordinator runs on its own."""
+"""One node of a job whose coordinator runs elsewhere, as with `launch --join`."""
 
 import asyncio
 import contextlib
 import secrets
 import signal
 import socket
+from dataclasses import dataclass
 
 from shoal.launcher.hosts.starters import here
 from shoal.launcher.jobs import legacy
 from shoal.launcher.jobs.job import Job
 from shoal.launcher.jobs.spec import JobSpec
 from shoal.runtime.protocol import control, stdio
-from shoal.runtime.protocol.control import Bootstrap, Credentials, JobResult
+from shoal.runtime.protocol.control import Bootstrap, Contact, Credentials, JobResult
 from shoal.runtime.protocol.elastic import UNFINISHED, Farewell, Release
 from shoal.runtime.transport.channel import DaemonChannel
+from shoal.runtime.transport.sockets import Keys
 
 _FAREWELL_MS = 500
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """Where the coordinator is, and what this node brings."""
+
+    host: str
+    port: int
+    # The coordinator's, and the nodes'.
+    keys: tuple[Keys, Keys]
+    slots: int
+    node_rank: int = 0
+
+    @property
+    def credentials(self) -> Credentials:
+        (public_key, _), own = self.keys
+        return Credentials(Contact([self.host], 0, b"", self.port, public_key, ""), *own)
+
+
 class JoinedJob(Job):
-    def __init__(self, spec: JobSpec, credentials: Credentials, slots: int) -> None:
+    def __init__(self, spec: JobSpec, ticket: Ticket) -> None:
         super().__init__(spec)
-        self._credentials = credentials
-        self._slots = slots
+        self._ticket = ticket
+        # Of its latest daemon.
+        self._id: int | None = None
         self._ended: asyncio.Queue[str] = asyncio.Queue()
         self._outcome: JobResult | None = None
         self._stop: JobResult | None = None
@@ -30,14 +50,16 @@ class JoinedJob(Job):
     async def _supervise(self) -> JobResult:
         settings = self._spec.settings
         while not self._stop:
-            id, self._outcome = secrets.randbits(48), None
+            self._id = id = secrets.randbits(48)
+            self._outcome = None
             bootstrap = Bootstrap(
                 id,
                 0,
                 settings,
                 settings.is_on_loopback,
-                credentials=self._credentials,
-                capacity=self._slots,
+                credentials=self._ticket.credentials,
+                capacity=self._ticket.slots,
+                node_rank=self._ticket.node_rank,
             )
             await self._start_node(here(socket.gethostname()), bootstrap)
             if id not in self._nodes:
@@ -58,7 +80,7 @@ class JoinedJob(Job):
         """It spares the others the heartbeat timeout, and proves that this node trains no more."""
         channel = DaemonChannel[Release](Release, id)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(channel.connect(self._credentials), _FAREWELL_MS / 1000)
+            await asyncio.wait_for(channel.connect(self._ticket.credentials), _FAREWELL_MS / 1000)
             channel.send(Farewell(reason))
             await asyncio.sleep(0)
         await asyncio.to_thread(channel.close, _FAREWELL_MS)

@@ -34,6 +34,15 @@ def create_if_missing(path: str) -> None:
 
 def read_keys(path: str) -> tuple[Keys, Keys]:
     """The coordinator's keys, and the nodes'."""
+    return _derive_both(_read_secret(path))
+
+
+def keys_for_meeting(name: str, path: str | None) -> tuple[Keys, Keys]:
+    """Without a file they keep out only other jobs, since anyone can work them out."""
+    return _derive_both(f"{_read_secret(path) if path else ''} rendezvous {name!a}")
+
+
+def _read_secret(path: str) -> str:
     secret = read_text(path).strip()
     if os.stat(os.path.expanduser(path)).st_mode & stat.S_IROTH:
         fix = f"run: chmod 600 {path}, or give its Kubernetes volume defaultMode: 0440"
@@ -42,11 +51,15 @@ def read_keys(path: str) -> tuple[Keys, Keys]:
         raise ValueError(
             f"{path} must hold at least {_SHORTEST} characters, as from: openssl rand -hex 32"
         )
-    return _derive(secret, "coordinator"), _derive(secret, "node")
+    return secret
 
 
 def fingerprint(public_key: bytes) -> str:
     return hashlib.sha256(public_key).hexdigest()[:16]
+
+
+def _derive_both(secret: str) -> tuple[Keys, Keys]:
+    return _derive(secret, "coordinator"), _derive(secret, "node")
 
 
 def _derive(secret: str, role: str) -> Keys:

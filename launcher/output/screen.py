@@ -11,6 +11,7 @@ from shoal.launcher.output.blocking import BlockingThread
 from shoal.launcher.output.console import Console, prefix
 from shoal.launcher.output.debugging import DebuggerTurns, read_line
 from shoal.launcher.output.files import OutputFiles
+from shoal.launcher.output.torchrun_logs import LogFiles, LogSpec
 from shoal.runtime.protocol.control import JobResult
 from shoal.runtime.protocol.stdio import Answer, Display, Notice, Output, Prompt
 
@@ -26,6 +27,7 @@ class OutputSpec:
     size: int
     timestamps: bool
     folder: Path | None
+    logs: LogSpec
 
 
 class Screen:
@@ -41,7 +43,12 @@ class Screen:
         self._shown_ranks = spec.shown_ranks
         self._last_rank = max(self._shown_ranks or [spec.size - 1])
         self._log_level = log_level
-        self._files = spec.folder and OutputFiles(spec.folder, spec.size)
+        self._logs = spec.logs
+        self._files: list[OutputFiles | LogFiles] = []
+        if spec.folder:
+            self._files.append(OutputFiles(spec.folder, spec.size))
+        if spec.logs.folder:
+            self._files.append(LogFiles(spec.logs.folder, spec.logs))
         self._on_reader_gone = on_reader_gone
         self._loop = asyncio.get_running_loop()
         self._console = Console(spec.timestamps)
@@ -98,14 +105,14 @@ class Screen:
         await asyncio.wait(writes)
 
     def _show_outputs(self, outputs: list[Output]) -> None:
-        shown = self._shown_ranks
-        self._console.show([output for output in outputs if shown is None or output.rank in shown])
-        if self._files:
+        shown, wanted = self._shown_ranks, filter(self._logs.shows, outputs)
+        self._console.show([output for output in wanted if shown is None or output.rank in shown])
+        for files in self._files.copy():
             try:
-                self._files.write(outputs)
+                files.write(outputs)
             except OSError as error:
                 # Losing the copy is no reason to lose the job.
-                self._files = None
+                self._files.remove(files)
                 self._console.say(os.fsencode(f"shoal: stopped copying the output: {error}"))
 
     async def _ask(self, text: bytes) -> bytes:

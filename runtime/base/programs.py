@@ -42,14 +42,17 @@ def compat_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
+def is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*t?", os.path.basename(program)))
+
+
 def split_python_command(command: Sequence[str]) -> tuple[list[str], list[str]]:
     """The interpreter with its options, and then a script, `-m` or `-c` with the rest."""
     count = 1
     while count < len(command) and re.fullmatch(r"-[WX].*|-[bBdEIOPqsSuv]+", command[count]):
         count += 2 if command[count] in ("-W", "-X") else 1
     rest = list(command[count:])
-    is_python = re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0]))
     has_target = rest and (len(rest) > 1 if rest[0] in ("-m", "-c") else rest[0][:1] != "-")
-    if not (is_python and has_target):
+    if not (is_python(command[0]) and has_target):
         raise ValueError("--preload needs a command like 'python train.py' or 'python -m train'")
     return list(command[:count]), rest

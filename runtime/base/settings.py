@@ -46,6 +46,9 @@ class Settings(msgspec.Struct, frozen=True):
     warm_restarts: bool = True
     # What workers find in TORCHELASTIC_RUN_ID. Empty is a random one.
     run_id: str = ""
+    role: str = "default"
+    # If so, each worker sees only its own GPU, and LOCAL_RANK is 0.
+    virtual_local_rank: bool = False
     log_level: int = logging.WARNING
     # Empty means any.
     interfaces: tuple[str, ...] = ()
@@ -123,6 +126,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "MAX_RESTARTS": ("max_restarts", lambda text: int(non_negative(text))),
     "WARM_RESTARTS": ("warm_restarts", _one_of(_SWITCHES)),
     "RUN_ID": ("run_id", str),
+    "ROLE": ("role", str),
+    "VIRTUAL_LOCAL_RANK": ("virtual_local_rank", _one_of(_SWITCHES)),
     "LOG_LEVEL": ("log_level", _one_of(_LEVELS)),
     "GLOO_IFACE": ("interfaces", _words),
     "CPU_OPERATIONS": ("engine", _engine),

@@ -238,6 +238,7 @@ class ElasticDaemon(LaunchedDaemon):
             reached={node: task.result() for node, task in self._probes.items() if task.done()},
             unreachable=self._peer_watch.unreachable,
             free_port=self._free_port[0],
+            node_rank=self._bootstrap.node_rank,
         )
 
     def _on_event(self, event: Event) -> None:

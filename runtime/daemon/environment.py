@@ -9,6 +9,7 @@ import msgspec
 
 from shoal.runtime.base.programs import compat_variables, travels
 from shoal.runtime.base.ranks import Position
+from shoal.runtime.base.settings import read_settings
 from shoal.runtime.protocol.control import Program
 from shoal.runtime.protocol.requests import DAEMON_VARIABLE, RANK_VARIABLE
 from shoal.runtime.transport.beacon import local_addresses
@@ -60,7 +61,8 @@ def worker_environment(
     unless_set: Variables,
     always: Variables,
 ) -> dict[bytes, bytes]:
-    rank = position.rank
+    given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
+    rank, settings = position.rank, read_settings(given)
     unless_set = {
         "OMP_NUM_THREADS": max(1, node.cores // max(1, position.local_size)),
         "PYTHONUNBUFFERED": 1,
@@ -85,15 +87,23 @@ def worker_environment(
         "LOCAL_WORLD_SIZE": position.local_size,
         "GROUP_RANK": position.machine_rank,
         "GROUP_WORLD_SIZE": position.machine_size,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": settings.role,
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": position.size,
         **always,
     }
-    given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
+    if settings.virtual_local_rank:
+        always = {**always, "LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": _own_gpu(given, position)}
     return (
         _encoded(unless_set) | program.environment | _encoded({**compat_variables(given), **always})
     )
+
+
+def _own_gpu(environment: Mapping[str, str], position: Position) -> object:
+    """A rank for which none is left sees none."""
+    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return position.local_rank
+    return "".join(listed.split(",")[position.local_rank : position.local_rank + 1]).strip()
 
 
 def _encoded(variables: Variables) -> dict[bytes, bytes]:

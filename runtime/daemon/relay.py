@@ -6,8 +6,10 @@ import fcntl
 import os
 from typing import IO
 
+import msgspec
+
 from shoal.runtime.base.failures import in_background
-from shoal.runtime.protocol.stdio import Display, Output, Stream
+from shoal.runtime.protocol.stdio import Display, Output
 from shoal.runtime.protocol.wire import GREETING, encode
 
 # Above this backlog the workers' pipes are left unread, so that the workers wait for a slow reader.
@@ -50,11 +52,11 @@ class Relay:
 class OutputPipe:
     """One of a worker's two output streams. `tail` is the end of what it has carried."""
 
-    def __init__(self, rank: int, stream: Stream, pipe: IO[bytes], relay: Relay) -> None:
+    def __init__(self, end: Output, pipe: IO[bytes], relay: Relay) -> None:
+        """`end` is its last message, and the pattern for the others."""
         os.set_blocking(pipe.fileno(), False)
         self.tail = b""
-        self._rank = rank
-        self._stream = stream
+        self._last_message = end
         self._pipe = pipe
         self._relay = relay
         self._loop = asyncio.get_running_loop()
@@ -68,7 +70,7 @@ class OutputPipe:
             data = os.read(self._pipe.fileno(), fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
             if data:
                 self.tail = (self.tail + data)[-_TAIL_BYTES:]
-                self._relay.send(Output(self._rank, self._stream, data))
+                self._relay.send(msgspec.structs.replace(self._last_message, data=data))
             else:
                 self._end()
 
@@ -81,7 +83,7 @@ class OutputPipe:
         self._listening.cancel()
         self._loop.remove_reader(self._pipe)
         self._pipe.close()
-        self._relay.send(Output(self._rank, self._stream, b""))
+        self._relay.send(self._last_message)
 
     async def _listen_when_there_is_room(self) -> None:
         await self._relay.has_room.wait()

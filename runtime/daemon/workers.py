@@ -14,11 +14,12 @@ from shoal.runtime.base.settings import Settings
 from shoal.runtime.daemon import descendants
 from shoal.runtime.daemon.forks import Birth, ForkServer, Journal, can_fork
 from shoal.runtime.daemon.relay import OutputPipe, Relay
-from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.stdio import Notice, Output
 
 _TRACEBACK_STARTS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _TRACEBACK_LINKS = (b"During handling of the above", b"The above exception was the direct")
 _TAIL_LINES = 10
+_PLACE = (b"HOROVOD_LOCAL_RANK", b"TORCHELASTIC_RESTART_COUNT")
 # Much more would delay the exit, and so the replacement, on a machine that is busy.
 _NICER = 8
 
@@ -55,9 +56,10 @@ class Workers:
         for pipe in self._pipes.get(rank, ()):
             pipe.close()
         (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
+        place = [int(environment[name]) for name in _PLACE]
         self._pipes[rank] = (
-            OutputPipe(rank, "stdout", os.fdopen(stdout, "rb"), self._relay),
-            OutputPipe(rank, "stderr", os.fdopen(stderr, "rb"), self._relay),
+            OutputPipe(Output(rank, "stdout", b"", *place), os.fdopen(stdout, "rb"), self._relay),
+            OutputPipe(Output(rank, "stderr", b"", *place), os.fdopen(stderr, "rb"), self._relay),
         )
         self._doomed.discard(rank)
         try:

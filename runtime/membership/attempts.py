@@ -250,11 +250,12 @@ class Attempts:
         return cast
 
     def _shortfall(self, cast: Cast, needed: int) -> str:
-        fewest, size = self._limits.fewest_nodes, sum(count for _, count in cast)
+        is_first, size = not self.has_begun, sum(count for _, count in cast)
+        fewest = self._limits.nodes_needed(is_first)
         if len(cast) < fewest and self._limits.is_numbered:
             absent = set(range(fewest)) - {n.status.node_rank for n, _ in cast if n.status}
             return f"a node with --node-rank {', '.join(map(str, sorted(absent)[:16]))}"
-        return self._limits.shortfall(size, len(cast), needed)
+        return self._limits.shortfall(size, len(cast), needed, is_first)
 
     def _has_gathered(self, cast: Cast, target: int | None, now: float) -> bool:
         """Whether to stop waiting for more nodes, each of which would take another attempt."""

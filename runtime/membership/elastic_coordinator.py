@@ -91,6 +91,10 @@ class ElasticCoordinator:
         workers = (worker for node in self.nodes.values() for worker in node.workers)
         return not self.is_ending and (is_wanted or any(w.phase == "waiting" for w in workers))
 
+    def is_changing(self) -> bool:
+        """Whether the workers are being stopped for a new attempt, or have yet to regroup."""
+        return self.is_regrouping() if self._is_training else self._attempts.is_stopping
+
     def handle(self, batch: Sequence[Event], now: float) -> list[Action]:
         """Takes all the events that have piled up, since one decision serves them all."""
         if (pause := now - self._last_event) > self._timeout / 2:
@@ -418,6 +422,8 @@ class ElasticCoordinator:
         for node in nodes:
             if not node.is_leaving or self._node_table.wanted_of(node):
                 continue
+            if not self._is_training and node.status and node.status.attempt.number:
+                continue  # Its workers get their grace period.
             # A member must know that it is leaving, and the others may need it for their last step.
             status = node.status
             knows = (

@@ -21,6 +21,10 @@ from shoal.runtime.protocol.elastic import (
 from shoal.runtime.protocol.inspection import Fault
 from shoal.runtime.protocol.stdio import Notice
 
+# In heartbeat timeouts: how often to warn of a silent coordinator, and how long a node whose
+# workers have finished waits for it.
+_PATIENCE = 12
+
 
 class Hands(Protocol):
     """What a node acts with: its daemon, or a simulation's stand-in."""
@@ -84,14 +88,16 @@ class ElasticNode:
         """`frozen` are the workers that a signal has stopped."""
         timeout, silence = self.directive.heartbeat_timeout, self.silence(now)
         problem = f"no word from the coordinator for {silence:.0f} s"
-        problem += "" if self.heard_at else "; check its address and the key file"
+        problem += "" if self.heard_at else "; check its address and the key file or --rdzv-id"
         is_spent = self.slots.is_together and self.attempt.restarts >= self.attempt.max_restarts
         if is_spent and self.slots.failure and silence >= timeout:
             failure = self.slots.failure
             self._hands.quit(JobResult(1, f"{problem}, and {failure.reason}", failure.last_words))
+        elif self._is_done() and silence >= _PATIENCE * timeout:
+            self._hands.quit(JobResult(0))
         elif self._must_quit(silence):
             self._hands.quit(JobResult(UNFINISHED if self.heard_at else 1, problem))
-        elif silence >= timeout and now - self._warned_at >= 12 * timeout:
+        elif silence >= timeout and now - self._warned_at >= _PATIENCE * timeout:
             self._warned_at = now
             self._hands.tell(Notice(f"{self._host}: {problem}"))
         self._keep_lease(silence)
@@ -105,7 +111,7 @@ class ElasticNode:
         if hands.is_stopping or self._has_quit:
             return None
         if slots.is_together:
-            self._follow(self.directive.attempt)
+            self._follow(Attempt() if self.is_preempted else self.directive.attempt)
             return None
         for slot in slots.fill(now):
             hands.start_worker(slot)
@@ -240,6 +246,10 @@ class ElasticNode:
         was, slot.phase = slot.phase, "exiting"
         status = UNFINISHED if self._hands.is_stopping else 0
         self._hands.end_worker(slot.label, status if was == "waiting" else None)
+
+    def _is_done(self) -> bool:
+        done = len(self.slots.in_phase("done"))
+        return self.slots.is_together and 0 < done == self.attempt.local_size
 
     def _must_quit(self, silence: float) -> bool:
         directive, patience = self.directive, self._settings.elastic_timeout

@@ -26,6 +26,7 @@ class Limits:
     # Whether new nodes could resume from storage while old ones, cut off, train on.
     needs_lease: bool = False
     # The same limits in nodes, as torchrun gives them.
+    start_nodes: int = 0
     fewest_nodes: int = 0
     most_nodes: int | None = None
     # Whether the nodes bring their own numbers, and whether the job needs every one of them.
@@ -34,10 +35,13 @@ class Limits:
     # The seconds to wait for further nodes after one has come, so that all start at once.
     last_call: float = 2.0
 
-    def shortfall(self, ranks: int, nodes: int, needed: int) -> str:
+    def nodes_needed(self, is_first: bool) -> int:
+        return max(self.fewest_nodes, self.start_nodes if is_first else 0)
+
+    def shortfall(self, ranks: int, nodes: int, needed: int, is_first: bool = False) -> str:
         """What the job must wait for, if it has these and `needed` ranks are to train."""
-        if nodes < self.fewest_nodes:
-            return f"{self.fewest_nodes} nodes; {nodes} can train"
+        if nodes < (fewest := self.nodes_needed(is_first)):
+            return f"{fewest} nodes; {nodes} can train"
         return f"{needed} workers; {ranks} can train" if ranks < needed else ""
 
 

@@ -60,6 +60,8 @@ class Bootstrap(Message, frozen=True):
     program: Program | None = None
     # The slots of a node in an elastic job, and None in any other.
     capacity: int | None = None
+    # From `--node-rank`.
+    node_rank: int = 0
 
 
 class JobResult(Message, frozen=True):

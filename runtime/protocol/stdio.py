@@ -35,6 +35,8 @@ class Output(Message, frozen=True):
     rank: int
     stream: Stream
     data: bytes
+    local_rank: int = 0
+    restarts: int = 0
 
 
 class Notice(Message, frozen=True):

@@ -41,7 +41,7 @@ _IGNORED: list[tuple[str, int, str]] = [
 ]
 
 
-class _Ignore(argparse.Action):
+class Ignore(argparse.Action):
     def __call__(
         self, _: object, namespace: argparse.Namespace, __: object, flag: str | None = None
     ) -> None:
@@ -55,5 +55,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(ignored={})
     for spellings, count, reason in _IGNORED:
         parser.add_argument(
-            *spellings.split(), action=_Ignore, nargs=count, const=reason, help=argparse.SUPPRESS
+            *spellings.split(), action=Ignore, nargs=count, const=reason, help=argparse.SUPPRESS
         )

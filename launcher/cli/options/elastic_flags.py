@@ -4,8 +4,10 @@ import argparse
 
 from shoal.launcher.base import values
 from shoal.launcher.cli.options.actions import sets_variable
+from shoal.launcher.jobs import key_file
 from shoal.runtime.base.location import checked_location
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.transport.sockets import Keys
 
 DEFAULT_PORT = 29400
 DEFAULT_COOLDOWN = (5.0, 300.0)
@@ -114,7 +116,21 @@ def add_flags(group: argparse._ArgumentGroup) -> None:
         action=sets_variable("PREEMPTION_NOTICE"),
         help="drain a node when this cloud says that it will be preempted",
     )
-    group.add_argument("--key-file", metavar="FILE", help="the secret that --join needs")
+    group.add_argument(
+        "--key-file",
+        type=values.non_empty,
+        metavar="FILE",
+        help="the secret that the nodes share, for --join or --nnodes",
+    )
+
+
+def shared_keys(arguments: argparse.Namespace) -> tuple[Keys, Keys] | None:
+    """Those of a job whose nodes start themselves."""
+    if arguments.meeting:
+        return key_file.keys_for_meeting(arguments.meeting.name, arguments.key_file)
+    if arguments.join and not arguments.key_file:
+        raise ValueError("--join needs the coordinator's --key-file")
+    return key_file.read_keys(arguments.key_file) if arguments.join else None
 
 
 def sizes(start: int | None, arguments: argparse.Namespace) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import argparse
 
 from shoal.launcher.base import values
-from shoal.launcher.cli.options import compatibility, elastic_flags, watch_flags
+from shoal.launcher.cli.options import compatibility, elastic_flags, torchrun_flags, watch_flags
 from shoal.launcher.cli.options.actions import sets_variable
 from shoal.launcher.jobs.run_folder import AdoptFolder
 from shoal.runtime.base.settings import Settings
@@ -11,13 +11,16 @@ from shoal.runtime.base.settings import Settings
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-np N] [-H HOSTS] [flags] COMMAND ..."
-    parser.epilog = "The other flags of horovodrun and bfrun are accepted, with a notice."
+    parser.epilog = "The other flags of horovodrun, bfrun and torchrun are accepted too."
     parser.set_defaults(variables={})
     _add_placement(parser.add_argument_group("where to run"))
     elastic_flags.add_flags(parser.add_argument_group("elastic training"))
     _add_output(parser.add_argument_group("output"))
     _add_limits(parser.add_argument_group("limits"))
     _add_engines(parser.add_argument_group("moving tensors"))
+    torchrun_flags.add_flags(
+        parser.add_argument_group("as torchrun, with one command on each node")
+    )
     compatibility.add_flags(parser)
     parser.add_argument(
         "--config-file",
@@ -31,14 +34,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def with_command_marked(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """Puts "--" before the command, or argparse would take its flags for abbreviations of ours."""
-    known, index = parser._option_string_actions, 0
+    """Puts "--" before the command, or argparse would take its flags for abbreviations of ours.
+
+    It also spells out those that are.
+    """
+    known, words, index = parser._option_string_actions, list(words), 0
+    torchruns = torchrun_flags.spellings()
     while index < len(words) and (word := words[index]).startswith("-"):
         if word == "--":
             return words
-        # One that holds its value, as -p22 and --ssh-port=22 do, matches nothing here.
-        meant = [word] if word in known else [flag for flag in known if flag.startswith(word)]
-        count = known[meant[0]].nargs if meant else 0
+        # One that holds its value as -p22 does matches nothing here.
+        start, equals, value = word.partition("=")
+        meant = [start] if start in known else [flag for flag in known if flag.startswith(start)]
+        # torchrun's flags make no abbreviation of another flag ambiguous.
+        meant = [flag for flag in meant if flag not in torchruns] or meant
+        if len({known[flag] for flag in meant}) == 1:
+            words[index] = meant[0] + equals + value
+        count = known[meant[0]].nargs if meant and not equals else 0
         index += 1 + (count if isinstance(count, int) else 1)
     return [*words[:index], "--", *words[index:]] if index < len(words) else words
 

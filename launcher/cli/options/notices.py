@@ -18,6 +18,8 @@ def print_notices(arguments: argparse.Namespace, settings: Settings, is_elastic:
         unused["--output-filename"] = arguments.output_filename
         unused["--prefix-output-with-timestamp"] = arguments.prefix_output_with_timestamp
         unused["--preload"] = settings.preload
+        unused |= {"--redirects": arguments.redirects, "--tee": arguments.tee}
+        unused["--local-ranks-filter"] = arguments.local_ranks_filter
         groups = {"mpirun runs this job; see --mpi-args": unused}
     else:
         groups = {

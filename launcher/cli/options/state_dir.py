@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from shoal.launcher.cli.options.elastic_flags import shared_keys
 from shoal.launcher.cli.options.notices import say
 from shoal.launcher.jobs import key_file
 from shoal.runtime.base.settings import Settings, read_settings
@@ -21,13 +22,13 @@ def storage_variables(
         return {}
     is_path = "://" not in location
     location = os.path.abspath(os.path.expanduser(location)) if is_path else location
-    has_key = arguments.join and arguments.key_file
-    job = _id_from_key(arguments.key_file) if has_key else secrets.token_hex(8)
+    keys = shared_keys(arguments)
+    job = _id_from_key(keys[0][0]) if keys else secrets.token_hex(8)
     if is_path and (arguments.hosts or arguments.hostfile or arguments.host_discovery_script):
         _check_shape(location)  # It may exist only on the hosts, each of which checks it.
     else:
         settings = msgspec.structs.replace(settings, state_dir=location, job_id=job)
-        _check_storage(settings, must_be_free=not arguments.join)
+        _check_storage(settings, must_be_free=not keys)
     return {"SHOAL_STATE_DIR": location, "SHOAL_JOB_ID": job}
 
 
@@ -52,8 +53,7 @@ def _check_shape(path: str) -> None:
         raise ValueError(f"cannot use --state-dir {path}: {error.strerror}") from None
 
 
-def _id_from_key(path: str) -> str:
+def _id_from_key(public_key: bytes) -> str:
     from shoal.runtime.storage.claim import FROM_KEY
 
-    (public_key, _), _ = key_file.read_keys(path)
     return FROM_KEY + key_file.fingerprint(public_key)
