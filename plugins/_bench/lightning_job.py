@@ -77,7 +77,6 @@ def main() -> None:
     data = TensorDataset(inputs, (inputs @ torch.randn(_WIDTH, _CLASSES)).argmax(1))
     model = _Classifier(options)
     trainer = pl.Trainer(
-        accelerator="cpu",
         strategy="ddp",
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         max_steps=options.steps,

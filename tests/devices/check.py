@@ -1,6 +1,7 @@
 """Checks Shoal on this machine's GPUs, and times it beside plain NCCL. See docs/gpus.md."""
 
 import argparse
+import importlib.util
 import re
 import sys
 import tempfile
@@ -84,7 +85,12 @@ FAULTS = {
         flags=("--hang-timeout=8",),
     ),
 }
-NAMES = [*CASES, *FAULTS, "timing"]
+# Each has its title, and the module that it needs.
+FRAMEWORKS = {
+    "trainer": ("Hugging Face's Trainer, with a kill and a join", "transformers.trainer"),
+    "lightning": ("Lightning, with a kill and a join", "lightning.pytorch"),
+}
+NAMES = [*CASES, *FAULTS, *FRAMEWORKS, "timing"]
 # Seconds on real GPUs, for one job and for all. A simulation may be on a crowded machine.
 _JOB_LIMIT, _LIMIT, _SIMULATED_JOB_LIMIT = 100, 460, 240
 
@@ -122,14 +128,22 @@ class Check:
         options = dict.fromkeys(faults.options, True) | {"events": [e[:2] for e in faults.events]}
         launcher = launch(3, "--min-np=2", *faults.flags, apart=faults.apart)
         run = self._run(launcher, "trainer", ranks=3, **options)
-        story = ".*?".join(said for *_, said in faults.events)
-        if len(run.reports("verified")) < 3:
-            problem = "not all ranks ended with the right weights"
-        else:
-            problem = (
-                "" if re.search(story, run.output, re.S) else f"the launcher never said {story}"
-            )
-        self._note(faults.title, run, run.failure or problem)
+        self._judge(faults.title, run, 3, ".*?".join(said for *_, said in faults.events))
+
+    def run_framework(self, name):
+        """Compares it with an undisturbed job on the host."""
+        title, module = FRAMEWORKS[name]
+        if not importlib.util.find_spec(package := module.partition(".")[0]):
+            self.skips[title] = f"{package} is not installed"
+            return
+        # These take the GPU of their local rank. On a real one, importing them may start CUDA.
+        preloaded = f"torch,{module}" if self._simulates else "torch"
+        launcher = launch(2, "--min-np=2", apart=self._gpus == 1, preloaded=preloaded)
+        options = {"ranks": 2, "script": f"{name}_job", "sets_device": False}
+        run = self._run(launcher, "frameworks", **options)
+        if not run.failure:
+            run = self._run(launcher, "frameworks", reference=str(run.folder), **options)
+        self._judge(title, run, 2, "training on 2 ranks after a fault")
 
     def run_timing(self):
         ranks = 2 if self._simulates else max(2, self._gpus)
@@ -147,6 +161,13 @@ class Check:
         run = Run(self._folder, launcher, module, options, simulates=self._simulates, limit=limit)
         self.figures |= {each["name"]: each["value"] for each in run.reports("figure")}
         return run
+
+    def _judge(self, title, run, ranks, story):
+        if len(run.reports("verified")) < ranks:
+            problem = "not all ranks ended with the right weights"
+        else:
+            problem = "" if re.search(story, run.output, re.S) else f"it never said {story}"
+        self._note(title, run, run.failure or problem)
 
     def _note(self, title, run, failure):
         self.failures[title] = failure
@@ -217,6 +238,8 @@ def main():
             check.run_faults(FAULTS[name])
         if "timing" in names:
             check.run_timing()
+        for name in filter(FRAMEWORKS.__contains__, names):
+            check.run_framework(name)
     show(check, arguments.simulate)
     failed, count = sum(map(bool, check.failures.values())), len(check.failures)
     where = "a simulated GPU, whose times mean nothing" if arguments.simulate else f"{gpus} GPU(s)"

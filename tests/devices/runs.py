@@ -39,7 +39,7 @@ class Run:
         return [each for each in map(json.loads, lines) if each["kind"] == kind]
 
 
-def launch(ranks, *flags, apart=False):
+def launch(ranks, *flags, apart=False, preloaded="torch"):
     """If `apart`, each rank is a logical node."""
     hosts = ["-H", ",".join(f"127.0.0.{1 + node}:1" for node in range(ranks))] if apart else []
-    return [*LAUNCH, "--preload=torch", f"-np={ranks}", *hosts, *flags]
+    return [*LAUNCH, f"--preload={preloaded}", f"-np={ranks}", *hosts, *flags]

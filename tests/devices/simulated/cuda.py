@@ -79,6 +79,8 @@ def install(gpus):
         "manual_seed_all": lambda seed: [
             each.manual_seed(seed) for each in torch.cuda.default_generators
         ],
+        "get_rng_state_all": lambda: [each.get_state() for each in torch.cuda.default_generators],
+        "get_device_capability": lambda device=None: (7, 0),
         "get_device_name": lambda device=None: "simulated GPU",
         "_sleep": lambda cycles: streams.delay(cycles / 2e9),
         "empty_cache": lambda: None,
@@ -90,5 +92,10 @@ def install(gpus):
         ),
     }
     vars(torch.cuda).update(stand_ins)
+    torch.accelerator.is_available = lambda: True
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
+    torch.accelerator.device_count = torch.cuda.device_count
+    torch.accelerator.current_device_index = streams.current_gpu
+    torch.accelerator.current_stream = streams.current
     torch._C._cuda_hasPrimaryContext = streams.contexts.__contains__
     torch.futures.Future = _Future
