@@ -4,11 +4,14 @@ import argparse
 import importlib.util
 import itertools
 import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from shoal.launcher.cli.bench.runner import BenchmarkError
 from shoal.launcher.cli.bench.training import torchrun
 from shoal.runtime.base.programs import LAUNCH, module_command
 
@@ -73,3 +76,13 @@ def _train(launcher: list[str], module: str, folder: Path, *flags: str) -> list[
     ends = dict(sorted(((int(step), float(end)) for step, end, _ in lines), reverse=True))
     in_order = [ends[step] for step in sorted(ends)][_WARM_UP:]
     return [later - earlier for earlier, later in itertools.pairwise(in_order)]
+
+
+def _output(command: list[str]) -> str:
+    environment = dict(os.environ) | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    job = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if job.returncode:
+        raise BenchmarkError(f"a job's status is {job.returncode}:\n{job.stderr[-4000:]}")
+    return job.stdout
