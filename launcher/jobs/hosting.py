@@ -79,8 +79,16 @@ class HostingJob(JoinedJob):
     def _on_signal(self, number: int) -> None:
         if self._steering and number == signal.SIGINT and not self._stop:
             self._steering.post(Signalled(number))
-        else:
-            super()._on_signal(number)
+            return
+        if self._steering and not self._stop:
+            self._in_background(self._end_once_all_are_stopping(self._steering))
+        super()._on_signal(number)
+
+    async def _end_once_all_are_stopping(self, steering: Steering) -> None:
+        """The last node would otherwise wait for a successor, whom nobody would coordinate."""
+        nodes = steering.coordinator.nodes.values()
+        await _until(lambda: all(node.is_leaving for node in nodes))
+        steering.post(Signalled(signal.SIGTERM))
 
     def _conclude(self, outcome: JobResult) -> JobResult:
         if self._steering:

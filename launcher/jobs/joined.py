@@ -71,6 +71,8 @@ class JoinedJob(Job):
             await self._say_farewell(id, reason if self._stop is None else self._stop.reason)
             await asyncio.wait([relay], timeout=settings.grace_period if self._stop else None)
             outcome = self._outcome or self._stop or JobResult(1, reason)
+            if self._stop and outcome.status == 1:  # The job could not go on without this node.
+                return JobResult(self._stop.status, outcome.reason, outcome.last_words)
             if not outcome.is_eviction:
                 return outcome
             self._screen.announce(stdio.Notice(f"{outcome.reason}; joining again"))

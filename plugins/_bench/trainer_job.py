@@ -1,4 +1,4 @@
-"""A small job on Hugging Face's Trainer that knows nothing of Shoal, for `shoal bench frameworks`."""
+"""A job on Hugging Face's Trainer that knows nothing of Shoal, for `shoal bench frameworks`."""
 
 import argparse
 import os

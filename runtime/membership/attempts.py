@@ -63,6 +63,8 @@ class Attempts:
         # Why the attempt is being stopped, or why the last one was.
         self._reason = ""
         self.is_stopping = self.has_begun = False
+        # Whether every node of the last coordinator's attempt has reported.
+        self.has_inherited_all = False
 
     @property
     def size(self) -> int:
@@ -87,6 +89,7 @@ class Attempts:
         if part.number and part.number == self._number and self.size:
             self._parts[node.id] = part
             node.slots = dict(enumerate(part.ranks))
+            self.has_inherited_all = self._is_whole()
 
     def lose(self, node: NodeRecord, outcome: JobResult) -> None:
         if not (part := self._parts.get(node.id)):

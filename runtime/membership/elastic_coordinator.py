@@ -298,7 +298,10 @@ class ElasticCoordinator:
         )
         if newest > succession.formation.number:
             return  # Its members have been asked for.
-        if succession.has_quorum(present, now):
+        # That attempt began only once any other members had stopped.
+        is_settled = self._attempts.has_inherited_all and not self._is_training
+        voters = present.union(succession.formation.members) if is_settled else present
+        if succession.has_quorum(voters, now):
             self._abort = self._abort if is_whole else succession.formation.number
             self._succeed(now)
         elif is_whole:

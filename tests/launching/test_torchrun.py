@@ -82,8 +82,11 @@ def test_what_the_flags_become():
     assert fixed.num_proc == usable_cores()
     assert list(fixed.ignored) == ["read_timeout in --rdzv-conf"]
     assert fixed.variables == {
-        "GRACE_PERIOD": "30", "RUN_ID": "none", "ELASTIC_TIMEOUT": "9.0",
-        "MAX_RESTARTS": "0", "ATTACH": "0",
+        "GRACE_PERIOD": "30",
+        "RUN_ID": "none",
+        "ELASTIC_TIMEOUT": "9.0",
+        "MAX_RESTARTS": "0",
+        "ATTACH": "0",
     }
     given = {"PET_MAX_RESTARTS": "3", "PET_SHUTDOWN_TIMEOUT": "7", "PET_START_METHOD": "fork"}
     elastic = parse("--nnodes 4 --min-np 2 --rdzv-id a --shutdown-timeout 8 x.py", **given)
@@ -94,8 +97,9 @@ def test_what_the_flags_become():
 
 
 def test_no_abbreviation_of_an_older_flag_has_become_ambiguous():
-    arguments = parse("-n 2 --r=3 --event log x.py")
+    arguments = parse("-n 2 --re=3 --event log --ke key --no-a x.py")
     assert (arguments.num_proc, arguments.reset_limit, str(arguments.event_log)) == (2, 3, "log")
+    assert (arguments.key_file, list(arguments.ignored)) == ("key", ["--no-autotune"])
 
 
 @pytest.mark.parametrize(
@@ -176,7 +180,7 @@ def test_one_node_with_torchruns_logs(jobs):
 def test_static_nodes_take_their_ranks_from_kubeflows_variables_whoever_comes_first(jobs, node):
     script = jobs.script(PRINT_PLACE)
     shared = {"PET_NNODES": "3", "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": str(node.port)}
-    shared |= {"RANK": "9", "PET_ROLE": "trainer"}
+    shared |= {"RANK": "9", "PET_ROLE": "trainer", "SHOAL_STALL_CHECK_TIME_SECONDS": "1"}
 
     def start(number, ranks):
         return node(script, PET_NODE_RANK=str(number), PET_NPROC_PER_NODE=str(ranks), **shared)
@@ -259,9 +263,8 @@ def test_a_key_keeps_strangers_out_and_the_coordinating_node_may_come_back(jobs,
     first.process.terminate()
     assert first.wait() == 75
     assert "can join" not in first.stderr
-    starts.next(second, 1, restarts=0)
     third = node(script, *flags)
-    starts.next(second, 2, restarts=0)
+    third.wait_for("all workers start again, as 2 ranks")
     starts.finish(second, third)
 
 

@@ -8,6 +8,9 @@ from shoal.launcher.cli.options.actions import sets_variable
 from shoal.launcher.jobs.run_folder import AdoptFolder
 from shoal.runtime.base.settings import Settings
 
+# These and torchrun's flags must make no abbreviation of an older flag ambiguous.
+_ADDED_LATER = {"--keep-snapshots", "--no-attach"}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-np N] [-H HOSTS] [flags] COMMAND ..."
@@ -39,15 +42,14 @@ def with_command_marked(parser: argparse.ArgumentParser, words: list[str]) -> li
     It also spells out those that are.
     """
     known, words, index = parser._option_string_actions, list(words), 0
-    torchruns = torchrun_flags.spellings()
+    later = torchrun_flags.spellings() | _ADDED_LATER
     while index < len(words) and (word := words[index]).startswith("-"):
         if word == "--":
             return words
         # One that holds its value as -p22 does matches nothing here.
         start, equals, value = word.partition("=")
         meant = [start] if start in known else [flag for flag in known if flag.startswith(start)]
-        # torchrun's flags make no abbreviation of another flag ambiguous.
-        meant = [flag for flag in meant if flag not in torchruns] or meant
+        meant = [flag for flag in meant if flag not in later] or meant
         if len({known[flag] for flag in meant}) == 1:
             words[index] = meant[0] + equals + value
         count = known[meant[0]].nargs if meant and not equals else 0

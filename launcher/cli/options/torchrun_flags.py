@@ -93,7 +93,8 @@ def apply_variables(arguments: argparse.Namespace, environment: Mapping[str, str
             raise ValueError(f"{variable}: {getattr(error, 'message', error)}") from None
         setattr(arguments, action.dest, getattr(given, action.dest))
         arguments.variables = given.variables | arguments.variables
-        arguments.ignored = arguments.ignored | {variable: why for why in given.ignored.values()}
+        for reason in given.ignored.values():
+            arguments.ignored = arguments.ignored | {variable: reason}
 
 
 def _devices(text: str) -> int | str:

@@ -51,7 +51,7 @@ def sampler_of(loader: Any) -> Any:
     """The loader's DistributedSampler, if that alone divides its data."""
     if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
         return None
-    kind = type(sampler := loader.batch_sampler.sampler)
+    kind: type = type(sampler := loader.batch_sampler.sampler)
     return sampler if kind is DistributedSampler or kind.__name__ == _WRAPPER else None
 
 
@@ -108,7 +108,8 @@ class Feeder:
         self.start_size = 0
         # Lightning's loop uses these.
         self.fetched, self.done = 0, False
-        self._start_profiler = self._stop_profiler = lambda: None
+        self._start_profiler: Callable[[], None] = lambda: None
+        self._stop_profiler = self._start_profiler
 
     def __iter__(self) -> "Feeder":
         self._stream = None
@@ -209,7 +210,8 @@ class Feeder:
 
         self._indices.source = source
         with _keeping_draws(is_again):
-            return iter(self._copy)
+            batches: Iterator[Any] = iter(self._copy)
+        return batches
 
     def _order(self, is_again: bool) -> list[int]:
         """Of the whole epoch, with the samples that were repeated to fill all starting ranks."""

@@ -13,10 +13,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import wrapt
+from torch._C._distributed_c10d import HashStore
 
 from shoal._collectives import session
 from shoal._elastic.loop import is_running
-from shoal.torch._backend import forming
 from shoal.torch._integrations.lightning import batches, saves
 
 _Base: Any = object
@@ -102,7 +102,7 @@ class Elastic(_Base):  # type: ignore[misc]
     def setup_distributed(self) -> None:
         if not dist.is_initialized():
             has_store = session.is_elastic() or "MASTER_ADDR" in os.environ
-            store = None if has_store else dist.HashStore()
+            store = None if has_store else HashStore()
             rank, size = session.rank(), session.size()
             dist.init_process_group("shoal", store=store, rank=rank, world_size=size)
         super().setup_distributed()
@@ -112,10 +112,6 @@ class Elastic(_Base):  # type: ignore[misc]
         if self.root_device.type == "cpu":  # As Lightning does on Gloo.
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 loop.inference_mode = False
-
-    def _setup_model(self, model: Any) -> Any:
-        with forming._without_first_sync() if is_alone() else contextlib.nullcontext():
-            return super()._setup_model(model)
 
     def barrier(self, *args: Any, **options: Any) -> None:
         if not is_alone():

@@ -79,7 +79,7 @@ class _Training:
 
     def adapted(self) -> contextlib.ExitStack:
         trainer, stack = self._trainer, contextlib.ExitStack()
-        methods = self._batches.methods() | {
+        methods: dict[str, Any] = self._batches.methods() | {
             "_maybe_log_save_evaluate": self._after_step_or_epoch,
             "_evaluate": self._marking(trainer._evaluate),
             "_save_checkpoint": self._marking(
