@@ -17,9 +17,8 @@ def compare_with(reference):
         for path in (f"{reference}/start.pt", f"{reference}/end.pt", "end.pt")
     )
     # Rounding differs between the devices. A step that is lost or done twice gives ten times this.
-    assert (own - end).norm() < 0.01 * (end - start).norm(), (own - end).norm() / (
-        end - start
-    ).norm()
+    share = (own - end).norm() / (end - start).norm()
+    assert share < 0.01, share
 
 
 if __name__ == "__main__":

@@ -123,6 +123,8 @@ class Model(pl.LightningModule):
 
     def on_train_start(self):
         (FOLDER / f"{os.getpid()}.ready").touch()
+        if "checkpoint" in OPTIONS:  # Lightning leaves this out when it resumes in mid-epoch.
+            self.on_train_epoch_start()
 
     def on_train_epoch_start(self):
         self.scale = 0.95**self.current_epoch

@@ -70,6 +70,9 @@ class Stream:
         with self._changed:
             self._changed.wait_for(lambda: self.done >= count)
 
+    def is_capturing(self):
+        return False
+
     def query(self):
         require_health()
         return self.done == self.queued

@@ -251,6 +251,7 @@ def install():
     Tensor.cuda = lambda tensor, device=None, **_: tensor.to(streams.current(device).device)
     Tensor.tolist = lambda tensor: _Base.tolist(tensor.detach().cpu())
     Tensor.data_ptr, Tensor.is_pinned = _data_ptr, _is_pinned
+    Tensor.pin_memory = lambda tensor: torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     Tensor.record_stream = lambda tensor, stream: None
     torch.tensor, torch.as_tensor = _from_data(torch.tensor), _from_data(torch.as_tensor)
     torch.UntypedStorage.resize_ = _resize_storage
