@@ -6,14 +6,15 @@ import sys
 import traceback
 from typing import Any
 
-from shoal.runtime.base import import_journal
-
 
 def register() -> None:
     """Makes `init_process_group("shoal")` work."""
     import torch.distributed as dist
 
-    import_journal.keep_if_asked()
+    if "SHOAL_IMPORT_JOURNAL" in os.environ:
+        from shoal.runtime.base import import_journal
+
+        import_journal.keep_if_asked()
     if dist.is_available() and "shoal" not in dist.Backend.backend_list:
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu", "cuda"])
         for name in ("monitored_barrier", "split_group", "_new_process_group_helper"):

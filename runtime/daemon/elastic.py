@@ -202,7 +202,7 @@ class ElasticDaemon(LaunchedDaemon):
             self._refresh()
 
     def _urge_workers(self) -> None:
-        self._ledger.awaits_word = any(slot.is_training for slot in self._slots.in_phase("member"))
+        self._ledger.note_urging(any(slot.is_training for slot in self._slots.in_phase("member")))
         self._node.ask_to_regroup(is_urgent=True)
 
     def _probe(self, contact: Contact) -> asyncio.Task[list[str]]:

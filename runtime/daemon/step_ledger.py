@@ -11,20 +11,25 @@ class StepLedger:
         self._saves = False
         # What the workers say once the node is about to go, and whether they have yet to.
         self._finished = 0
-        self.awaits_word = False
+        self._awaits_word = self._has_urged = False
 
     def take_charge(self, saves: bool) -> None:
         self._saves = saves
         self._store.take_charge(saves)
 
     def begin_generation(self) -> None:
-        self._finished = 0
+        self._finished, self._has_urged = 0, False
+
+    def note_urging(self, are_workers_training: bool) -> None:
+        """Once urged, they tell of every step, so a second time leaves nothing unknown."""
+        if not self._has_urged:
+            self._awaits_word, self._has_urged = are_workers_training, True
 
     def note(self, stage: Stage) -> None:
         if stage.name == "stopping":
             self._finished = stage.mark
         if stage.name in ("committed", "stopping"):
-            self.awaits_word = False
+            self._awaits_word = False
 
     def legacy(self, generation: int, is_saved: bool) -> Legacy | None:
         """None if the node has never had a commit."""
@@ -34,7 +39,7 @@ class StepLedger:
             generation,
             self._store.saved,
             finished=max(self._finished, newest[0].step or 0),
-            is_finished_known=not self.awaits_word,
+            is_finished_known=not self._awaits_word,
             is_in_charge=self._saves and not newest[0].part_count,
             problem="" if is_saved else self._store.problem or "there was no time to write it",
         )

@@ -37,9 +37,11 @@ class StallWatch:
             since = earlier[identity].since if identity in earlier else now
             self._waits[identity] = _Wait(since, what, tuple(missing))
         # A rank may wait in `join()` for as long as the others have work.
-        if self._limit and (
-            description := self._describe(self._limit, now, allreduce_named(JOIN_BEGINS))
+        if self._limit and self._describe(
+            self._limit, now, excused := allreduce_named(JOIN_BEGINS)
         ):
+            # The other side of a deadlock may have begun to wait a little later.
+            description = self._describe(self._limit / 2, now, excused)
             return Stalled(f"stalled past the limit of {self._limit:g} s:\n{description}")
         if not self._warning or now < self._quiet_until:
             return None
