@@ -32,6 +32,8 @@ class Console:
         self._logs: dict[_Source, LogLines] = defaultdict(LogLines)
         self._rows: dict[_Source, TerminalLines] = defaultdict(TerminalLines)
         self._rows_drawn = 0
+        # Whether a log ends with a progress bar's redraw, to which `grep` would join the next line.
+        self._is_in_bar = False
         # Rewritten after whatever interrupts it, while a debugger waits for input.
         self._prompt = b""
 
@@ -50,11 +52,14 @@ class Console:
                 lines = self._logs[source].feed(output.data)
             start = (time.asctime().encode() if self._timestamps else b"") + prefix(*source)
             finished[descriptor] += b"".join(start + line for line in lines)
+        if written := finished.get(_DESCRIPTORS["stderr"]):
+            self._is_in_bar = written.endswith(b"\r")
         self._write_above_live_rows(finished)
 
     def say(self, text: bytes) -> None:
         """Writes the launcher's own lines."""
-        self._write_above_live_rows({_DESCRIPTORS["stderr"]: text + b"\n"})
+        start, self._is_in_bar = b"\n" * self._is_in_bar, False
+        self._write_above_live_rows({_DESCRIPTORS["stderr"]: start + text + b"\n"})
 
     def prompt(self, text: bytes) -> None:
         """Shows a debugger's text, and keeps its last line in view until `end_prompt`."""

@@ -5,6 +5,8 @@ import pexpect
 import pyte
 import pytest
 
+from shoal.launcher.output.console import Console
+from shoal.runtime.protocol.stdio import Output
 from support.jobs import TIMEOUT, wait_until
 
 
@@ -142,3 +144,11 @@ def test_a_breakpoint_reads_piped_input_and_quits_at_its_end(jobs):
     assert "[0]<pdb>:42" in job.stdout
     assert job.lines(0) in ([], [""])
     assert job.wait() != 0
+
+
+def test_the_launchers_own_line_is_not_joined_to_a_progress_bar_in_a_log(capfd):
+    console = Console(timestamps=False)
+    console.show([Output(0, "stderr", b"\r10%\r20%")])
+    for _ in range(2):
+        console.say(b"shoal: news")
+    assert capfd.readouterr().err.endswith("10%\r\nshoal: news\nshoal: news\n")
