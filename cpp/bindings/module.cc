@@ -220,6 +220,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(shoal::translate);
   shoal::bind_segment(module);
   shoal::bind_queue(module);
+  shoal::bind_codecs(module);
   shoal::bind_gateway(module);
   shoal::bind_gloo_threads(module);
   shoal::bind_daemon_endpoint(module);

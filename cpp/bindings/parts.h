@@ -8,6 +8,7 @@
 
 namespace shoal {
 
+void bind_codecs(pybind11::module_& module);
 void bind_gateway(pybind11::module_& module);
 void bind_gloo_threads(pybind11::module_& module);
 void bind_daemon_endpoint(const pybind11::module_& module);

@@ -43,7 +43,7 @@ class EventLog:
                 print(f"shoal: cannot write {self._path}: {error.strerror}", file=sys.stderr)
             self._has_failed = True
 
-    def write_sample(self, survey: Survey, least_gap: float) -> None:
+    def write_sample(self, survey: Survey, sent_bytes: int, least_gap: float) -> None:
         if time.monotonic() < self._sampled_at + least_gap:
             return
         self._sampled_at = time.monotonic()
@@ -53,7 +53,7 @@ class EventLog:
             | {name: round(getattr(each, name), 3) for name in rates}
             for each in survey.ranks
         ]
-        self.write("sample", ranks=ranks)
+        self.write("sample", ranks=ranks, sent_bytes=sent_bytes)
 
 
 class _Event(msgspec.Struct, tag_field="event"):
@@ -105,6 +105,7 @@ class RankSample(msgspec.Struct):
 
 class Sample(_Event, tag="sample"):
     ranks: list[RankSample]
+    sent_bytes: int | None = None
 
 
 class End(_Event, tag="end"):

@@ -70,7 +70,9 @@ class History:
         self.rates: list[tuple[float, float]] = []
         self.pauses: list[Pause] = []
         self.ranks: dict[int, RankTime] = defaultdict(RankTime)
-        self._last = self._last_sample = self.start
+        # By each run, if its log says.
+        self.sent_bytes: dict[float, int] = {}
+        self._last = self._last_sample = self._run_began = self.start
         self._open: Pause | None = None
         for event in events:
             self._take(event)
@@ -89,6 +91,10 @@ class History:
         return 1 - lost / (self.end - begun)
 
     def _take(self, event: Event) -> None:
+        if isinstance(event, Start):
+            self._run_began = event.time
+        elif isinstance(event, Sample) and event.sent_bytes is not None:
+            self.sent_bytes[self._run_began] = event.sent_bytes
         match event:
             case Start() if self.sizes:
                 self.sizes.append((self._last, 0))

@@ -99,14 +99,17 @@ class Observatory:
         """Returns at once if nobody wants samples."""
         log, metrics, started = self._spec.log, self._spec.metrics, time.monotonic()
         earlier: dict[int, Vitals] = {}
+        sent: dict[int, int] = {}
         while log or metrics:
             hosts = self._hosts()
-            later = await self._look(hosts)
+            later = await self._look(hosts, with_traffic=bool(log))
+            sent |= {node: each.sent_bytes for node, each in later.items() if each.sent_bytes}
             survey, earlier = compare(earlier, later, hosts), later
             if metrics:
                 metrics.survey = self._with_snapshot(survey)
             if log and survey.ranks:
-                log.write_sample(survey, min(_LONGEST_PERIOD, (time.monotonic() - started) / 300))
+                least_gap = min(_LONGEST_PERIOD, (time.monotonic() - started) / 300)
+                log.write_sample(survey, sum(sent.values()), least_gap)
             await asyncio.sleep(_PERIOD)
 
     def _with_snapshot(self, survey: Survey) -> Survey:

@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from html import escape
 from pathlib import Path
 
+from rich import filesize
+
 from shoal.launcher.watch import event_log
 from shoal.launcher.watch.history import History, Pause
 from shoal.runtime.protocol.commits import describe_progress
@@ -52,6 +54,8 @@ def render(history: History) -> str:
         "Resizes": str(sum(not each.causes for each in history.pauses)),
         "Exit status": str(ending.status) if ending else "none",
     }
+    if history.sent_bytes:
+        summary["Sent by all nodes"] = filesize.decimal(sum(history.sent_bytes.values()))
     if saved := history.snapshot:
         age = _duration(history.end - saved.time + saved.age)
         summary["Saved"] = f"{describe_progress(saved.sequence, saved.step)}, {age} old"

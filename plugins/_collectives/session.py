@@ -58,6 +58,7 @@ _lock = threading.RLock()
 # What other modules want done at those moments.
 before_barrier: list[Callable[[], None]] = []
 after_rendezvous: list[Callable[[], None]] = []
+before_shutdown: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
 on_urgency: list[Callable[[], None]] = []
 
@@ -77,6 +78,8 @@ def shutdown() -> None:
     global _position
     with _lock:
         if _runtime is not None or is_late():
+            for callback in before_shutdown:
+                callback()
             _position = None
             _leave()
             for callback in after_shutdown:

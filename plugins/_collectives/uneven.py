@@ -1,7 +1,9 @@
 """`join()`, for ranks that run out of data before the others."""
 
 import contextlib
+import gc
 import time
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +18,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
 
 after_join: list[Callable[[], None]] = []
 calls = 0
+# Things that no zeros could stand in for, each with the reason.
+obstacles: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 def join(device: int = -1) -> int:
@@ -24,6 +28,10 @@ def join(device: int = -1) -> int:
     Returns the rank that came last. `device` is accepted as in Horovod, and not needed.
     """
     global calls
+    if obstacles:
+        gc.collect()  # The script may be done with them.
+    for reason in obstacles.values():
+        raise ValueError(f"join() cannot be used, since {reason}")
     calls += 1
     stand_in, came_at = _StandIn(), time.monotonic_ns()
     stand_in.least(0, JOIN_BEGINS)

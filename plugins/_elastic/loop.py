@@ -140,6 +140,7 @@ class Loop:
         try:
             if isinstance(error, ResizeAfterCommit) and pacer and pacer.gather():
                 self._resizer.hand_over()
+                self._state._hand_over()
         except Exception as later:
             error = later
         self._is_training = False
@@ -220,7 +221,8 @@ class Loop:
         elif not has_trained:
             self._resizer.refill()
         self._standing = Standing(is_survivor=True)
-        session.report("synced")
+        state._owes_report = True
+        state._report_state()
         state._pacer.note_resumption(not own.is_survivor, resumed.has_rolled_back)
         if left_at and session.rank() == 0:
             times = (joined_at - left_at, fetched_at - joined_at, time.monotonic() - fetched_at)

@@ -110,7 +110,9 @@ class ObjectState(State):
         return policies.Local(self, self._tracked_values(), self._records)
 
     def _training_policy(self) -> policies.Replicated:
-        if (values := self._tracked_values()).decentralized():
+        if (values := self._tracked_values()).replica_optimizers():
+            return policies.ByReplica(self, values, self._records)
+        if values.decentralized():
             return policies.Decentralized(self, values, self._records)
         kind = policies.Sharded if values.is_sharded() else policies.Replicated
         return kind(self, values, self._records)
@@ -123,7 +125,15 @@ class ObjectState(State):
         values = self._tracked_values()
         if not (self._has_stock_methods() and values.are_all_packed()):
             return "the state has its own way to save or restore"
+        if values.replica_optimizers():
+            return "its replicas differ"
         return "the state is sharded" if values.is_sharded() else ""
+
+    def _hand_over(self) -> None:
+        self._training_policy().hand_over()
+
+    def _holds_state(self) -> bool:
+        return not any(each.is_waiting for each in self._tracked_values().replica_optimizers())
 
     def _new_pacer(self) -> Pacer:
         return self._training_policy().new_pacer()
@@ -244,6 +254,8 @@ class ObjectState(State):
             records.has_started = True
             self._tracked_values().note_start()
         records.own.note_seeds()
+        if not self._holds_state():
+            own = own._replace(is_survivor=False)
         if has_regrouped:
             own = records.resharder.lay_out(self._tracked_values(), own, self._has_stock_methods())
         own = own._replace(

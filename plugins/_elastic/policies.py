@@ -1,7 +1,9 @@
-"""The four kinds of commit, each with its way to save, restore and resume."""
+"""The kinds of commit, each with its way to save, restore and resume."""
 
+import time
 from typing import Any
 
+from shoal._collectives import session
 from shoal._elastic import own, roots, termination, votes
 from shoal._elastic.packing import Packed, owner
 from shoal._elastic.parts import PartWriter
@@ -12,9 +14,11 @@ from shoal._elastic.state import State
 from shoal._elastic.values import RANKS, Values
 from shoal._tables import keeping
 from shoal.runtime.base.errors import StateError
-from shoal.runtime.protocol.commits import Name
+from shoal.runtime.protocol.commits import Name, Newest
 
 _OPTIONS, _STEP = "(optimizer options)", "(step)"
+# The most time to spend on keeping the common part between commits.
+_KEEPING_SHARE = 0.01
 
 
 class Policy:
@@ -132,6 +136,9 @@ class Replicated(Policy):
             self._inherit(plan, b"")
         if plan.must_commit:
             state.save()
+
+    def hand_over(self) -> None:
+        """All ranks have stopped for a resize or a stop, and have committed if they need to."""
 
     def _replicas(self) -> dict[str, Any]:
         return self._values.replicas()
@@ -251,11 +258,11 @@ class Decentralized(Replicated):
         journal, group, values = self._journal, self._group, self._values
         if ledger := group.ledger():
             ledger.wait()
-        journal.common, journal.common_steps = self._pack_common().copy(), self._state._steps
+        self._keep_common()
         name = group.generation(), journal.name[1] + 1
         seat = own.capture(values, values.per_rank())
         self._records.own.remember(name, group.rank(), seat)
-        if group.is_first():
+        if group.is_first() and self._state._holds_state():
             packed = values.pack()
             packed.objects[RANKS] = self._records.own.encode(
                 [own.to_bytes(seat)], group.size() == 1
@@ -283,12 +290,8 @@ class Decentralized(Replicated):
             state.on_reset()
         if len(plan.keeping) < self._group.size():
             self._seat_newcomers(plan)
-        common = self._pack_common() if rank == plan.leader else Packed()
-        shared = share(self._group, common, plan.leader)
-        if rank != plan.leader:
-            self._install_common(shared.packed)
+        self._take_common_from(plan.leader, plan.steps)
         self._inherit(plan, b"")
-        state._steps = plan.steps
         self._values.sync_unpacked()
         state.save()
 
@@ -308,6 +311,17 @@ class Decentralized(Replicated):
         sums = {f"elastic mean {number}": each for number, each in enumerate(floating)}
         self._group.sum_all(sums, 1 / len(plan.keeping))
 
+    def _take_common_from(self, leader: int, steps: int) -> None:
+        is_leader = self._group.rank() == leader
+        shared = share(self._group, self._pack_common() if is_leader else Packed(), leader)
+        if not is_leader:
+            self._install_common(shared.packed)
+        self._state._steps = steps
+
+    def _keep_common(self) -> None:
+        journal = self._journal
+        journal.common, journal.common_steps = self._pack_common().copy(), self._state._steps
+
     def _common_names(self) -> list[str]:
         decentralized = self._values.decentralized()
         return [name for name in self._values.shared() if name not in decentralized]
@@ -326,6 +340,57 @@ class Decentralized(Replicated):
         for name, options in packed.value(_OPTIONS, borrow=False).items():
             if options is not None:
                 self._values.set_options(name, options)
+
+
+class ByReplica(Decentralized):
+    """Groups of ranks each train a model, and the optimizer sees to newcomers.
+
+    The common part is kept after nearly every step, so a fault redoes only those by which some
+    replicas were ahead.
+    """
+
+    _keep_at = 0.0
+
+    def new_pacer(self) -> votes.Pacer:
+        first, *_ = self._values.replica_optimizers()
+        return votes.ReplicaPacer(self._note_step, first.does_any_member)
+
+    def save(self) -> None:
+        for each in self._values.replica_optimizers() if self._state._is_finishing else ():
+            each.wait_for_state()
+        super().save()
+
+    def resume(self, plan: Plan, standing: Standing) -> None:
+        if plan.source is not Source.SURVIVORS:
+            super().resume(plan, standing)
+        for each in self._values.replica_optimizers():
+            each.regroup()
+        if plan.source is Source.SURVIVORS:
+            super().resume(plan, standing)
+
+    def hand_over(self) -> None:
+        """If there is time, a replica that leaves takes no progress with it."""
+        state, group = self._state, self._group
+        is_leaving = termination.is_requested or group.commits().ask(Newest())[0].is_leaving
+        ranks = group.gather((is_leaving, state._steps), "elastic replicas")
+        if not any(leaves for leaves, _ in ranks):
+            return
+        for each in self._values.replica_optimizers():
+            each.merge()
+        steps, leader = min((steps, rank) for rank, (_, steps) in enumerate(ranks))
+        self._take_common_from(leader, steps)
+        state._commit()
+        if is_leaving:
+            session.report("stopping", state._finished_steps)
+
+    def _seat_newcomers(self, plan: Plan) -> None:
+        pass
+
+    def _note_step(self) -> None:
+        self._state._report_state()
+        if (started := time.monotonic()) >= self._keep_at:
+            self._keep_common()
+            self._keep_at = started + (time.monotonic() - started) / _KEEPING_SHARE
 
 
 def _pacer_for_shards() -> votes.Pacer:

@@ -44,6 +44,8 @@ class State:
     _committed_at = 0.0
     # Set during a commit that may finish behind the next step.
     _may_lag = False
+    # Whether the daemon has yet to hear that this rank has resumed.
+    _owes_report = False
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -108,6 +110,18 @@ class State:
 
     def _new_rescue(self) -> Rescue | None:
         return None
+
+    def _hand_over(self) -> None:
+        """All ranks have stopped for a resize."""
+
+    def _holds_state(self) -> bool:
+        """A newcomer may train before it does. The job must not rely on it meanwhile."""
+        return True
+
+    def _report_state(self) -> None:
+        if self._owes_report and self._holds_state():
+            self._owes_report = False
+            session.report("synced")
 
     def _end_step(self) -> None:
         pass

@@ -42,6 +42,19 @@ class Watch(Protocol):
     def close(self) -> None: ...
 
 
+class Replica(Protocol):
+    """An optimizer whose ranks train in groups, and that hands its state to newcomers by itself."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether that state is still on its way here. Training goes on meanwhile."""
+
+    def regroup(self) -> None: ...
+    def merge(self) -> None: ...
+    def wait_for_state(self) -> None: ...
+    def does_any_member(self, flag: bool) -> bool: ...
+
+
 class Values:
     """A view of `owner`'s attributes, each of which is replaced by a copy."""
 
@@ -93,6 +106,9 @@ class Values:
     def decentralized(self) -> set[str]:
         """Those that each rank trains by itself."""
         return self._declared.decentralized
+
+    def replica_optimizers(self) -> list[Replica]:
+        return []
 
     def are_in_step(self) -> bool:
         return self._declared.are_in_step

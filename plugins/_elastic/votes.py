@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,7 +177,7 @@ class FreePacer(Pacer):
         is_due, regroup = now >= self._commit_at, False
         if self._pending is not None and session.queue.poll(self._pending):
             regroup = bool((self.settle() or _NOTHING).regroup)
-        if self._pending is None and not regroup and now >= self._voted_at + _VOTE_PERIOD:
+        if self._pending is None and not regroup and now >= self._voted_at + self._period:
             self._voted_at = now
             self._cast(is_training=True)
         return Verdict(regroup, is_due, 0) if regroup or is_due else None
@@ -200,6 +201,25 @@ class FreePacer(Pacer):
     def _cast(self, is_training: bool) -> None:
         ballot = Verdict(_wants_to_regroup(), 0, is_training)
         self._pending = _submit(ballot, "elastic step", blocking=False)
+
+
+class ReplicaPacer(FreePacer):
+    """For groups of ranks that keep in step among themselves, and so must stop together."""
+
+    # Votes cross the slow links.
+    _period = 0.5
+
+    def __init__(self, note_step: Callable[[], None], does_any: Callable[[bool], bool]) -> None:
+        super().__init__()
+        self._note_step, self._does_any = note_step, does_any
+
+    def vote(self, changes: int = 0) -> Verdict | None:
+        self._note_step()
+        if session.has_aborted():  # The others are waiting, so the next vote should fail now.
+            self._voted_at = -math.inf
+        verdict = super().vote() or _NOTHING
+        verdict = verdict._replace(regroup=self._does_any(bool(verdict.regroup)))
+        return verdict if verdict.regroup or verdict.commit else None
 
 
 def must_regroup() -> bool:

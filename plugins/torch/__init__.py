@@ -4,8 +4,10 @@ from shoal.common.topology_util import *  # noqa: F403
 from shoal.torch import _steps as _steps
 from shoal.torch import elastic as elastic
 from shoal.torch._compression import Compression as Compression
+from shoal.torch._diloco.optimizer import DiLoCoOptimizer as DiLoCoOptimizer
 from shoal.torch._optimizers.gradients import DistributedOptimizer as DistributedOptimizer
 from shoal.torch._optimizers.sharded import ShardedOptimizer as ShardedOptimizer
+from shoal.torch._quantized import compression_hook as compression_hook
 from shoal.torch.mpi_ops import *  # noqa: F403
 from shoal.torch.optimizers import *  # noqa: F403
 from shoal.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm

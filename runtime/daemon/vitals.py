@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 import psutil
 
 from shoal.runtime.daemon.clients import Client
+from shoal.runtime.daemon.traffic import Traffic
 from shoal.runtime.protocol.collectives import Stall
 from shoal.runtime.protocol.inspection import (
     DUMP_SIGNAL,
@@ -31,7 +32,7 @@ _MOST_WAITS = 1000
 
 class Examiner:
     def __init__(self, host: str) -> None:
-        self._host = host
+        self._host, self._traffic = host, Traffic()
         self._stacks: dict[Client, asyncio.Future[str]] = {}
         self._shares: weakref.WeakKeyDictionary[Client, float] = weakref.WeakKeyDictionary()
         self._delays: dict[Client, Delay] = {}
@@ -75,7 +76,8 @@ class Examiner:
                 delay = delays.get(client.pid, Delay())
                 ranks.append(RankVitals(rank, client.pid, *measured, delay, client.closed))
         waits = [(each.identity, each.what, each.missing) for each in stalls[:_MOST_WAITS]]
-        return Vitals(order.number, self._host, generation, now, ranks, waits, has_ended)
+        sent = self._traffic.sent_bytes() if order.with_traffic else 0
+        return Vitals(order.number, self._host, generation, now, ranks, waits, has_ended, sent)
 
     async def _stack(self, client: Client, is_thorough: bool) -> str | None:
         self._stacks = {each: stack for each, stack in self._stacks.items() if not each.closed}

@@ -22,6 +22,7 @@ class Inspect(Message, frozen=True):
     stacks: tuple[int, ...] = ()
     # If so, those of all threads, and by a signal from a rank that does not answer.
     is_thorough: bool = False
+    with_traffic: bool = False
 
 
 class Delay(Message, frozen=True):
@@ -58,6 +59,8 @@ class Vitals(Message, frozen=True):
     # Each has an identity, a description and the ranks that it lacks.
     waits: list[tuple[int, str, list[int]]]
     has_ended: bool = False
+    # By the daemon since it started, if that was asked for.
+    sent_bytes: int = 0
 
 
 class WantStack(Message, frozen=True):

@@ -112,6 +112,19 @@ def optimizers(gpu):
     assert_weights(model.parameters(), trained_alone(STEPS, make_optimizer=sgd))
 
 
+def diloco(gpu):
+    """With plain SGD and a round at every step, it is an allreduce too."""
+    plain = {"delay": 0, "outer_lr": 1, "outer_momentum": 0, "compression": hvd.Compression.int8}
+    for replica in (hvd.rank(), 0):
+        model, sgd = build(gpu), functools.partial(torch.optim.SGD, lr=0.01)
+        optimizer = hvd.DiLoCoOptimizer(sgd(model.parameters()), model, 1, replica=replica, **plain)
+        train(model, optimizer, gpu)
+        with optimizer.shared_weights():
+            assert_weights(model.parameters(), trained_alone(STEPS, make_optimizer=sgd), 3e-4)
+        optimizer.merge_replicas()
+        assert_weights(model.parameters(), trained_alone(STEPS, make_optimizer=sgd), 1e-4)
+
+
 def mixed_precision(gpu):
     """One rank's overflow makes all skip that step."""
     model, sgd = build(gpu, dtype=torch.float32), functools.partial(torch.optim.SGD, lr=0.01)

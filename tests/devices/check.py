@@ -22,6 +22,7 @@ CASES = {
     "collectives": "Every collective and dtype",
     "streams": "Late inputs, on the script's own streams",
     "optimizers": "Distributed, sharded and decentralized optimizers",
+    "diloco": "DiLoCo",
     "mixed_precision": "Mixed precision, with an overflow on one rank",
     "batch_norm": "SyncBatchNorm",
     "windows": "Neighbour averaging and windows",

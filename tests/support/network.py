@@ -113,6 +113,26 @@ class Lab:
         finally:
             run(*qdisc, "delete", *where)
 
+    def delay(self, host, milliseconds):
+        """In each direction, until the lab ends. It needs vde-switch and vde-wirefilter.
+
+        Not every kernel has netem, so the packets take a detour through two tap devices.
+        """
+        near, far, switch = f"near-{host}", f"far-{host}", self.folder / f"{host}.switch"
+        self._configure(
+            "head",
+            f"link add via-{host} type bridge",
+            *(f"tuntap add {tap} mode tap" for tap in (near, far)),
+            *(f"link set {each} master via-{host} up" for each in (f"to-{host}", near)),
+            f"link set {far} master lan up",
+            f"link set via-{host} up",
+        )
+        # Both end when their input does.
+        wire = f"sleep infinity | wirefilter -v {switch}:tap://{far} -d {milliseconds}"
+        self.serve("head", "sh", "-c", f"sleep infinity | vde_switch --hub -t {near} -s {switch}")
+        wait_until((switch / "ctl").exists, "vde_switch")
+        self.serve("head", "sh", "-c", wire)
+
     def bytes_sent(self, host):
         shown = run(
             "ip", "-n", self._namespace(host), "-json", "-stats", "link", "show", LINKS[host]

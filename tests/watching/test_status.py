@@ -9,6 +9,7 @@ import urllib.request
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from rich import filesize
 
 from support.jobs import wait_until
 from support.ranks import logical_nodes
@@ -138,6 +139,9 @@ def test_an_elastic_jobs_log_and_timeline_tell_of_each_fault(training, jobs):
     jobs.start("shoal", "report", log).succeed()
     page = (jobs.folder / "report.html").read_text()
     assert "was killed by SIGKILL" in page
+    sent = [each["sent_bytes"] for each in events if each["event"] == "sample"]
+    assert sent == sorted(sent)
+    assert f"Sent by all nodes</dt><dd>{filesize.decimal(sent[-1])}<" in page
     assert "the daemon exited with status 137" in page
     jobs.start("shoal", "timeline", "merge", "trace").succeed()
     merged = json.loads((jobs.folder / "timeline.json").read_text())["traceEvents"]

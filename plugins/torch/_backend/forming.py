@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoal._collectives import session, timeline
 from shoal.runtime.base import foreign
-from shoal.torch._backend import late, samplers
+from shoal.torch._backend import late, power_sgd, samplers
 from shoal.torch._backend.group import Group, LastingGroup
 from shoal.torch._backend.lifetimes import keep_what_reducers_are_given
 
@@ -150,6 +150,6 @@ def _renew(replica: Any) -> None:
     fresh = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued")
     replica.__setstate__(state | dict.fromkeys(fresh, False) | {"require_forward_param_sync": True})
     for hook, hook_state in replica._comm_hooks[_replicas[replica] :]:
-        _register_comm_hook(replica.reducer, hook_state, hook)
+        _register_comm_hook(replica.reducer, hook_state, power_sgd.renewed(hook, hook_state))
     if "_builtin_comm_hook" in state:
         replica._register_builtin_comm_hook(state["_builtin_comm_hook"])

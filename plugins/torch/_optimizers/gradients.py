@@ -7,9 +7,9 @@ from typing import Any, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal._collectives.ops import Adasum, Average
+from shoal._collectives.ops import Adasum, Average, Sum
 from shoal._collectives.process_sets import ProcessSet, global_process_set
-from shoal.torch._compression import Compression, Compressor
+from shoal.torch._compression import Compression, Compressor, Quantizer
 from shoal.torch._optimizers import base
 from shoal.torch._optimizers.adasum import Merging
 from shoal.torch._optimizers.arguments import (
@@ -49,6 +49,9 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor must be above zero")
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
+    is_plain_sum = op in (Average, Sum) and process_set is global_process_set
+    if isinstance(compression, Quantizer) and not is_plain_sum:
+        raise ValueError(f"Compression.{compression} needs op=Average or Sum, over all ranks")
     passes = checked_passes(backward_passes_per_step, "backward_passes_per_step")
     models, names = names_of(optimizer, named_parameters)
     strategy = Reduction(

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from shoal._collectives import session
+from shoal._collectives import session, uneven
 from shoal._collectives.ops import Average
 from shoal._collectives.process_sets import ProcessSet, global_process_set
-from shoal.torch._compression import Compression, Compressor
+from shoal.torch import _quantized
+from shoal.torch._compression import Compression, Compressor, Quantizer
 from shoal.torch._grouped import sparse_allreduce_async
 from shoal.torch._internals import version_of
 from shoal.torch._optimizers.base import SYNCHRONIZE_FIRST
@@ -113,10 +114,17 @@ class Reduction(Strategy):
         return torch.zeros_like(self._previous.get(name, parameter), dtype=parameter.dtype)
 
     def _start_dense(self, gradient: Tensor, name: str) -> Callable[[], Tensor]:
-        data, context = self.compression.compress(gradient)
+        compression = self.compression
+        if isinstance(compression, Quantizer):
+            uneven.obstacles[self] = "an optimizer's gradients are quantised"
+            if _quantized.is_worth_quantizing(gradient):
+                factor = 1 / session.size() if self.op == Average else 1
+                return _quantized.start_allreduce(gradient, compression.codec, factor, name)
+            compression = Compression.none
+        data, context = compression.compress(gradient)
         how = (self.op, 1 / self.predivide, self.predivide, self.process_set)
         handle = collectives.allreduce_async_(data, None, name, *how)
-        return lambda: self.compression.decompress(session.queue.wait(handle), context)
+        return lambda: compression.decompress(session.queue.wait(handle), context)
 
 
 def sparse_weights_of(models: list[nn.Module]) -> frozenset[Tensor]:

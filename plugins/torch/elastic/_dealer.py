@@ -13,8 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal._collectives import session, uneven
+from shoal._collectives.background import Task, result_of
 from shoal._collectives.ops import Max
-from shoal.torch.elastic._balancing import Balancer, equal_shares
+from shoal.torch.elastic._balancing import Balancer, Times, equal_shares
 from shoal.torch.elastic._work_clock import WorkClock
 
 # The ranks compare their times after each window of steps. A shorter one reacts sooner, and costs
@@ -29,6 +30,7 @@ _QUICK_STEP, _CALM_STRETCH = 0.005, 4
 # An epoch, and how many of its samples come before.
 Place = tuple[int, int]
 
+_VOTE = "batch shares"
 _generations = 0
 
 
@@ -49,14 +51,23 @@ class Dealer:
         self._lock = threading.Lock()
         self._loader_workers = 0
         self._is_loader_known = False
+        self._slack = 0
+        # With slack: the vote under way, and the most samples that the loader has been ahead by.
+        self._vote: Task[Times] | None = None
+        self._lead, self._is_vote_stale = 0, False
         self._start_afresh()
 
     @property
     def is_current(self) -> bool:
         return self._era == (_generations, uneven.calls)
 
-    def set_rules(self, is_padded: bool, limits: tuple[int, int] | None) -> None:
-        """`limits` are the smallest and the largest share, or None to keep shares equal."""
+    def set_rules(self, is_padded: bool, limits: tuple[int, int] | None, slack: int = 0) -> None:
+        """`limits` are the smallest and the largest share, or None to keep shares equal.
+
+        With `slack`, a window has so many steps, and its vote is read at the end of the next. So
+        ranks that are less far apart never wait for each other.
+        """
+        self._slack = slack
         if (is_padded, limits) != (self._is_padded, self._limits):
             self._is_padded, self._limits = is_padded, limits
             self._balancer = Balancer(self.batch_size, self.size, *limits) if limits else None
@@ -97,6 +108,8 @@ class Dealer:
         """Returns whether to time this step."""
         if not self._balancer or place < self._change_at:
             return False
+        if self._slack and self._horizon[0] == place[0]:
+            self._lead = max(self._lead, self._horizon[1] - place[1])
         if not self._steps_left:
             self._end_window(place)
             if place < self._change_at:
@@ -131,15 +144,31 @@ class Dealer:
             votes = np.zeros(3 + self.size)
             votes[:3] = step_seconds, wish, horizon
             votes[3 + self.rank] = work if is_followed and epoch == place[0] else 0
-            session.queue.allreduce(votes, votes, Max, 1.0, 1.0, "batch shares", None, None, True)
+            if self._slack:
+                votes = self._swap_votes(votes, place)
+            else:
+                session.queue.allreduce(votes, votes, Max, 1.0, 1.0, _VOTE, None, None, True)
             (step_seconds, wish, horizon), times = votes[:3].tolist(), votes[3:]
             if times.all() and (shares := self._balancer.observe(times, step_seconds)):
+                if self._horizon > (place[0], horizon):
+                    raise RuntimeError("the loader reads ever further ahead; give balance=False")
+                self._is_vote_stale = True  # Its times are those of the old shares.
                 self._shares = self._shares[1], tuple(shares)
                 self._pieces = self._pieces[1], self._cut(self._shares[1], self.batch_size)
                 self._change_at = place[0], int(horizon)
                 session.report_share(shares[self.rank] / self.batch_size)
         is_calm = step_seconds < _QUICK_STEP and times.max() <= 2 * times.min()
-        self._plan_window(int(wish) * (_CALM_STRETCH if is_calm else 1))
+        self._plan_window(max(self._slack, int(wish) * (_CALM_STRETCH if is_calm else 1), 1))
+
+    def _swap_votes(self, votes: Times, place: Place) -> Times:
+        """Returns the last window's, with a horizon that no loader can have reached by now."""
+        earlier = self._vote.wait()[0] if self._vote else np.zeros_like(votes)
+        earlier[2] = place[1] + 2 * earlier[2] + self.batch_size
+        earlier[3:] *= not self._is_vote_stale
+        votes[2] = self._lead
+        handle = session.queue.allreduce(votes, votes, Max, 1.0, 1.0, None, None, None, False)
+        self._vote, self._is_vote_stale = Task(result_of(handle), is_owed=True), False
+        return earlier
 
     def _bounds(self, shares: tuple[int, ...], count: int) -> list[int]:
         if shares == self._equal:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shoal._collectives.ops import Sum
 from shoal._collectives.process_sets import global_process_set
 from shoal.torch import sync_batch_norm
+from shoal.torch._diloco.optimizer import DiLoCo
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.reducing import Reducing
 from shoal.torch.elastic._dealer import Dealer, Place
@@ -61,7 +62,12 @@ class Stepper:
         # Its time includes the start of the loader's workers.
         self._skips_timing = workers > 0
         is_free = balance and all(map(_ignores_shares, self._wrappers))
-        dealer.set_rules(bool(models) or has_synced, _limits(dealer, norms) if is_free else None)
+        self._dilocos = [each for each in self._wrappers if isinstance(each, DiLoCo)]
+        if self._dilocos and (models or len(self._dilocos) < len(self._wrappers)):
+            raise ValueError("steps cannot weight one loss for DiLoCoOptimizer and for others")
+        slack = max((each._replica.settings.sync_every // 2 for each in self._dilocos), default=0)
+        limits = _limits(dealer, norms) if is_free else None
+        dealer.set_rules(bool(models) or has_synced, limits, slack)
 
     def begin(
         self, place: Place, count: int, batches: Iterator[T], done: Callable[[], None]
@@ -74,6 +80,11 @@ class Stepper:
         for each in self._wrappers:
             each._expect_micro_batches(len(pieces), count < dealer.size)
         self._is_unfinished = True
+        if self._dilocos:  # Each replica takes the mean over its own samples.
+            bounds, members = dealer.bounds(place, count), self._dilocos[0]._members()
+            count, self._scale = sum(bounds[r + 1] - bounds[r] for r in members), len(members)
+            for each in self._dilocos:
+                each.count_samples(sum(map(len, pieces)))
         return self._micro_batches(pieces, count, batches, done, is_timed)
 
     def check_finished(self) -> None:
@@ -141,6 +152,8 @@ def _distributed(optimizers: Sequence[Optimizer]) -> tuple[list[Wrapper], bool]:
 
 def _ignores_shares(optimizer: Wrapper) -> bool:
     """Whether it adds up all ranks' gradients. Others' results depend on who had which sample."""
+    if isinstance(optimizer, DiLoCo):  # It weights its replicas by their samples.
+        return True
     return isinstance(optimizer, Reducing) and optimizer._strategy.process_set is global_process_set
 
 

@@ -13,7 +13,9 @@ from shoal._collectives.process_sets import global_process_set
 from shoal._elastic.group import Group
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.packing import Packed
-from shoal._elastic.values import Declared, Values, Watch
+from shoal._elastic.values import Declared, Replica, Values, Watch
+from shoal.runtime.base.errors import StateError
+from shoal.torch._diloco.optimizer import DiLoCo, InElasticState
 from shoal.torch._optimizers.arguments import members_of
 from shoal.torch._optimizers.gossip import Gossiping
 from shoal.torch._optimizers.reducing import Reducing
@@ -228,7 +230,7 @@ class _HandledValues(Values):
 
     def decentralized(self) -> set[str]:
         own = set(super().decentralized())
-        for name, optimizer in self._of_kind(Gossiping).items():
+        for name, optimizer in (self._of_kind(Gossiping) | self._of_kind(DiLoCo)).items():
             parts = {
                 id(part) for model in optimizer._models if (m := model()) for part in m.modules()
             }
@@ -239,6 +241,12 @@ class _HandledValues(Values):
                 and not parts.isdisjoint(map(id, handler.value.modules()))
             }
         return own
+
+    def replica_optimizers(self) -> list[Replica]:
+        found = self._of_kind(DiLoCo).values()
+        if found and (self._declared.decentralized or self._of_kind(Gossiping)):
+            raise StateError("a state with DiLoCoOptimizer can have no other decentralized values")
+        return list(map(InElasticState, found))
 
     def are_in_step(self) -> bool:
         strategies = [optimizer._strategy for optimizer in self._of_kind(Gossiping).values()]

@@ -1,0 +1,1 @@
+"""Streaming DiLoCo. docs/regions.md describes it."""
