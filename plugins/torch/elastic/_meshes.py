@@ -25,7 +25,7 @@ from shoal.torch._internals import is_wrapper_subclass
 from shoal.torch.elastic import _fsdp
 from shoal.torch.elastic._shards import box_of
 
-_TESTED = ("2.6", "2.7", "2.8", "2.9", "2.10", "2.13")
+_TESTED = ("2.6", "2.13")
 # These divide their values by rank in a way that only their constructors know.
 _BOUND = {
     "torch.distributed.fsdp": "FullyShardedDataParallel",
