@@ -360,7 +360,7 @@ void PythonQueue::abandon(std::unique_ptr<Operation> operation) {
 }
 
 bool PythonQueue::wait_interruptibly(const Operation& operation, Clock::time_point deadline) {
-  for (const Operation* part : {static_cast<const Operation*>(operation.edges.get()), &operation}) {
+  const auto finishes = [&](const Operation* part) {
     while (part != nullptr && !part->request.finished()) {
       if (PyErr_CheckSignals() != 0) {
         throw py::error_already_set();
@@ -377,8 +377,9 @@ bool PythonQueue::wait_interruptibly(const Operation& operation, Clock::time_poi
         return false;
       }
     }
-  }
-  return true;
+    return true;
+  };
+  return finishes(operation.edges.get()) && finishes(&operation);
 }
 
 // Made on first use, so that other jobs have neither its thread nor its memory.
