@@ -119,7 +119,7 @@ class Islands:
         return np.empty((len(self.groups), _WEIGHT.size + codec.size(count)), np.uint8)
 
     def _residual(self, key: Hashable, count: int) -> Floats:
-        if len(self._residuals.get(key, ())) != count or not count:
+        if key not in self._residuals or len(self._residuals[key]) != count:
             self._residuals[key] = np.zeros(count, np.float32)
         return self._residuals[key]
 

@@ -384,7 +384,7 @@ class ByReplica(Decentralized):
             session.report("stopping", state._finished_steps)
 
     def _seat_newcomers(self, plan: Plan) -> None:
-        pass
+        """The optimizer has seen to them, without making the others wait."""
 
     def _note_step(self) -> None:
         self._state._report_state()

@@ -113,7 +113,7 @@ def train(state):
     drive(state, lambda batch: run.step(own(batch)), [(1, "forward"), (0, "backward")])
 
 train(state)
-if torch.__version__ < "2.10":  # Its first forward pass moves uneven shards away from their views.
+if torch.__version__ < "2.7":  # Its first forward pass moves uneven shards away from their views.
     view = model.state_dict()
 alone = Run(Net(), table)
 for step in range(state.steps):
