@@ -4,6 +4,7 @@ Nothing tells such a script from one that will never enter it. So the workers st
 *attempt*, each with its final rank. After any change they all stop, and start the next attempt.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -63,8 +64,10 @@ class Attempts:
         # Why the attempt is being stopped, or why the last one was.
         self._reason = ""
         self.is_stopping = self.has_begun = False
-        # Whether every node of the last coordinator's attempt has reported.
+        # Whether every node of an earlier coordinator's attempt has reported, and how many of each
+        # one's ranks have. A new node may have begun another attempt before they did.
         self.has_inherited_all = False
+        self._reported: Counter[int] = Counter()
 
     @property
     def size(self) -> int:
@@ -89,7 +92,9 @@ class Attempts:
         if part.number and part.number == self._number and self.size:
             self._parts[node.id] = part
             node.slots = dict(enumerate(part.ranks))
-            self.has_inherited_all = self._is_whole()
+        if part.number:
+            self._reported[part.number] += part.local_size
+            self.has_inherited_all |= self._reported[part.number] >= part.size
 
     def lose(self, node: NodeRecord, outcome: JobResult) -> None:
         if not (part := self._parts.get(node.id)):

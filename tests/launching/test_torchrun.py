@@ -268,6 +268,28 @@ def test_a_key_keeps_strangers_out_and_the_coordinating_node_may_come_back(jobs,
     starts.finish(second, third)
 
 
+def test_a_new_coordinator_may_begin_alone_before_it_hears_of_the_old_nodes(jobs, node):
+    starts = Starts(jobs.folder)
+    hold = '    if os.path.exists("hold"): print("held", flush=True), signal.pause()'
+    script = jobs.script(hold + ON_SHOAL)
+    flags = [*C10D, "--nnodes=1:2", "--rdzv-conf=last_call_timeout=0"]
+    first = node(script, *flags)
+    starts.next(first, 1, restarts=0)
+    second = node(script, *flags)
+    daemon = starts.next(first, 2, restarts=0)[1][1]
+    (jobs.folder / "hold").touch()  # So the last generation stays the one with both nodes.
+    first.process.terminate()
+    assert first.wait() == 75
+    second.wait_for("held")
+    os.kill(daemon, signal.SIGSTOP)
+    third = node(script, *flags)
+    third.wait_for("held")
+    (jobs.folder / "hold").unlink()
+    os.kill(daemon, signal.SIGCONT)
+    starts.next(third, 2, restarts=0)
+    starts.finish(second, third)
+
+
 def test_a_taken_port_is_an_error_on_node_0(jobs, node):
     with socket.create_server(("127.0.0.1", node.port)):
         job = node(jobs.script(""), "--nnodes=2", "--master-port={port}")
