@@ -55,7 +55,7 @@ class ElasticDaemon(LaunchedDaemon):
         place = bootstrap.node, bootstrap.host, bootstrap.capacity or 0
         self._member = ElasticNode(*place, self._settings, self, self._loop.time())
         self._slots = self._member.slots
-        self._peer_watch = PeerWatch(self._on_unexplained_failure)
+        self._peer_watch = PeerWatch(self._on_unexplained_failure, self._refresh)
         self._node.on_network_failure = self._on_network_failure
         self._contact: Contact | None = None
         self._sent: Status | None = None
@@ -230,6 +230,7 @@ class ElasticDaemon(LaunchedDaemon):
             self._free_port = free_port(), self._member.attempt.number
         return self._member.status(
             contact,
+            holds_back=self._peer_watch.is_futile,
             commit=store.newest_name,
             parts=[part.owner for part in commit.parts] if commit else [],
             part_count=commit.part_count if commit else 0,

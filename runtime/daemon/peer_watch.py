@@ -18,20 +18,27 @@ class PeerWatch:
     `on_unexplained` gets a failure of the network after which every peer could be reached.
     """
 
-    def __init__(self, on_unexplained: Callable[[str], None]) -> None:
-        self._on_unexplained = on_unexplained
+    def __init__(
+        self, on_unexplained: Callable[[str], None], on_answer: Callable[[], None]
+    ) -> None:
+        self._on_unexplained, self._on_answer = on_unexplained, on_answer
         self._peers: list[Seat] = []
         self._is_hub = False
         self._last_wait: tuple[int, bytes] | None = None
         self._checking: asyncio.Task[None] | None = None
         # The nodes that do not answer at their address, each with the spare ones at which it does.
         self.unreachable: dict[int, list[str]] = {}
+        # Whether a second generation has failed while the same peers were being tried.
+        self.is_futile = False
+        self._has_outlasted_generation = False
 
     def begin(self, seats: list[Seat], own: int) -> None:
-        self._peers, self._is_hub = seats[:own] + seats[own + 1 :], own == 0
-        if self.unreachable and self._checking:
+        earlier, self._is_hub = _addresses(self._peers), own == 0
+        self._peers = seats[:own] + seats[own + 1 :]
+        if self._checking and (self.unreachable or earlier != _addresses(self._peers)):
             self._checking.cancel()
-            self._checking, self.unreachable = None, {}
+            self._checking, self.unreachable, self.is_futile = None, {}, False
+        self._has_outlasted_generation = bool(self._checking and not self._checking.done())
 
     def observe(self, wait: tuple[int, bytes] | None, timeout: float) -> None:
         """Call this on each heartbeat, with the bridge's signature."""
@@ -41,6 +48,7 @@ class PeerWatch:
         self._last_wait = wait
 
     def explain(self, failure: str, timeout: float) -> None:
+        self.is_futile = self._has_outlasted_generation
         self._start(self._peers, timeout, failure)
 
     def _start(self, peers: list[Seat], timeout: float, failure: str | None) -> None:
@@ -54,11 +62,17 @@ class PeerWatch:
             for peer, addresses in zip(peers, answers, strict=True)
             if peer.address not in addresses
         }
+        self.is_futile = self._has_outlasted_generation = False
+        self._on_answer()
         if self.unreachable:
             await asyncio.sleep(timeout / 2)
             self.unreachable = {}
         elif failure:
             self._on_unexplained(failure)
+
+
+def _addresses(peers: list[Seat]) -> dict[int, str]:
+    return {peer.node: peer.address for peer in peers}
 
 
 async def _answering(peer: Seat, timeout: float) -> list[str]:

@@ -117,11 +117,14 @@ class ElasticNode:
             hands.start_worker(slot)
         return slots.next_retry
 
-    def status(self, contact: Contact, **facts: Any) -> Status:
-        """`facts` are the fields that tell of the node's commits and its network."""
-        slots, directive = self.slots, self.directive
+    def status(self, contact: Contact, holds_back: bool = False, **facts: Any) -> Status:
+        """`facts` are the fields that tell of the node's commits and its network.
+
+        A node that `holds_back` keeps the next generation from forming.
+        """
+        slots, directive, workers = self.slots, self.directive, self.slots.report(holds_back)
         return Status(
-            *(self._host, self._capacity, contact, slots.report(), self.formation.number),
+            *(self._host, self._capacity, contact, workers, self.formation.number),
             members=self.formation.members if directive.wants_members else [],
             is_broken=slots.is_broken,
             address=self._address,

@@ -56,10 +56,14 @@ class WorkerSlots:
         self.start_failure: JobResult | None = None
         self.fatal: JobResult | None = None
 
-    def report(self) -> list[Worker]:
+    def report(self, hides_waiting: bool) -> list[Worker]:
         return [
             Worker(
-                slot.number, slot.label, slot.phase, slot.has_state_since, slot.failed_starts > 0
+                slot.number,
+                slot.label,
+                "member" if hides_waiting and slot.phase == "waiting" else slot.phase,
+                slot.has_state_since,
+                slot.failed_starts > 0,
             )
             for _, slot in sorted(self._slots.items())
         ]

@@ -154,7 +154,9 @@ def test_an_address_that_only_some_nodes_reach_is_given_up(lab, on, jobs):
         for host, *address in private:
             run(*lab.on(host, "ip", "address", "delete", *address))
     assert job.stdout.count("sum 3.0") == 3
-    assert "c cannot reach a at 10.200.0.1, so all will use 10.213.0.2" in job.stderr
+    # Which of the two was given its private address depends on who reported first.
+    assert re.search(r"c cannot reach [ab] at 10.200.0.[12], so all will use 10.213", job.stderr)
+    assert job.stderr.count("after a fault") <= 6, job.stderr
     assert "lost" not in job.stderr
 
 
