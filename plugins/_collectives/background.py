@@ -49,6 +49,10 @@ class Task(Generic[T]):
             raise self._error
         return [self._results[job] for job in self._jobs]
 
+    def wait_unless(self, gives_up: Callable[[], bool]) -> None:
+        if not self.is_done:
+            _driver.finish(self, gives_up)
+
     def _advance(self) -> bool:
         has_moved = False
         try:
@@ -99,9 +103,9 @@ class _Driver:
             self._thread = threading.Thread(target=self._serve, name="shoal-jobs", daemon=True)
             self._thread.start()
 
-    def finish(self, task: Task[Any]) -> None:
+    def finish(self, task: Task[Any], gives_up: Callable[[], bool] = bool) -> None:
         with self._turn:
-            while not task.is_done:
+            while not (task.is_done or gives_up()):
                 if not self._advance():
                     task._rest()
 

@@ -352,8 +352,11 @@ class ByReplica(Decentralized):
     _keep_at = 0.0
 
     def new_pacer(self) -> votes.Pacer:
-        first, *_ = self._values.replica_optimizers()
-        return votes.ReplicaPacer(self._note_step, first.does_any_member)
+        optimizers = self._values.replica_optimizers()
+        pacer = votes.ReplicaPacer(self._note_step, optimizers[0].does_any_member)
+        for each in optimizers:
+            each.stop_waiting_when(pacer.sees_regroup)
+        return pacer
 
     def save(self) -> None:
         for each in self._values.replica_optimizers() if self._state._is_finishing else ():

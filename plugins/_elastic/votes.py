@@ -172,11 +172,23 @@ class FreePacer(Pacer):
     One vote is always under way. A rank casts the next only when it has seen the last one end.
     """
 
+    # A verdict to regroup that has been read, and not yet acted on.
+    _seen: Verdict | None = None
+
+    def sees_regroup(self) -> bool:
+        """If so, other ranks may have stopped already, and this one stops after its step."""
+        if self._pending is not None and session.queue.poll(self._pending):
+            verdict = self.settle()
+            self._seen = verdict if verdict and verdict.regroup else None
+        return self._seen is not None
+
+    def settle(self) -> Verdict | None:
+        seen, self._seen = self._seen, None
+        return seen or super().settle()
+
     def vote(self, changes: int = 0) -> Verdict | None:
         now, self.countdown = time.monotonic(), 1
-        is_due, regroup = now >= self._commit_at, False
-        if self._pending is not None and session.queue.poll(self._pending):
-            regroup = bool((self.settle() or _NOTHING).regroup)
+        is_due, regroup, self._seen = now >= self._commit_at, self.sees_regroup(), None
         if self._pending is None and not regroup and now >= self._voted_at + self._period:
             self._voted_at = now
             self._cast(is_training=True)

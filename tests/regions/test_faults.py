@@ -56,7 +56,7 @@ DILOCO = """
             note = [os.getpid(), hvd.rank(), hvd.size(), state.step, model.counter[0].item()]
             with open("steps", "a") as file:
                 file.write(json.dumps([*note, state._holds_state()]) + "\\n")
-            time.sleep(0.02)
+            time.sleep(0.2 if os.path.exists(f"slow {hvd.rank()}") else 0.02)
             state.step_done()
         optimizer.merge_replicas()
 
@@ -174,13 +174,18 @@ def test_a_replica_that_is_drained_leaves_its_progress_behind(jobs):
 def test_a_stopped_job_resumes_at_another_size(jobs):
     job, steps = launch(jobs, [2, 1], "--state-dir=state"), Steps(jobs)
     steps.wait_for(job, 3, steps=30)
+    (jobs.folder / "slow 2").touch()  # The other replica runs ahead, until it must wait.
+    steps.wait_for(job, 3, steps=4)
     job.process.terminate()
     assert job.wait() == 75, job.stderr
-    stopped_at = min({each[0]: each[3] for each in steps.all()}.values())
+    (jobs.folder / "slow 2").unlink()
+    stopped_at, *_, fastest = sorted({each[0]: each[3] for each in steps.all()}.values())
     job = launch(jobs, [1, 1], "--state-dir=state")
     steps.wait_for(job, 2)
     assert f"size 2 at {stopped_at}\n" in job.stdout
-    assert steps.finish(job, 2) == pytest.approx(max(each[3] for each in steps.all()), abs=5)
+    # The steps by which one replica was ahead are in the weights, and are done again.
+    extra = steps.finish(job, 2) - max(each[3] for each in steps.all())
+    assert -0.01 < extra < fastest - stopped_at + 0.01
 
 
 HOOKED = """

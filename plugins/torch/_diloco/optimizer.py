@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
@@ -236,3 +237,6 @@ class InElasticState:
 
     def does_any_member(self, flag: bool) -> bool:
         return bool(self._replica.count_members(flag)[0])
+
+    def stop_waiting_when(self, method: Callable[[], bool]) -> None:
+        self._replica.sees_regroup = weakref.WeakMethod(method)

@@ -1,8 +1,9 @@
 """One rank's part in the outer loop: when rounds begin and end, and what follows a resize."""
 
 import contextlib
+import weakref
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,10 @@ class Replica:
         self._islands: Islands | None = None
         self._arrival: handover.Arrival | None = None
         self.members = global_process_set
+        self.sees_regroup: weakref.WeakMethod[Callable[[], bool]] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        lost: dict[str, object] = dict.fromkeys(("_queue", "_islands", "_arrival"))
+        lost: dict[str, object] = dict.fromkeys(("_queue", "_islands", "_arrival", "sees_regroup"))
         return vars(self) | lost | {"status": Status.FRESH, "members": global_process_set}
 
     @property
@@ -95,10 +97,10 @@ class Replica:
             fragment.samples += samples
         self._take_in(optimizer)
         for number, fragment in enumerate(self.fragments):
-            if self.settings.has_turn(number, self.steps):
+            if self.settings.has_turn(number, self.steps) and self._finish_unless_stopped(fragment):
                 self._begin(number, fragment, is_merge=False)
                 if self.settings.delay == 0:
-                    self._finish(fragment)
+                    self._finish_unless_stopped(fragment)
 
     def merge(self) -> None:
         """Replicas may be at different steps, so some have yet to begin the others' rounds."""
@@ -183,13 +185,22 @@ class Replica:
             else:
                 fragment.apply(outcome)
 
+    def _finish_unless_stopped(self, fragment: Fragment) -> bool:
+        """A slower replica that has stopped for a resize will never begin this round."""
+        if fragment.round and (sees_regroup := self.sees_regroup and self.sees_regroup()):
+            fragment.round.task.wait_unless(sees_regroup)
+            if self.count_members(not fragment.round.task.is_done)[0]:
+                return False
+        self._finish(fragment)
+        return True
+
     def _take_in(self, optimizer: Optimizer) -> None:
         """What is due, or with no fixed delay, what has reached all of the replica's ranks."""
         rounds = {each: each.round for each in self.fragments if each.round}
         if (delay := self.settings.delay) is not None:
             for fragment, each in rounds.items():
                 if self.steps - each.began_at >= delay:
-                    self._finish(fragment)
+                    self._finish_unless_stopped(fragment)
             rounds = {}
         if not (rounds or self._arrival):
             return
