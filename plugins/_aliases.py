@@ -26,7 +26,8 @@ class _Aliases(MetaPathFinder, Loader):
         sys.modules[module.__name__] = importlib.import_module(self._own(module.__name__))
 
     def _own(self, name: str) -> str:
-        return "shoal" + name.removeprefix(self._package)
+        # Keras 3 has one interface for all its backends.
+        return "shoal" + name.removeprefix(self._package).replace(".tensorflow.keras", ".keras")
 
 
 def stand_in_for(package: str, version: str) -> None:

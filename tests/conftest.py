@@ -12,6 +12,8 @@ from support.training import Training
 
 # Jobs call `launch` and `python` by name, as users do.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# For the tests that import Keras themselves. TensorFlow, its default, takes longest to load.
+os.environ["KERAS_BACKEND"] = "jax"
 # Or each of the thousands of processes would compile Shoal anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

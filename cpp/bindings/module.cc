@@ -227,6 +227,7 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_tables(module);
   shoal::bind_timeline(module);
   shoal::bind_windows(module);
+  shoal::bind_xla_handler(module);
   module.def("is_plain_and_real", shoal::is_plain_and_real);
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;

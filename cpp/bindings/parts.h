@@ -15,6 +15,7 @@ void bind_daemon_endpoint(const pybind11::module_& module);
 void bind_tables(pybind11::module_& module);
 void bind_timeline(pybind11::module_& module);
 void bind_windows(pybind11::module_& module);
+void bind_xla_handler(pybind11::module_& module);
 
 inline pybind11::bytes key_bytes(const Digest& key) {
   return {reinterpret_cast<const char*>(&key), sizeof key};

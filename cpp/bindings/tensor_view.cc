@@ -103,6 +103,9 @@ Code code_of(std::string_view format) {
   if (format == "Zf" || format == "Zd") {
     return Code::kComplex;
   }
+  if (format == "T{H:bfloat16:}") {  // NumPy has no such type, so a record stands in for it.
+    return Code::kBFloat;
+  }
   if (format == "?") {
     return Code::kBool;
   }

@@ -5,9 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from shoal.runtime import _core
 
 T = TypeVar("T")
+
+# The core takes a NumPy array of these records for one of bfloat16, which NumPy lacks.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 @dataclass(frozen=True)
@@ -84,4 +89,4 @@ def dtype_name(data: Any) -> str:
 
 @functools.cache
 def _name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    return "bfloat16" if dtype is BFLOAT16 else str(dtype).removeprefix("torch.")

@@ -58,6 +58,7 @@ _lock = threading.RLock()
 # What other modules want done at those moments.
 before_barrier: list[Callable[[], None]] = []
 after_rendezvous: list[Callable[[], None]] = []
+before_leaving: list[Callable[[], None]] = []
 before_shutdown: list[Callable[[], None]] = []
 after_shutdown: list[Callable[[], None]] = []
 on_urgency: list[Callable[[], None]] = []
@@ -113,6 +114,8 @@ def rendezvous() -> None:
 
 def _leave() -> None:
     global _runtime, queue
+    for callback in before_leaving:
+        callback()
     runtime, _runtime, queue = _runtime, None, cast(_core.Queue, _NoQueue(_NOT_INITIALIZED))
     if runtime:
         runtime.leave()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal._collectives.framework import BFLOAT16
 from shoal.runtime.base.errors import StateError
 
 # The module with each framework's `arrays`. A state can hold one's arrays only once it is imported.
@@ -17,6 +18,7 @@ _PLUGINS = {"torch": "shoal.torch.elastic._arrays"}
 # By their names in a safetensors header.
 _DTYPES = {
     "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
     "U8": np.dtype("u1"),
     **{f"I{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
@@ -56,7 +58,8 @@ class Arrays:
     def plain(self, value: Any) -> Any:
         """An array on the value's memory if commits copy that as it is, or None to pickle it."""
         is_plain = type(value) is np.ndarray and value.dtype in _CODES and value.flags.carray
-        return value.view(value.dtype.str) if is_plain else None
+        # Of the dtype's names in C, torch knows only one.
+        return value.view(_DTYPES[_CODES[value.dtype]]) if is_plain else None
 
     def code(self, array: Any) -> str:
         return _CODES[array.dtype]

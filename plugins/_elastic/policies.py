@@ -48,7 +48,9 @@ class Policy:
         state, values, group = self._state, self._values, self._group
         packed = values.pack(values.shared())
         shared = share(
-            group, packed, 0, state._finished_steps, has_common_bulk=state._has_common_bulk
+            *(group, packed, 0, state._finished_steps),
+            overwrites=values.are_written_in_place,
+            has_common_bulk=state._has_common_bulk,
         )
         values.require_same_names(shared.packed)
         changed = [name for name in values.names if name in shared.changed]
@@ -193,7 +195,8 @@ class Replicated(Policy):
             packed.objects[RANKS] = records.own.newest if is_at_commit else alone
         if rank not in plan.keeping:
             records.last_step.forget("it was receiving the state")
-        shared = share(self._group, packed, plan.leader, self._state._finished_steps)
+        step, overwrites = self._state._finished_steps, values.are_written_in_place
+        shared = share(self._group, packed, plan.leader, step, overwrites=overwrites)
         if rank not in plan.keeping:
             values.require_same_names(shared.packed)
             values.install(shared.packed, values.shared())
@@ -303,6 +306,8 @@ class Decentralized(Replicated):
         if rank not in plan.keeping:
             values.install(shared.packed, names)
         packed = values.pack(name for name in names if values.options(name) is None)
+        if not values.are_written_in_place:
+            packed = packed.copy()
         floating = [each for each in packed.tensors.values() if "F" in packed.arrays.code(each)]
         if rank in plan.keeping:
             floating = [packed.arrays.clone(each, to_host=False) for each in floating]
@@ -310,6 +315,8 @@ class Decentralized(Replicated):
             each[...] = 0
         sums = {f"elastic mean {number}": each for number, each in enumerate(floating)}
         self._group.sum_all(sums, 1 / len(plan.keeping))
+        if not (rank in plan.keeping or values.are_written_in_place):
+            values.install(packed, packed.objects)
 
     def _take_common_from(self, leader: int, steps: int) -> None:
         is_leader = self._group.rank() == leader

@@ -59,6 +59,9 @@ class Replica(Protocol):
 class Values:
     """A view of `owner`'s attributes, each of which is replaced by a copy."""
 
+    # Whether writing into the arrays that `pack` gives is a way to change the values.
+    are_written_in_place = True
+
     def __init__(self, owner: object, declared: Declared, group: Group) -> None:
         self.owner, self.names, self._declared = owner, declared.names, declared
         self._group, self.ledger = group, group.ledger

@@ -5,6 +5,7 @@ from shoal._collectives.collectives import Collectives as _Collectives
 from shoal._decentralized.api import *  # noqa: F403
 from shoal._joining import init as init
 from shoal.common.topology_util import *  # noqa: F403
+from shoal.numpy import elastic as elastic
 from shoal.numpy._arrays import Arrays as _Arrays
 
 _collectives = _Collectives(_Arrays())

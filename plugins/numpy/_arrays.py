@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal._collectives.framework import Staged, frameworks
+from shoal._collectives.framework import BFLOAT16, Staged, frameworks
 from shoal.runtime import _core
 
 Array = NDArray[Any]
 
 _NATIVE = frozenset(np.dtype(code) for code in "?bhiqBHIQefdFD")
+_DIRECT = _NATIVE | {BFLOAT16}
 
 
 class Arrays:
     def is_direct(self, tensor: Array) -> bool:
-        return type(tensor) is np.ndarray and tensor.dtype in _NATIVE and tensor.flags.carray
+        return type(tensor) is np.ndarray and tensor.dtype in _DIRECT and tensor.flags.carray
 
     def stage(self, tensor: Array, reducing: bool) -> Staged[Array]:
         data = np.array(tensor, order="C")
@@ -30,6 +31,8 @@ class Arrays:
         if native in _NATIVE:
             data = data.astype(native, copy=False)
             return Staged(data, None, lambda result: result.astype(dtype, copy=False))
+        if dtype.name == "bfloat16":  # That of ml_dtypes.
+            return Staged(data.view(BFLOAT16), None, lambda result: result.view(dtype))
         if reducing:
             raise ValueError(f"allreduce does not support dtype {dtype}")
         # Each element becomes a last dimension of bytes. A scalar keeps a row of its own.

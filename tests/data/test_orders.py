@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal.torch as hvd
+from shoal._data import orders as _orders
 from shoal.torch import elastic
-from shoal.torch.elastic import _orders
 from support.ranks import on_ranks
 
 

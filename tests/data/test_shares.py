@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 
 import shoal.torch as hvd
 from backend.groups import backends
+from shoal._data.balancing import Balancer, equal_shares
+from shoal._data.work_clock import _Supply
 from shoal.torch import elastic
-from shoal.torch.elastic._balancing import Balancer, equal_shares
-from shoal.torch.elastic._work_clock import _Supply
 from support.jobs import wait_until
 from support.ranks import on_ranks
 

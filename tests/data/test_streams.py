@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import shoal.torch as hvd
+from shoal._data.lanes import interleave
 from shoal.torch import elastic
-from shoal.torch.elastic._lanes import interleave
 from support.jobs import CHECKOUT
 from support.ranks import on_ranks
 

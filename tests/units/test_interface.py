@@ -70,6 +70,7 @@ def describe(prefix, value):
 def interface():
     # A submodule exports the same objects again, so it only names them.
     described = ("", ".numpy", ".torch", ".torch.elastic", ".torch.elastic.state", ".torch.ps")
+    described += (".numpy.elastic",)
     for module in public_modules():
         for name in getattr(module, "__all__", list(vars(module))):
             value, path = getattr(module, name), f"{module.__name__}.{name}"

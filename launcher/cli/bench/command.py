@@ -7,9 +7,11 @@ import os
 import re
 import signal
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from shoal.launcher.base import values
 from shoal.launcher.cli.bench import (
@@ -36,13 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         choices=[
             *("collectives", "chaos", "coordinator", "data", "elastic", "frameworks"),
-            *("restarts", "tables", "watching"),
+            *("jax", "restarts", "tables", "watching"),
         ],
         default="collectives",
         help="chaos trains through faults; coordinator simulates large jobs; "
         "data times large datasets, streams and a slow rank; "
         "elastic times steps, commits and the start; "
         "frameworks times Hugging Face's Trainer and Lightning beside torchrun; "
+        "jax times jitted collectives beside mpi4jax and JAX's Gloo, and a kill; "
         "restarts kills a plain DDP script under Shoal and torchrun; "
         "tables trains a large embedding; watching times statistics and the timeline",
     )
@@ -162,6 +165,8 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             return data.main(arguments)
         if arguments.suite == "frameworks":
             return frameworks.main(arguments)
+        if arguments.suite == "jax":
+            return _measure_jax(parser, arguments)
         if arguments.suite == "restarts":
             return restarts.main(arguments)
         if arguments.suite == "tables":
@@ -192,15 +197,7 @@ def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Na
     cases = plan_cases(arguments.ops, arguments.sizes, arguments.counts, ranks)
     if arguments.plot and (problem := _why_no_plot(arguments.plot, cases)):
         parser.error(f"cannot draw {arguments.plot}: {problem}")
-    samples = _take_turns(systems, cases, setup, arguments.rounds)
-    figures = {
-        "ranks": ranks,
-        "hosts": setup.hosts,
-        "device": setup.device,
-        "cores": usable_cores(),
-        "instruction_set": _core.INSTRUCTION_SET,
-        "results": [report.summarize(case, samples[case], ranks) for case in cases],
-    }
+    figures = _take_turns(systems, cases, setup, arguments.rounds)
     if arguments.json:
         print(json.dumps(figures, indent=2))
     else:
@@ -209,6 +206,30 @@ def _measure_collectives(parser: argparse.ArgumentParser, arguments: argparse.Na
         from shoal.launcher.cli.bench import plot
 
         plot.draw(figures, arguments.plot)
+    return 0
+
+
+def _measure_jax(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("jax", "optax"))):
+        parser.error("this needs JAX and Optax: install Shoal with its extra [jax]")
+    ranks, worker = arguments.num_proc or 2, "shoal._bench.jax_job"
+    setup = runner.Setup(ranks, None, "cpu", arguments.seconds, worker=worker)
+    peers = [each for each in ("gloo", "mpi") if each in (arguments.peers or _PEERS)]
+    if "mpi" in peers and not importlib.util.find_spec("mpi4jax"):
+        print("shoal: leaving out Open MPI: mpi4jax is not installed", file=sys.stderr)
+        peers.remove("mpi")
+    cases = [*plan_cases(["allreduce"], arguments.sizes, [], ranks), Case("step")]
+    figures = _take_turns(["shoal", *peers], cases, setup, arguments.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        request = json.dumps({"kills": max(1, arguments.kills), "folder": folder})
+        elastic = runner.Setup(3, None, "cpu", 0, ("--min-np=1",))
+        output = runner.run("shoal", elastic, [worker, "kills", request])
+    usual, longest = figures["kill_seconds"] = json.loads(output.rpartition("figures:")[2])
+    if arguments.json:
+        print(json.dumps(figures, indent=2))
+    else:
+        report.print_table(figures)
+        print(f"From a kill to the next step: {1000 * usual:.0f} ms, at most {1000 * longest:.0f}")
     return 0
 
 
@@ -222,7 +243,7 @@ def _why_no_plot(path: Path, cases: list[Case]) -> str | None:
 
 def _take_turns(
     systems: list[str], cases: list[Case], setup: runner.Setup, rounds: int
-) -> dict[Case, dict[str, list[float]]]:
+) -> dict[str, Any]:
     samples: dict[Case, dict[str, list[float]]] = {case: defaultdict(list) for case in cases}
     for number in range(1, rounds + 1):
         for system in systems:
@@ -230,7 +251,14 @@ def _take_turns(
             measured = runner.measure(system, cases, setup)
             for case, times in measured.items():
                 samples[case][system] += times
-    return samples
+    return {
+        "ranks": setup.ranks,
+        "hosts": setup.hosts,
+        "device": setup.device,
+        "cores": usable_cores(),
+        "instruction_set": _core.INSTRUCTION_SET,
+        "results": [report.summarize(case, samples[case], setup.ranks) for case in cases],
+    }
 
 
 def _choices(allowed: Collection[str]) -> Callable[[str], list[str]]:

@@ -28,6 +28,7 @@ class Setup:
     seconds: float
     # Further ones for `launch`.
     flags: tuple[str, ...] = ()
+    worker: str = "shoal._bench"
 
 
 def why_unavailable(system: str, setup: Setup) -> str | None:
@@ -45,7 +46,7 @@ def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[flo
         return {}
     described = [dataclasses.asdict(case) for case in cases]
     request = json.dumps({"cases": described, "seconds": setup.seconds, "device": setup.device})
-    output = run(system, setup, ["shoal._bench", system, request])
+    output = run(system, setup, [setup.worker, system, request])
     return dict(zip(cases, map(json.loads, _RESULT.findall(output)), strict=True))
 
 

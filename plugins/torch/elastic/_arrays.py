@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal._collectives.framework import BFLOAT16
 from shoal._elastic.arrays import Arrays, Generator, Origin
 from shoal.runtime.devices import copies, gpus
 from shoal.torch._internals import version_of
@@ -42,7 +43,11 @@ class _Tensors(Arrays):
                 gpus.note_use(value.device)
             is_plain = value.dtype in CODES and value.layout is torch.strided and not value.is_meta
             return value.detach() if is_plain and not value.is_nested else None
-        return None if (array := super().plain(value)) is None else torch.from_numpy(array)
+        if (array := super().plain(value)) is None:
+            return None
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
     def code(self, array: Tensor) -> str:
         if array.dtype not in CODES:
@@ -96,7 +101,9 @@ class _Tensors(Arrays):
     def rebuild(self, array: Tensor, origin: Origin, borrow: bool, is_spare: bool) -> Any:
         device, strides, requires_grad = origin
         if device == "numpy":
-            return array.numpy() if is_spare else array.numpy().copy()
+            is_record = array.dtype == torch.bfloat16
+            data = array.view(torch.int16).numpy().view(BFLOAT16) if is_record else array.numpy()
+            return data if is_spare else data.copy()
         if borrow:
             return array
         place = gpus.place_for(device)

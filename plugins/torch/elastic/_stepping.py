@@ -1,9 +1,7 @@
 """Takes optimizers and models through a sampler's steps, one micro-batch at a time."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Module
@@ -12,13 +10,13 @@ from torch.optim import Optimizer
 
 from shoal._collectives.ops import Sum
 from shoal._collectives.process_sets import global_process_set
+from shoal._data.dealer import Dealer, Place
+from shoal._data.stepping import Stepper
+from shoal.runtime.devices import streams
 from shoal.torch import sync_batch_norm
 from shoal.torch._diloco.optimizer import DiLoCo
 from shoal.torch._optimizers.base import Wrapper
 from shoal.torch._optimizers.reducing import Reducing
-from shoal.torch.elastic._dealer import Dealer, Place
-
-T = TypeVar("T")
 
 # With no max_micro_batch, a share is one pass, whose memory may grow by this factor.
 _MOST_GROWTH = 2
@@ -26,41 +24,25 @@ _MOST_GROWTH = 2
 _LEAST_FOR_BATCH_NORM = 0.25
 
 
-class Stepper:
-    """For one call of `steps`. Make it before the loader's iterator, which follows the dealer."""
-
-    def __init__(
-        self,
-        sampler: object,
-        dealer: Dealer,
-        loader: Iterable[Any],
-        reducers: Sequence[Optimizer | Module],
-        balance: bool,
-    ) -> None:
-        source = getattr(loader, "batch_sampler", sampler)
-        if source is not sampler or not getattr(loader, "in_order", True):
-            raise ValueError(
-                "the loader must have this sampler as its batch_sampler, and keep order"
-            )
+class TorchStepper(Stepper):
+    def _set_rules(self, reducers: Sequence[Optimizer | Module], balance: bool) -> None:
+        dealer = self._dealer
         models = [each for each in reducers if isinstance(each, Module)]
         others = [each for each in reducers if not isinstance(each, Module)]
         self._wrappers, sums = _distributed(others) if others or not models else ([], False)
         self._ddp = [each for each in models if hasattr(each, "require_backward_grad_sync")]
-        self._dealer, self._scale = dealer, 1 if sums else dealer.size
-        self._is_unfinished = False
+        self._scale = 1 if sums else dealer.size
 
         trained = [*models, *(model for each in self._wrappers for model in each._live_models())]
         norms = [m for model in trained for m in model.modules() if isinstance(m, _BatchNorm)]
         has_synced = any(isinstance(each, sync_batch_norm.SyncBatchNorm) for each in norms)
         parameters: list[Tensor] = [p for model in models for p in model.parameters()]
         parameters += [p for each in self._wrappers for p in each._all_parameters()]
-        dealer.clock.gpu = next((each.device for each in parameters if each.is_cuda), None)
+        gpu = next((each.device for each in parameters if each.is_cuda), None)
+        dealer.clock.wait_for_gpu = (lambda: streams.mark(gpu).synchronize()) if gpu else None
         of_ddp = [p for model in self._ddp for p in model.parameters() if p.requires_grad]
-        dealer.clock.outermost = [*of_ddp[:1], *of_ddp[-1:]]
-        workers = getattr(loader, "num_workers", 0)
-        dealer.set_loader(workers, loader is sampler or hasattr(loader, "batch_sampler"))
-        # Its time includes the start of the loader's workers.
-        self._skips_timing = workers > 0
+        outermost = [*of_ddp[:1], *of_ddp[-1:]]
+        dealer.clock.add_hooks = [each.register_post_accumulate_grad_hook for each in outermost]
         is_free = balance and all(map(_ignores_shares, self._wrappers))
         self._dilocos = [each for each in self._wrappers if isinstance(each, DiLoCo)]
         if self._dilocos and (models or len(self._dilocos) < len(self._wrappers)):
@@ -69,67 +51,21 @@ class Stepper:
         limits = _limits(dealer, norms) if is_free else None
         dealer.set_rules(bool(models) or has_synced, limits, slack)
 
-    def begin(
-        self, place: Place, count: int, batches: Iterator[T], done: Callable[[], None]
-    ) -> Iterator[tuple[T, float]]:
-        """The micro-batches of the step with the `count` samples from `place` on."""
+    def _announce_step(self, place: Place, count: int, pieces: Sequence[range]) -> int:
         dealer = self._dealer
-        is_timed = dealer.begin_step(place) and count == dealer.batch_size
-        is_timed, self._skips_timing = is_timed and not self._skips_timing, False
-        pieces = dealer.cut(place, count)
         for each in self._wrappers:
             each._expect_micro_batches(len(pieces), count < dealer.size)
-        self._is_unfinished = True
         if self._dilocos:  # Each replica takes the mean over its own samples.
             bounds, members = dealer.bounds(place, count), self._dilocos[0]._members()
             count, self._scale = sum(bounds[r + 1] - bounds[r] for r in members), len(members)
             for each in self._dilocos:
                 each.count_samples(sum(map(len, pieces)))
-        return self._micro_batches(pieces, count, batches, done, is_timed)
+        return count
 
-    def check_finished(self) -> None:
-        if self._is_unfinished:
-            raise RuntimeError("every micro-batch of a step must be used before the next step")
+    def _note_padding(self, is_padding: bool) -> None:
+        sync_batch_norm._is_padding = is_padding
 
-    def _micro_batches(
-        self,
-        pieces: Sequence[range],
-        count: int,
-        batches: Iterator[T],
-        done: Callable[[], None],
-        is_timed: bool,
-    ) -> Iterator[tuple[T, float]]:
-        clock, left = self._dealer.clock, len(pieces)
-        if is_timed:
-            clock.start()
-        if not left:
-            self._announce(0)
-        for piece in pieces:
-            self._announce(left)
-            batch = self._load_timed(batches, left) if is_timed else next(batches)
-            left -= 1
-            sync_batch_norm._is_padding = not piece
-            try:
-                yield batch, self._scale * len(piece) / count
-            except GeneratorExit:
-                clock.cancel()
-                raise
-            finally:
-                sync_batch_norm._is_padding = False
-        if is_timed:
-            clock.stop()
-        self._is_unfinished = False
-        done()
-
-    def _load_timed(self, batches: Iterator[T], left: int) -> T:
-        clock, asked_at = self._dealer.clock, time.perf_counter()
-        batch = next(batches)
-        clock.note_loading(time.perf_counter() - asked_at)
-        if left == 1:
-            clock.before_last_pass()
-        return batch
-
-    def _announce(self, left: int) -> None:
+    def _announce_pass(self, left: int) -> None:
         for each in self._wrappers:
             each._note_micro_batches_left(left)
         for model in self._ddp:
@@ -165,7 +101,7 @@ def _limits(dealer: Dealer, norms: Sequence[_BatchNorm]) -> tuple[int, int] | No
     most = dealer.batch_size
     if dealer.cap >= dealer.batch_size:
         # A GPU's memory is usually full, and only max_micro_batch can say that it is not.
-        most = high if dealer.clock.gpu else _MOST_GROWTH * high
+        most = high if dealer.clock.wait_for_gpu else _MOST_GROWTH * high
     if any(synced):  # A further pass would change which samples are normalized together.
         most = min(most, dealer.cap)
     return (least, most) if dealer.size > 1 and least < low and most > high else None

@@ -1,15 +1,13 @@
 """`TorchState`, and the handlers that say how each kind of value is kept."""
 
-import random
-import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import numpy as np
 import torch
 
 from shoal._collectives.grid import Grid
 from shoal._collectives.process_sets import global_process_set
+from shoal._elastic import in_place
 from shoal._elastic.group import Group
 from shoal._elastic.object_state import ObjectState
 from shoal._elastic.packing import Packed
@@ -164,25 +162,10 @@ class _ScalerHandler(_InCommit):
 
 class _GeneratorHandler(_InCommit):
     def _capture(self) -> object:
-        if isinstance(self.value, np.random.Generator):
-            return self.value.bit_generator.state
-        is_python = isinstance(self.value, random.Random)
-        return self.value.getstate() if is_python else self.value.get_state()
+        return in_place.generator_state(self.value)
 
     def _install(self, captured: Any) -> None:
-        if isinstance(self.value, np.random.Generator):
-            self.value.bit_generator.state = captured
-        elif isinstance(self.value, random.Random):
-            self.value.setstate(captured)
-        else:
-            self.value.set_state(captured)
-
-
-@runtime_checkable
-class _Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
+        in_place.set_generator_state(self.value, captured)
 
 
 _Registry = list[tuple[Any, type[StateHandler]]]
@@ -192,10 +175,7 @@ _registry: _Registry = [
     (torch.optim.Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
     (torch.amp.GradScaler, _ScalerHandler),
-    (
-        (torch.Generator, random.Random, np.random.Generator, np.random.RandomState),
-        _GeneratorHandler,
-    ),
+    ((torch.Generator, *in_place.GENERATORS), _GeneratorHandler),
 ]
 _Extras = ModuleExtras | OptimizerExtras
 
@@ -212,7 +192,7 @@ def set_handler_registry(registry: Iterable[tuple[Any, type[StateHandler]]]) -> 
 
 def _handler_class(value: object) -> type[StateHandler] | None:
     stateful = _StreamLoaderHandler if _split_loaders.reads_a_stream(value) else _InCommit
-    kinds: _Registry = [*_registry, (_Stateful, stateful)]
+    kinds: _Registry = [*_registry, (in_place.Stateful, stateful)]
     return next((handler for kind, handler in kinds if isinstance(value, kind)), None)
 
 
@@ -298,13 +278,8 @@ class _HandledValues(Values):
 
     def note_overwritten(self, names: list[str]) -> None:
         kinds = {name: type(each) for name, each in self._handlers.items()}
-        for name in names if self._group.rank() == 1 else ():
-            if kinds.get(name) is _GeneratorHandler:
-                warnings.warn(
-                    f"the ranks' {name!r} differ, and from now on all draw what rank 0 does; to "
-                    f"keep them apart, call state.keep_per_rank({name!r})",
-                    stacklevel=1,
-                )
+        generators = [name for name in names if kinds.get(name) is _GeneratorHandler]
+        in_place.warn_of_overwritten(generators, self._group)
 
     def sync_unpacked(self) -> None:
         for handler in self._handlers.values():

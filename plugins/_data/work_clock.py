@@ -4,14 +4,10 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
-
-import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from shoal._collectives import session
-from shoal.runtime.devices import streams
 
 # A rank that spends this much of a step waiting for loader workers is held back by them.
 _STARVED = 0.2
@@ -51,13 +47,13 @@ class _Supply:
 class WorkClock:
     def __init__(self) -> None:
         self.has_loader_workers = False
-        self.gpu: torch.device | None = None
-        # Under DistributedDataParallel, parameters whose gradients come first and last.
-        self.outermost: Sequence[Tensor] = ()
+        self.wait_for_gpu: Callable[[], object] | None = None
+        # Under DistributedDataParallel, these add a hook to the first and to the last gradient.
+        self.add_hooks: Sequence[Callable[[Callable[[Any], None]], Any]] = ()
         self._work: list[float] = []
         self._loading = self._started = self._waited_before = 0.0
         self._loading_in_all = 0.0
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: list[Any] = []
         self._end: tuple[float, float] | None = None
         self._supply = _Supply()
 
@@ -74,9 +70,7 @@ class WorkClock:
 
         So waits count only up to the first gradient, and time up to the last.
         """
-        self._hooks = [
-            each.register_post_accumulate_grad_hook(self._note_gradient) for each in self.outermost
-        ]
+        self._hooks = [add(self._note_gradient) for add in self.add_hooks]
 
     def stop(self) -> None:
         ended, waited = self._end or (self._now(), session.waited())
@@ -101,10 +95,10 @@ class WorkClock:
         supply = self._supply.update(starved, step_seconds / share, seconds * is_small)
         return max(work, supply * share)
 
-    def _note_gradient(self, _: Tensor) -> None:
+    def _note_gradient(self, _: object) -> None:
         self._end = self._now(), self._end[1] if self._end else session.waited()
 
     def _now(self) -> float:
-        if self.gpu:
-            streams.mark(self.gpu).synchronize()
+        if self.wait_for_gpu:
+            self.wait_for_gpu()
         return time.perf_counter()

@@ -21,8 +21,8 @@ import numpy as np
 
 from shoal._collectives import session
 from shoal._collectives.objects import allgather_object
+from shoal._data.sources import START, Cursor, Reader, Source
 from shoal.runtime.base.errors import MismatchError
-from shoal.torch.elastic._sources import START, Cursor, Reader, Source
 
 # A reader that has fallen further behind than this many blocks starts again from a cursor.
 _LONGEST_GAP = 8

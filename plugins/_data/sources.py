@@ -9,8 +9,6 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 # How many of a lane's shards are finished, how many samples of the next, and that one's own state,
 # pickled, if it has any. Snapshots hold these.
 Cursor = tuple[int, int, bytes | None]
@@ -130,7 +128,9 @@ def _is_stateful(value: object) -> bool:
 
 def _has_indices(value: object) -> bool:
     has_both = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return has_both and not isinstance(value, IterableDataset)
+    # Each of torch's datasets inherits a `__getitem__`, which these do not implement.
+    iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
+    return has_both and not isinstance(value, iterable)
 
 
 def _is_hugging_face(value: object) -> bool:

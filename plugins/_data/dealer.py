@@ -15,8 +15,8 @@ import numpy as np
 from shoal._collectives import session, uneven
 from shoal._collectives.background import Task, result_of
 from shoal._collectives.ops import Max
-from shoal.torch.elastic._balancing import Balancer, Times, equal_shares
-from shoal.torch.elastic._work_clock import WorkClock
+from shoal._data.balancing import Balancer, Times, equal_shares
+from shoal._data.work_clock import WorkClock
 
 # The ranks compare their times after each window of steps. A shorter one reacts sooner, and costs
 # more: one small allreduce each.

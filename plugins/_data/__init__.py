@@ -1,0 +1,1 @@
+"""Deals samples to whichever ranks are present, for any framework."""
