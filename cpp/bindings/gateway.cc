@@ -10,7 +10,6 @@
 #include "bindings/tensor_view.h"
 #include "gateway/gateway.h"
 #include "kernels/kernels.h"
-#include "queue/join.h"
 
 namespace py = pybind11;
 
@@ -54,47 +53,19 @@ uint64_t append(const Gateway& gateway, Route route, const std::vector<WindowRow
   return gateway.append(route, instructions);
 }
 
-py::tuple announcement(const Matched& matched) {
-  const Summary& summary = matched.summary;
-  return py::make_tuple(key_bytes(matched.key), matched.what, matched.properties,
-                        static_cast<int>(summary.route), static_cast<int>(summary.kind),
-                        info(summary.dtype).name, static_cast<int>(summary.op), matched.bytes,
-                        matched.rows, py::bytes(matched.payload), py::bytes(matched.submission));
-}
-
-void announce_from_bytes(const Gateway& gateway, std::string_view key,
-                         std::string_view submission) {
-  MissingContribution missing_contribution;
-  if (key.size() != sizeof missing_contribution.key ||
-      submission.size() != sizeof missing_contribution.submission) {
-    throw std::invalid_argument("another node runs a different version of Shoal");
-  }
-  key.copy(reinterpret_cast<char*>(&missing_contribution.key), key.size());
-  submission.copy(reinterpret_cast<char*>(&missing_contribution.submission), submission.size());
-  announce_missing_contribution(gateway.segment(), missing_contribution);
-}
-
 }  // namespace
 
 void bind_gateway(py::module_& module) {
   module.def("combine", combine);
-  module.def("describe_mismatch", describe_mismatch);
 
   py::enum_<Route>(module, "Route")
-      .value("EAGER", Route::kEager)
-      .value("STREAMED", Route::kStreamed)
-      .value("DELEGATED", Route::kDelegated)
-      .value("MISMATCH", Route::kMismatch)
       .value("CONTRIBUTE", Route::kContribute)
-      .value("DELIVER", Route::kDeliver)
-      .value("REFUSE", Route::kRefuse);
+      .value("DELIVER", Route::kDeliver);
 
-  py::class_<Matched>(module, "Matched").def("announcement", announcement);
+  const py::class_<Matched> matched(module, "Matched");
 
   py::class_<Gateway>(module, "Gateway", py::buffer_protocol())
       .def(py::init([](int descriptor) { return Gateway(std::make_shared<Segment>(descriptor)); }))
-      .def("take_matched", &Gateway::take_matched, Released())
-      .def("add_missing_contribution", announce_from_bytes, Released())
       .def("append", append, Released())
       .def("wait_until_run", &Gateway::wait_until_run, Released())
       .def_buffer([](const Gateway& gateway) {

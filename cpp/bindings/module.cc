@@ -204,6 +204,7 @@ void bind_queue(const py::module_& module) {
       .def("fill", &PythonQueue::fill)
       .def("is_idle", [](PythonQueue& queue) { return queue.queue().is_idle(); })
       .def("barrier", &PythonQueue::barrier)
+      .def("deal_at_once", &PythonQueue::deal_at_once)
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)
       .def("wait", &PythonQueue::wait)
@@ -224,11 +225,13 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_gateway(module);
   shoal::bind_gloo_threads(module);
   shoal::bind_daemon_endpoint(module);
+  shoal::bind_relay(module);
   shoal::bind_tables(module);
   shoal::bind_timeline(module);
   shoal::bind_windows(module);
   shoal::bind_xla_handler(module);
   module.def("is_plain_and_real", shoal::is_plain_and_real);
+  module.attr("EXPRESS_BYTES") = shoal::ExpressCell::kBytes;
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

@@ -110,10 +110,38 @@ py::object PythonQueue::allgather(py::handle input, const Call& call) {
   return start(std::move(operation), call.blocking);
 }
 
+bool PythonQueue::deal_at_once(py::handle input, py::handle output, int op, py::handle name) {
+  const TensorView source = view_tensor(input, false);
+  if (current_timeline() || source.shape.empty() || source.shape[0] % segment().ranks() != 0) {
+    return false;
+  }
+  Request request;
+  request.signature.kind = op < 0 ? Kind::kAlltoall : Kind::kReducescatter;
+  request.signature.op = op < 0 ? ReduceOp::kSum : op_of(op);
+  request.signature.dtype = source.dtype;
+  for (const int64_t extent : source.shape) {
+    request.signature.shape.append(extent);
+  }
+  if (!name.is_none()) {
+    request.name = text_of(name);
+  }
+  request.input = source.data;
+  request.bytes = source.bytes;
+  const TensorView target = view_tensor(output, true);
+  if (target.bytes * (op < 0 ? 1 : segment().ranks()) != source.bytes) {
+    throw std::invalid_argument("the output has the wrong size");
+  }
+  request.output = target.data;
+  return queue_.try_express(request);
+}
+
 void PythonQueue::barrier() {
+  if (Request request; queue_.try_express(request)) {
+    return;
+  }
   auto operation = std::make_unique<Operation>();
   operation->result = py::none();
-  run(std::move(operation));
+  run(std::move(operation), false);
 }
 
 py::object PythonQueue::delegate(const Delegation& delegation, const Call& call) {
@@ -299,7 +327,7 @@ py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blockin
     operation->trace.emplace(current_timeline(), operation->request, handle);
   }
   if (blocking) {
-    return run(std::move(operation));
+    return run(std::move(operation), true);
   }
   submit(*operation);
   pending_.emplace(handle, std::move(operation));
@@ -324,21 +352,21 @@ void PythonQueue::submit(Operation& operation) {
   }
 }
 
-py::object PythonQueue::run(std::unique_ptr<Operation> operation) {
+py::object PythonQueue::run(std::unique_ptr<Operation> operation, bool tries_express) {
   if (operation->edges) {
-    run_to_its_end(operation->edges);
+    run_to_its_end(operation->edges, tries_express);
   }
-  run_to_its_end(operation);
+  run_to_its_end(operation, tries_express);
   return result_of(*operation);
 }
 
-void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation) {
+void PythonQueue::run_to_its_end(std::unique_ptr<Operation>& operation, bool tries_express) {
   if (operation->spec) {
     Messenger& carrier = messenger();
     const TimedWait timed_wait(segment().rank(local_rank_));
     carrier.submit_and_wait(operation->request, std::move(*operation->spec),
                             timed_wait.next_signal_check());
-  } else if (!queue_.try_express(operation->request)) {
+  } else if (!tries_express || !queue_.try_express(operation->request)) {
     const TimedWait timed_wait(segment().rank(local_rank_));
     queue_.submit_and_wait(operation->request, timed_wait.next_signal_check());
   }

@@ -54,6 +54,9 @@ class PythonQueue {
                              const Call& call);
   pybind11::object allgather(pybind11::handle input, const Call& call);
   void barrier();
+  // An alltoall in equal parts, or with an op a reducescatter, through the express lane. False if
+  // it has not been started, which is then so on every rank.
+  bool deal_at_once(pybind11::handle input, pybind11::handle output, int op, pybind11::handle name);
 
   // Has a request matched and ordered, for an engine to carry out.
   struct Delegation {
@@ -127,8 +130,8 @@ class PythonQueue {
                                              pybind11::handle output, const Call& call);
   static pybind11::object result_of(Operation& operation);
   pybind11::object start(std::unique_ptr<Operation> operation, bool blocking);
-  pybind11::object run(std::unique_ptr<Operation> operation);
-  void run_to_its_end(std::unique_ptr<Operation>& operation);
+  pybind11::object run(std::unique_ptr<Operation> operation, bool tries_express);
+  void run_to_its_end(std::unique_ptr<Operation>& operation, bool tries_express);
   void submit(Operation& operation);
   bool has_finished(const Operation& operation);
   bool wait_interruptibly(const Operation& operation,

@@ -43,10 +43,7 @@ std::vector<Matched> Gateway::take_matched() const {
 
 void Gateway::describe(Matched& matched) const {
   const Submission& first = segment_->submission(0, matched.parts[0].slot);
-  matched.what = shoal::describe(first);
-  matched.properties = properties_of(first.signature);
-  matched.submission.assign(reinterpret_cast<const char*>(&first), sizeof first);
-  matched.result_bytes = first.tensor_bytes;
+  matched.submission = first;
   if (matched.summary.route == Route::kMismatch) {
     matched.payload = describe_mismatch(*segment_, matched.parts);
     return;
@@ -97,14 +94,15 @@ uint64_t Gateway::append(Route route, std::span<const Instruction> instructions)
 // Windows follow from what other nodes send, and must not lead outside anyone's memory.
 void Gateway::check(Route route, const Instruction& instruction) const {
   const auto& [matched, window] = instruction;
-  size_t size =
-      matched->summary.kind == Kind::kAllgather ? window.total_bytes : matched->result_bytes;
+  size_t size = matched->summary.kind == Kind::kAllgather ? window.total_bytes
+                                                          : matched->submission.tensor_bytes;
   if (route != Route::kDeliver) {
     size = route == Route::kContribute ? matched->bytes : window.bytes;
   }
   if (!fits(window.in_exchange, window.bytes, segment_->geometry().exchange_bytes) ||
       !fits(window.offset, window.bytes, size)) {
-    throw std::invalid_argument("a window of " + matched->what + " is out of bounds");
+    throw std::invalid_argument("a window of " + shoal::describe(matched->submission) +
+                                " is out of bounds");
   }
 }
 

@@ -18,16 +18,12 @@ struct Matched {
   std::vector<Part> parts;
   Digest key;
   Summary summary;
-  std::string what;
-  Properties properties;
-  // A Submission as it lies in memory, for a node whose ranks have all joined.
-  std::string submission;
+  // The first rank's.
+  Submission submission{};
   // What the node sends: one tensor's worth for an allreduce, and otherwise its ranks' inputs
   // concatenated.
   size_t bytes = 0;
   size_t rows = 0;
-  // The size of the result, unless it is an allgather's.
-  size_t result_bytes = 0;
   // The data itself if it is small, or the message if the node's ranks disagree.
   std::string payload;
 };

@@ -49,8 +49,15 @@ bool Express::run(Request& request) {
       return false;
     }
   }
+  const size_t part = request.bytes / sources_.size();
   if (signature.kind == Kind::kAllreduce) {
-    reduce(request);
+    reduce(request, 0, request.bytes);
+  } else if (signature.kind == Kind::kReducescatter) {
+    reduce(request, local_rank_ * part, part);
+  } else if (signature.kind == Kind::kAlltoall) {
+    for (size_t rank = 0; rank < sources_.size(); ++rank) {
+      std::copy_n(&cell(rank).data.at(local_rank_ * part), part, request.output + (rank * part));
+    }
   } else if (signature.kind != Kind::kBarrier) {
     share(request);
   }
@@ -74,14 +81,14 @@ bool Express::all_arrive(uint64_t everyone) const {
   return true;
 }
 
-void Express::reduce(Request& request) {
+void Express::reduce(Request& request, size_t offset, size_t bytes) {
   for (size_t rank = 0; rank < sources_.size(); ++rank) {
-    sources_[rank] = cell(rank).data.data();
+    sources_[rank] = cell(rank).data.data() + offset;
   }
   Reduction reduction = node_reduction(request.signature, segment_.geometry());
   reduction.sources = sources_;
   reduction.outputs = {&request.output, 1};
-  reduction.bytes = request.bytes;
+  reduction.bytes = bytes;
   kernels().reduce(reduction);
 }
 

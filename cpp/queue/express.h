@@ -24,7 +24,8 @@ class Express {
   Express(const Segment& segment, int local_rank);
 
   [[nodiscard]] bool takes(const Request& request) const;
-  // For a request that it takes, and that has its key. True if it is finished.
+  // For a request that it takes, and that has its key. True if it is finished. An alltoall or
+  // reducescatter must have equal parts, for ranks whose local and global orders agree.
   bool run(Request& request);
 
  private:
@@ -32,7 +33,7 @@ class Express {
   [[nodiscard]] const ExpressCell& cell(size_t rank) const {
     return segment_.rank_table()[rank].express[rounds_ % 2];
   }
-  void reduce(Request& request);
+  void reduce(Request& request, size_t offset, size_t bytes);
   void share(Request& request) const;
 
   const Segment& segment_;

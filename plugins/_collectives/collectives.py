@@ -306,6 +306,9 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until every rank has called it. Requests in flight neither delay it nor wait for it."""
     for callback in session.before_barrier:
         callback()
+    if process_set is global_process_set and not timeline.is_on:
+        session.queue.barrier()
+        return
     # Before, for the ranks that read this one's timeline, and after, for what ends meanwhile.
     timeline.catch_up()
     if process_set is global_process_set:

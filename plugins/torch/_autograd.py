@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal._collectives import dealing, handles, session
 from shoal._collectives.ops import Average, Reducing, Sum, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
-from shoal.torch import _grouped
+from shoal.torch import _express, _grouped
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._tensors import collectives
 
@@ -158,6 +158,9 @@ def alltoall(
     With `splits`, it also returns how many rows came from each member.
     """
     if splits is None and not getattr(tensor, "requires_grad", False):
+        is_global = process_set is global_process_set
+        if is_global and (result := _express.alltoall(tensor, name)) is not None:
+            return result
         return dealing.deal(tensor, None, name, process_set, blocking=True)[0]
     received: list[Tensor] = []
 
@@ -188,8 +191,13 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Returns this rank's share of the reduced rows. The first ranks get what is left over."""
+    is_plain = compression is Compression.none and not getattr(tensor, "requires_grad", False)
+    is_usual = is_plain and process_set is global_process_set
+    is_usual = is_usual and prescale_factor == 1 == postscale_factor
+    if is_usual and (quick := _express.reducescatter(tensor, op, name)) is not None:
+        return quick
     how = Reducing(op, prescale_factor, postscale_factor)
-    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+    if is_plain:
         result: Tensor = dealing.scatter(tensor, name, how, process_set, blocking=True)
         return result
     return _apply(

@@ -22,11 +22,12 @@ class Doorbell:
             if self.descriptor >= 0:
                 os.eventfd_write(self.descriptor, 1)
 
-    def wait(self, socket: zmq.Socket[bytes], *deadlines: float | None) -> None:
+    def wait(self, socket: zmq.Socket[bytes] | None, *deadlines: float | None) -> None:
         """Until it rings, the socket has a message, or the first of these times has come."""
         first = min(filter(None, deadlines), default=None)
         timeout = -1 if first is None else max(0, math.ceil(1000 * (first - time.monotonic())))
-        awaited: list[tuple[Any, int]] = [(socket, zmq.POLLIN), (self.descriptor, zmq.POLLIN)]
+        awaited: list[tuple[Any, int]] = [(self.descriptor, zmq.POLLIN)]
+        awaited += [] if socket is None else [(socket, zmq.POLLIN)]
         if (self.descriptor, zmq.POLLIN) in list[object](zmq.zmq_poll(awaited, timeout)):
             os.eventfd_read(self.descriptor)
 

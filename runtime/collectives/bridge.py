@@ -1,25 +1,22 @@
 """Joins one node's queue to the other nodes', for one generation."""
 
-import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
 from shoal.runtime.base.doorbell import Doorbell
-from shoal.runtime.base.errors import PeerLost
-from shoal.runtime.collectives.exchange import Inbox
 from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.collectives.pipeline import Pipeline
-from shoal.runtime.collectives.sequencer import batches
 from shoal.runtime.protocol import collectives
-from shoal.runtime.protocol.collectives import Announcement, HubMessage, Stall
+from shoal.runtime.protocol.collectives import JOIN_BEGINS, JOIN_ENDS, NO_KEY, HubMessage, Stall
 from shoal.runtime.protocol.control import Generation
 from shoal.runtime.protocol.requests import Set
-from shoal.runtime.transport.star import HUB, Star
+from shoal.runtime.protocol.wire import Decoder, encode
+from shoal.runtime.transport.mesh import Endpoint
+from shoal.runtime.transport.tree import HUB, Tree
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
@@ -27,11 +24,11 @@ if TYPE_CHECKING:
 # A rank that leaves has often finished a transfer that is still arriving here. The abort waits this
 # many seconds for that.
 _DRAIN_LIMIT = 10.0
-# With more than one transfer queued the link never idles; with fewer, more requests fuse.
-_TRANSFERS_AHEAD = 2
-_ANNOUNCEMENT_OVERHEAD = 1024
 # An engine call that lasts this many seconds is checked for a broken connection.
 _ENGINE_PATIENCE = 0.2
+# The hub is not told of waits that are shorter than so many seconds.
+_SHORT_WAIT = 0.02
+_NOTE, _SILENCE, _FAILURE = range(3)
 
 
 @dataclass(frozen=True)
@@ -48,36 +45,47 @@ class BridgeHooks:
     on_abort: Callable[[], None]
     on_failure: Callable[[Exception], None]
     on_dismissed: Callable[[], None]
+    # Gets a node that does not answer, and for how many seconds it has not.
+    on_silence: Callable[[int, float], None]
 
 
 class Bridge:
-    """Runs on a thread of its own. The public methods are for the daemon's event loop."""
+    """The core's relay orders the requests and carries the small ones, and the pipeline the large.
+
+    A thread of its own sees to the rest. The public methods are for the daemon's event loop.
+    """
 
     def __init__(
         self,
-        star: Star,
+        tree: Tree,
+        endpoints: list[Endpoint],
         node: int,
         generation: Generation,
         descriptor: int,
         fusion_bytes: int,
         hooks: BridgeHooks,
     ) -> None:
-        self.doorbell = Doorbell()
-        self._star = star
-        self._node = node
+        # The ranks ring the first, for the relay.
+        self.doorbell, self._alarm = Doorbell(), Doorbell()
+        self._tree = tree
         self._ranks = generation.table.nodes[node]
         self._generation = generation
         self._hooks = hooks
         self._segment = _core.Segment(descriptor)
-        self._gateway = _core.Gateway(descriptor)
-        self._inbox = Inbox(self._gateway)
-        self._pipeline = Pipeline(self._gateway, node, hooks.open_engine, self.wake, self._fail)
+        self._decoder = Decoder[HubMessage](HubMessage)
+        self._relay = relay = _core.Relay(
+            descriptor,
+            tree.connect(node, endpoints),
+            generation.number,
+            node,
+            len(endpoints),
+            fusion_bytes,
+            (JOIN_BEGINS, JOIN_ENDS),
+            (self.doorbell.descriptor, self._alarm.descriptor),
+        )
         self._hub = None
         if node == HUB:
-            self._hub = Hub(generation.table, fusion_bytes, star.send, self._obey)
-        self._announced: dict[bytes, _core.Matched] = {}
-        # An empty announcement tells the hub that this node is listening.
-        self._outgoing: deque[HubMessage] = deque([collectives.Announce([])])
+            self._hub = Hub(generation.table, lambda message: relay.tell(encode(message), True))
         self._was_waiting = False
         self._coming_abort: tuple[collectives.Aborted, float] | None = None
         # The engine's call at the last look, and when to look again.
@@ -85,31 +93,41 @@ class Bridge:
         self._check_engine_at: float | None = None
         self._abort_sent = False
         self._stopping = False
+        self._pipeline = Pipeline(
+            relay,
+            _core.Gateway(descriptor),
+            node,
+            hooks.open_engine,
+            self._note_progress,
+            self._fail,
+        )
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
         """Call this after aborting the segment."""
-        self.doorbell.ring()
+        self._alarm.ring()
 
     def send_to_hub(self, message: HubMessage) -> None:
-        self._outgoing.append(message)
-        self.wake()
+        """Any thread may call this."""
+        self._relay.tell(encode(message), False)
 
     def wait_signature(self) -> tuple[int, bytes] | None:
         """Stays the same for as long as one wait for other nodes lasts. None if there is none."""
-        calls, requests = self._pipeline.network_calls, list(self._announced)
-        return (calls, b"".join(requests[:1])) if calls % 2 or requests else None
+        calls, oldest = self._pipeline.network_calls, self._relay.waiting(0)[:1]
+        return (calls, repr(oldest).encode()) if calls % 2 or oldest else None
 
     def stalls(self, own: list[Stall]) -> list[Stall]:
         """On the hub, those of the whole job. The other nodes pass theirs on, and have none."""
         if self._segment.ending():
             return []
+        for serial, key, what in self._relay.waiting(_SHORT_WAIT):
+            own = [*own, Stall(hash((serial, 0)), key, what, [])]
         if (calls := self._pipeline.network_calls) % 2:
             others = [
                 rank for rank in range(self._generation.table.size) if rank not in self._ranks
             ]
-            own = [*own, Stall(-calls, bytes(16), "a transfer between nodes", others)]
+            own = [*own, Stall(-calls, NO_KEY, "a transfer between nodes", others)]
         if self._hub:
             return self._hub.stalls(own)
         if own or self._was_waiting:
@@ -118,94 +136,72 @@ class Bridge:
         return []
 
     def stop(self) -> None:
-        """The generation must have aborted, or the thread may be waiting for a rank."""
+        """The generation must have aborted, or the relay may be waiting for a rank."""
         self._stopping = True
         self.wake()
         self._thread.join()
         self._hooks.abort_engine()
-        self._pipeline.stop()
+        self._tree.early = self._relay.stop()
         self.doorbell.close()
-        # Both refer back to this, which would keep the segment mapped.
-        del self._hub, self._pipeline
+        self._alarm.close()
+        # It refers back to this, which would keep the segment mapped.
+        del self._pipeline
 
     def _serve(self) -> None:
         while True:
             is_last_round = self._stopping
-            try:
-                self._work()
-            except Exception as error:
-                self._fail(error)
+            for event in self._relay.take_events():
+                self._attempt(self._handle, *event)
+            self._attempt(self._follow_aborts)
+            self._attempt(self._watch_engine)
             if is_last_round:
                 return
             abort_at = self._coming_abort[1] if self._coming_abort else None
-            probe_at = self._star.delivery.deadline
-            self.doorbell.wait(self._star.socket, abort_at, probe_at, self._check_engine_at)
+            self._alarm.wait(None, abort_at, self._check_engine_at)
 
-    def _work(self) -> None:
-        self._announce()
-        while self._outgoing:
-            self._tell_hub(self._outgoing.popleft())
-        for node, message in self._star.receive():
-            if self._hub:
-                self._hub.handle(node, message)
-            else:
-                self._obey(message)
-        pipeline = self._pipeline
-        while self._hub and pipeline.accepted - pipeline.delivered < _TRANSFERS_AHEAD:
-            if not self._hub.start_next_transfer():
-                break
-        self._follow_aborts()
-        self._star.delivery.probe(now := time.monotonic())
-        self._watch_engine(now)
+    def _attempt(self, work: Callable[..., None], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._fail(error)
 
-    def _watch_engine(self, now: float) -> None:
+    def _handle(self, kind: int, node: int, text: bytes) -> None:
+        if kind == _FAILURE:
+            raise ConnectionError(text.decode())
+        if kind == _SILENCE:
+            self._hooks.on_silence(node, float(text))
+        elif self._hub and node >= 0:
+            self._hub.handle(node, self._decoder.decode(text))
+        else:
+            self._obey(self._decoder.decode(text))
+
+    def _obey(self, message: HubMessage) -> None:
+        match message:
+            case Set():
+                self._hooks.on_set(message)
+            case collectives.Aborted():
+                self._coming_abort = (message, time.monotonic() + _DRAIN_LIMIT)
+            case collectives.Departed():
+                self._hooks.on_departure(message)
+            case collectives.Dismissed():
+                self._hooks.on_dismissed()
+
+    def _note_progress(self) -> None:
+        """While transfers follow each other, the thread looks by itself now and then."""
+        if self._coming_abort or not self._check_engine_at:
+            self.wake()
+
+    def _watch_engine(self) -> None:
         """Gloo does not wake a call whose connection breaks in the middle of a message."""
-        pipeline = self._pipeline
-        if pipeline.accepted == pipeline.exchanged or self._abort_sent:
-            self._check_engine_at = None
-        elif now >= (self._check_engine_at or now):
+        now, pipeline = time.monotonic(), self._pipeline
+        if now < (self._check_engine_at or now):
+            return
+        self._check_engine_at = None  # First, so that a transfer which begins now wakes this.
+        if self._relay.shipments > pipeline.exchanged and not self._abort_sent:
             earlier, self._engine_call = self._engine_call, pipeline.network_calls
             self._check_engine_at = now + _ENGINE_PATIENCE
             if earlier % 2 and earlier == self._engine_call:
                 self._hooks.check_engine()
-
-    def _announce(self) -> None:
-        announcements = []
-        for matched in self._gateway.take_matched():
-            announcements.append(Announcement(*matched.announcement()))
-            self._announced[announcements[-1].key] = matched
-        for batch in batches(
-            announcements, lambda each: len(each.payload) + _ANNOUNCEMENT_OVERHEAD
-        ):
-            self._tell_hub(collectives.Announce(batch))
-
-    def _obey(self, message: HubMessage) -> None:
-        take = self._announced.pop
-        # After an abort the ranks take no more records, but the other nodes still need the hub.
-        with contextlib.suppress(PeerLost):
-            match message:
-                case collectives.ReducedBatch(results):
-                    self._inbox.deliver([(take(result.key), result) for result in results])
-                case collectives.Delegate(keys):
-                    windows = [(take(key), 0, 0, 0, 0, 0, True) for key in keys]
-                    self._gateway.append(_core.Route.DELEGATED, windows)
-                case collectives.Transfer(items):
-                    self._pipeline.submit(message, [take(item.key) for item in items])
-                case collectives.Wanted(requests, nodes) if self._node in nodes:
-                    self._ask_for_contributions(requests)
-                case Set():
-                    self._hooks.on_set(message)
-                case collectives.Aborted():
-                    self._coming_abort = (message, time.monotonic() + _DRAIN_LIMIT)
-                case collectives.Departed():
-                    self._hooks.on_departure(message)
-                case collectives.Dismissed():
-                    self._hooks.on_dismissed()
-
-    def _ask_for_contributions(self, requests: list[tuple[bytes, bytes]]) -> None:
-        for key, submission in requests:
-            if key not in self._announced:
-                self._gateway.add_missing_contribution(key, submission)
 
     def _follow_aborts(self) -> None:
         if self._coming_abort:
@@ -217,13 +213,8 @@ class Bridge:
         if not self._abort_sent and (ending := self._segment.ending()):
             self._abort_sent = True
             self._hooks.on_abort()
-            self._tell_hub(collectives.Aborted(int(ending[0]), ending[1], self._pipeline.exchanged))
-
-    def _tell_hub(self, message: HubMessage) -> None:
-        if self._hub:
-            self._hub.handle(HUB, message)
-        else:
-            self._star.send([HUB], message)
+            transfers = self._pipeline.exchanged
+            self.send_to_hub(collectives.Aborted(int(ending[0]), ending[1], transfers))
 
     def _fail(self, error: Exception) -> None:
         if not self._segment.ending():

@@ -6,17 +6,29 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.runtime import _core
-from shoal.runtime.protocol.collectives import ReducedData, Transfer
 
 # A transfer moves in rounds, each through one slot. While one slot is on the network, the ranks
 # fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait
 # for the first and the last round.
 SLOT_BYTES = 4 << 20
 SLOTS = 3
-_TRAY_BYTES = 1 << 20
-EXCHANGE_BYTES = SLOTS * SLOT_BYTES + 2 * _TRAY_BYTES
+EXCHANGE_BYTES = SLOTS * SLOT_BYTES + _core.INBOX_BYTES
 
 _ALIGNMENT = 64
+
+
+class Item(NamedTuple):
+    # What each node sends. A reduction has one entry for all.
+    sizes: list[int]
+    rows: int
+
+
+class Transfer(NamedTuple):
+    """A fused plan for the daemons' engine. Without an op it concatenates the nodes' data."""
+
+    items: list[Item]
+    dtype: str
+    op: int | None
 
 
 class Piece(NamedTuple):
@@ -42,7 +54,7 @@ def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Itera
     """Every node gets the same rounds, but for its own contributions."""
     sizes = [item.sizes for item in transfer.items]
     if transfer.op is not None:
-        for pieces in _cut([each[node] for each in sizes], slot_bytes):
+        for pieces in _cut([each[0] for each in sizes], slot_bytes):
             yield TransferRound(_end(pieces), [], pieces, pieces)
         return
     senders = [index for index, column in enumerate(zip(*sizes, strict=True)) if any(column)]
@@ -84,37 +96,3 @@ def _end(pieces: list[Piece]) -> int:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-class Inbox:
-    """Hands small results to the ranks, who empty one tray while this fills the other."""
-
-    def __init__(self, gateway: _core.Gateway) -> None:
-        self._gateway = gateway
-        self._memory = memoryview(gateway)
-        self._tray = 0
-        self._used = 0
-        # The log position at which each tray has been read.
-        self._read_at = [0, 0]
-
-    def deliver(self, results: list[tuple[_core.Matched, ReducedData]]) -> None:
-        windows: dict[bool, list[tuple[_core.Matched, int, int, int, int, int, bool]]]
-        windows = {False: [], True: []}
-
-        def flush() -> None:
-            for refused, route in ((False, _core.Route.DELIVER), (True, _core.Route.REFUSE)):
-                if windows[refused]:
-                    self._read_at[self._tray] = self._gateway.append(route, windows[refused])
-                    windows[refused] = []
-
-        for matched, result in results:
-            size = len(result.data)
-            if self._used + size > _TRAY_BYTES:
-                flush()
-                self._tray, self._used = 1 - self._tray, 0
-                self._gateway.wait_until_run(self._read_at[self._tray])
-            start = SLOTS * SLOT_BYTES + self._tray * _TRAY_BYTES + self._used
-            self._memory[start : start + size] = result.data
-            self._used += _aligned(size)
-            windows[result.refused].append((matched, 0, size, start, size, result.rows, True))
-        flush()

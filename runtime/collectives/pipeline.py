@@ -4,68 +4,73 @@ The ranks do the first and the last as records in their log, so the log never wa
 """
 
 import itertools
-import queue
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
-from shoal.runtime.collectives.exchange import SLOT_BYTES, SLOTS, Piece, TransferRound, rounds
-from shoal.runtime.protocol.collectives import Transfer
+from shoal.runtime.collectives.exchange import (
+    SLOT_BYTES,
+    SLOTS,
+    Item,
+    Piece,
+    Transfer,
+    TransferRound,
+    rounds,
+)
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
 
 
 class Pipeline:
-    """Has a thread of its own, which calls `on_progress` after each transfer or `on_error` once."""
+    """Has a thread of its own, which ends when the relay stops.
+
+    It calls `on_progress` around each transfer, or `on_error` once.
+    """
 
     def __init__(
         self,
+        relay: _core.Relay,
         gateway: _core.Gateway,
         node: int,
         open_engine: "Callable[[], Engine]",
         on_progress: Callable[[], None],
         on_error: Callable[[Exception], None],
     ) -> None:
+        self._relay = relay
         self._gateway = gateway
         self._node = node
         self._open_engine = open_engine
         self._on_progress = on_progress
         self._on_error = on_error
-        self._transfers: queue.SimpleQueue[tuple[Transfer, list[_core.Matched]] | None]
-        self._transfers = queue.SimpleQueue()
         self._slots = itertools.cycle(range(SLOTS))
         # The log position at which each slot has been emptied.
         self._emptied_at = [0] * SLOTS
-        # Counts of transfers: accepted, past the network, and handed to the ranks in full.
-        self.accepted = self.exchanged = self.delivered = 0
+        # Counts of transfers: past the network, and handed to the ranks in full.
+        self.exchanged = self.delivered = 0
         # Odd while the thread waits for other nodes.
         self.network_calls = 0
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def submit(self, transfer: Transfer, requests: list[_core.Matched]) -> None:
-        self.accepted += 1
-        self._transfers.put((transfer, requests))
-
-    def stop(self) -> None:
-        """Closes the engine once the thread is out of it, which frees peers that wait in theirs."""
-        self._transfers.put(None)
-
     def _serve(self) -> None:
+        """It closes the engine last, which frees peers that wait in theirs."""
         engine = None
         try:
-            while entry := self._transfers.get():
+            while entry := self._relay.next_shipment():
+                items, dtype, op, requests = entry
+                self._on_progress()
                 if engine is None:
                     self.network_calls += 1
                     engine = self._open_engine()
                     self.network_calls += 1
-                self._run(engine, *entry)
+                self._run(engine, Transfer([Item(*each) for each in items], dtype, op), requests)
+                self._relay.finish_shipment()
                 self._on_progress()
         except Exception as error:
             self._on_error(error)
             # Peers may still be finishing an earlier transfer, so the engine stays open.
-            while self._transfers.get():
+            while self._relay.next_shipment():
                 pass
         if engine:
             engine.close()

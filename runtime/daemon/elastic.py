@@ -127,10 +127,10 @@ class ElasticDaemon(LaunchedDaemon):
         formation, labels = self._member.formation, list(self._member.ranks)
         assert formation.hub
         self._node.address = formation.seats[index].address or beacon.LOOPBACK
-        self._peers.hub = formation.hub, formation.seats[0].address
         key = formation.hub.public_key  # All nodes have the job's.
         self._peers.endpoints = [
-            Endpoint(seat.address, seat.p2p_port, key, seat.host) for seat in formation.seats
+            Endpoint(seat.address, seat.p2p_port, seat.tree_port, key, seat.host)
+            for seat in formation.seats
         ]
         self._peer_watch.begin(formation.seats, index)
         current = self._node.form(generation, index, labels)

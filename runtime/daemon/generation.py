@@ -73,11 +73,9 @@ class NodeGeneration:
         self.dismissed = asyncio.Event()
 
     def connect(self, peers: Peers, store_address: str) -> None:
-        assert peers.hub
         generation, node = self._generation, self._node
         self._hosts = [each.host for each in peers.endpoints]
         on_silence = self._on_loop(self._note_silence)
-        peers.star.connect(self.number, node, peers.hub, on_silence)
         peers.mesh.begin(self.number, node, peers.endpoints, on_silence)
         open_engine, connections = peers.new_engine(
             (store_address, self.number), node, generation.address
@@ -91,8 +89,17 @@ class NodeGeneration:
             on_abort=self._on_loop(self._pass_abort_on),
             on_failure=self._on_loop(functools.partial(self._explain, connections)),
             on_dismissed=self._on_loop(self.dismissed.set),
+            on_silence=on_silence,
         )
-        bridge = Bridge(peers.star, node, generation, self._descriptor, self._fusion_bytes, hooks)
+        bridge = Bridge(
+            peers.tree,
+            peers.endpoints,
+            node,
+            generation,
+            self._descriptor,
+            self._fusion_bytes,
+            hooks,
+        )
         forwarder = Forwarder(
             peers.mesh,
             node,

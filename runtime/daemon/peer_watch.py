@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from shoal.runtime import _core
 from shoal.runtime.base.failures import in_background
 from shoal.runtime.protocol.elastic import Seat
 
@@ -23,7 +24,7 @@ class PeerWatch:
     ) -> None:
         self._on_unexplained, self._on_answer = on_unexplained, on_answer
         self._peers: list[Seat] = []
-        self._is_hub = False
+        self._neighbours: list[Seat] = []
         self._last_wait: tuple[int, bytes] | None = None
         self._checking: asyncio.Task[None] | None = None
         # The nodes that do not answer at their address, each with the spare ones at which it does.
@@ -33,7 +34,8 @@ class PeerWatch:
         self._has_outlasted_generation = False
 
     def begin(self, seats: list[Seat], own: int) -> None:
-        earlier, self._is_hub = _addresses(self._peers), own == 0
+        earlier, (parent, children) = _addresses(self._peers), _core.place_in_tree(own, len(seats))
+        self._neighbours = [seats[each] for each in (parent, *children) if each >= 0]
         self._peers = seats[:own] + seats[own + 1 :]
         if self._checking and (self.unreachable or earlier != _addresses(self._peers)):
             self._checking.cancel()
@@ -43,8 +45,7 @@ class PeerWatch:
     def observe(self, wait: tuple[int, bytes] | None, timeout: float) -> None:
         """Call this on each heartbeat, with the bridge's signature."""
         if wait and wait == self._last_wait:
-            needs_all = self._is_hub or wait[0] % 2
-            self._start(self._peers if needs_all else self._peers[:1], timeout, None)
+            self._start(self._peers if wait[0] % 2 else self._neighbours, timeout, None)
         self._last_wait = wait
 
     def explain(self, failure: str, timeout: float) -> None:

@@ -20,7 +20,7 @@ from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.state_transfer import StateTransfer
 from shoal.runtime.transport import beacon, sockets
 from shoal.runtime.transport.mesh import Endpoint, Mesh
-from shoal.runtime.transport.star import Star
+from shoal.runtime.transport.tree import Tree
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
@@ -38,15 +38,13 @@ class Peers:
         self._context = zmq.Context()
         self._doorkeeper = sockets.Doorkeeper(self._context)
         self._doorkeeper.keys.add(self._keys[0])
-        self.star = Star(self._context, self._keys, bootstrap.loopback)
+        self.tree = Tree(self._context, self._keys, bootstrap.loopback)
         self.mesh = Mesh(self._context, self._keys, bootstrap.loopback)
         self.state_transfer = StateTransfer(
             self._context, self._keys, bootstrap.loopback, checkpoints
         )
         self.contacts: list[Contact] = []
-        # NodeServices 0 of the next generation, and its address.
-        self.hub: tuple[Contact, str] | None = None
-        # Where each node of the next generation takes chunks.
+        # Where each node of the next generation listens.
         self.endpoints: list[Endpoint] = []
         self._loading: threading.Thread | None = None
         self.has_engine = False
@@ -54,7 +52,7 @@ class Peers:
     async def open(self) -> Contact:
         bootstrap = self._bootstrap
         contact, self._beacon = await beacon.open_beacon(
-            self.star.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
+            self.tree.port, self._keys[0], bootstrap.loopback, bootstrap.settings.interfaces
         )
         return msgspec.structs.replace(contact, p2p_port=self.mesh.port, host=bootstrap.host)
 
@@ -110,7 +108,7 @@ class Peers:
         """Waits briefly for what is still to be sent."""
         self._doorkeeper.stop()
         self.state_transfer.close()
-        self.star.close()
+        self.tree.close()
         self.mesh.close()
         self._context.term()
 

@@ -23,7 +23,7 @@ from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import ListTables, OpenTable, SettleTables
 from shoal.runtime.transport.beacon import LOOPBACK
 from shoal.runtime.transport.mesh import Endpoint
-from shoal.runtime.transport.star import HUB
+from shoal.runtime.transport.tree import HUB
 
 Event = RegisterWorker | control.Stalled | requests.Stage | Notice | stdio.Request | Recovered
 
@@ -73,9 +73,8 @@ class NodeServices:
         self.address = addresses[node]
         self.commits.store.take_charge(saves=node == HUB)
         if self.peers:
-            self.peers.hub = self.peers.contacts[HUB], addresses[HUB]
             self.peers.endpoints = [
-                Endpoint(address, contact.p2p_port, contact.public_key, contact.host)
+                Endpoint(address, contact.p2p_port, contact.port, contact.public_key, contact.host)
                 for address, contact in zip(addresses, self.peers.contacts, strict=True)
             ]
             self.peers.load_engine()

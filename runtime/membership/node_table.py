@@ -114,7 +114,7 @@ class NodeTable:
         for node, worker in sorted(ready, key=_seniority):
             assert node.status
             contact = node.status.contact
-            ports = (contact.beacon_port, contact.p2p_port)
+            ports = (contact.beacon_port, contact.p2p_port, contact.port)
             seat = Seat(node.id, [], node.address, *ports, node.host, node.spares)
             seats.setdefault(node.id, seat).slots.append(worker.slot)
         return list(seats.values())

@@ -165,6 +165,7 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     address: str
     beacon_port: int
     p2p_port: int
+    tree_port: int
     host: str = ""
     # Its other addresses, for a member that cannot reach that one.
     spares: list[str] = []

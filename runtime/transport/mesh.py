@@ -19,6 +19,7 @@ _READS_AT_ONCE = 32
 class Endpoint(NamedTuple):
     address: str
     port: int
+    tree_port: int
     public_key: bytes
     host: str
 
@@ -69,7 +70,7 @@ class Mesh:
 
     def _transmit(self, node: int, _: bytes, frame: bytes) -> None:
         if node not in self._clients:
-            address, port, public_key, _host = self._endpoints[node]
+            address, port, _tree_port, public_key, _host = self._endpoints[node]
             self._clients[node] = self._context.socket(zmq.PUSH)
             sockets.connect(self._clients[node], self._keys, public_key, address, port)
         self._clients[node].send(frame)

@@ -13,6 +13,7 @@ LAYERS = [
     "transfers",
     "queue",
     "gateway",
+    "net",
     "p2p",
     "windows",
     "tables",

@@ -5,17 +5,15 @@ import struct
 
 import msgspec
 import numpy as np
-import pytest
 import zmq
 import zmq.asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.runtime import _core
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.collectives.exchange import rounds
-from shoal.runtime.collectives.sequencer import Sequencer
+from shoal.runtime.collectives.exchange import Item, Transfer, rounds
+from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.protocol import collectives, wire
 from shoal.runtime.protocol.control import Bootstrap, Order, RegisterWorker, Report
@@ -113,9 +111,7 @@ def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
 def test_rounds_bring_every_byte_to_its_place(sizes):
     nodes, random = range(len(sizes[0])), np.random.default_rng(0)
     data = [[random.bytes(size) for size in item] for item in sizes]
-    transfer = collectives.Transfer(
-        [collectives.Item(b"", item, 0) for item in sizes], "uint8", None
-    )
+    transfer = Transfer([Item(item, 0) for item in sizes], "uint8", None)
     results = [bytearray(sum(item)) for item in sizes]
     for views in zip(*(rounds(transfer, node, slot_bytes=512) for node in nodes), strict=True):
         slot = bytearray(512)
@@ -130,22 +126,16 @@ def test_rounds_bring_every_byte_to_its_place(sizes):
     assert results == [b"".join(item) for item in data]
 
 
-@pytest.mark.parametrize(
-    ("threshold", "plans"), [(250, ["ab", "x", "c"]), (0, ["a", "x", "b", "c"])]
-)
-def test_large_requests_fuse_by_dtype_once_every_node_has_them(threshold, plans):
-    def large(name):
-        dtype, route = "int32" if name == "x" else "float32", int(_core.Route.STREAMED)
-        return collectives.Announcement(
-            name.encode(), name, [""] * 7, route, 0, dtype, 1, 100, 0, b""
-        )
+def test_the_hub_sees_one_wait_for_as_long_as_a_request_lacks_some_rank():
+    hub, key = Hub(RankTable.filling([1, 2, 1]), print), b"k" * 16
 
-    sequencer = Sequencer(RankTable.filling([1, 2]), threshold)
-    assert sequencer.announce(1, [*map(large, "cbxaz")]) == []
-    assert sequencer.next_transfer() is None
-    sequencer.announce(0, [*map(large, "axbc")])
-    made = [
-        b"".join(item.key for item in plan.items) for plan in iter(sequencer.next_transfer, None)
-    ]
-    assert made == [plan.encode() for plan in plans]
-    assert [(stall.what, stall.missing) for stall in sequencer.stalls()] == [("z", [0])]
+    def report(node, identity, missing):
+        hub.handle(node, collectives.Waiting([collectives.Stall(identity, key, "z", missing)]))
+        return [(stall.identity, stall.missing) for stall in hub.stalls([])]
+
+    ((first, missing),) = report(2, 7, [])
+    assert missing == [0, 1, 2]
+    assert report(1, 8, [2]) == [(first, [0, 2])]
+    assert report(1, 9, []) == [(first, [0])]
+    assert hub.stalls([collectives.Stall(1, key, "z", [])]) == []
+    assert report(2, 10, [])[0][0] != first
