@@ -19,7 +19,9 @@ EIGHT_HOSTS = [f"node{number}" for number in range(8)]
 
 def measure(lab: Lab, hosts: Sequence[str], ranks: int, *flags: str) -> list[dict[str, Any]]:
     where = ["-np", str(len(hosts) * ranks), "-H", ",".join(f"{host}:{ranks}" for host in hosts)]
-    command = lab.on("head", "shoal", "bench", "--json", *where, *flags)
+    # Each host also has a bridge of the same address, as with Docker, on which Open MPI would hang.
+    subnet = "OMPI_MCA_btl_tcp_if_include=10.213.0.0/24"
+    command = lab.on("head", "env", subnet, "shoal", "bench", "--json", *where, *flags)
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     results: list[dict[str, Any]] = json.loads(output)["results"]
     return results
@@ -31,6 +33,8 @@ def show(setting: str, result: dict[str, Any], is_shaped: bool) -> None:
         f"{setting}, {result['operation']} of {result['count']} x {result['bytes']:,} B: "
         f"Shoal {shoal:,.0f} µs, Gloo {gloo:,.0f} µs, speed-up {gloo / shoal:.2f}"
     )
+    if "mpi" in result["systems"]:
+        line += f"; Open MPI {result['systems']['mpi']['latency_us']:,.0f} µs"
     if is_shaped:
         least = result["bytes"] * LEAST_SENT[result["operation"]] / LINK_BYTES_PER_SECOND
         line += f", {least * 1e6 / shoal:.0%} of the link"
@@ -38,12 +42,20 @@ def show(setting: str, result: dict[str, Any], is_shaped: bool) -> None:
 
 
 def collectives(lab: Lab) -> None:
-    for result in measure(lab, "ab", 1, "--ops=allreduce,nonblocking", "--sizes=4K,1M,64M"):
+    flags = ["--ops=allreduce,nonblocking,train", "--sizes=4K,1M,16M,64M", "--peers=gloo,mpi"]
+    for result in measure(lab, "ab", 1, *flags):
         show("2 x 1 ranks, unshaped", result, is_shaped=False)
     with lab.shaped("a", "1gbit"), lab.shaped("b", "1gbit"):
         flags = ["--ops=allreduce,allgather", "--sizes=64M", "--rounds=2"]
         for result in measure(lab, "ab", 4, *flags):
             show("2 x 4 ranks, 1 Gbit/s", result, is_shaped=True)
+
+
+def eight(lab: Lab) -> None:
+    for result in measure(
+        lab, EIGHT_HOSTS, 1, "--ops=allreduce", "--sizes=4K,1M,16M", "--rounds=2"
+    ):
+        show("8 x 1 ranks, unshaped", result, is_shaped=False)
 
 
 def gossip(lab: Lab) -> None:
@@ -62,7 +74,7 @@ def gossip(lab: Lab) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (collectives, gossip)}
+    suites = {suite.__name__: suite for suite in (collectives, eight, gossip)}
     if not set(sys.argv[1:]) <= suites.keys():
         sys.exit(f"usage: scripts/bench-network [{' | '.join(suites)}]")
     if reason := Lab.why_unavailable():

@@ -1,5 +1,7 @@
 """Gloo, through torch.distributed, for host tensors of any dtype that the core knows."""
 
+import contextlib
+import os
 from datetime import timedelta
 
 import torch
@@ -36,6 +38,7 @@ class GlooEngine(Engine):
         Only the `timeout` frees a thread whose connection broke in the middle of a message.
         """
         super().__init__(rank, size)
+        _stop_preempting()
         self._store = store
         self._sockets = sockets
         self._timeout = timedelta(seconds=min(timeout, FOREVER))
@@ -92,6 +95,17 @@ class GlooEngine(Engine):
         works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]
         for work in works:
             work.wait(self._timeout)
+
+
+def _stop_preempting() -> None:
+    """This thread, and those that it starts, then leave the processor to whoever wakes them.
+
+    Gloo's thread spins for a connection's lock. If it has displaced the holder, that lasts a whole
+    time slice.
+    """
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _bytes(tensor: Tensor) -> Tensor:

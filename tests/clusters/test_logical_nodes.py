@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import shoal
+from shoal.runtime import _core
 from support.ranks import logical_nodes
 
 
@@ -145,3 +146,46 @@ def test_run_raises_with_the_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             shoal.run(print, **arguments)
+
+
+DEEP_TREE = """
+    import pytest
+    sh.init()
+    state = sh.elastic.NumpyState(step=0)
+
+    @sh.elastic.run
+    def train(state):
+        rank, size = sh.rank(), sh.size()
+        print("rank", rank, "of", size, "has daemon", os.getppid(), flush=True)
+        names = np.random.default_rng(rank).permutation(20)
+        start = lambda n: sh.allreduce_async(np.full(n**4, rank + n), name=str(n), op=sh.Sum)
+        started = dict(zip(names, map(start, names)))
+        for n, handle in started.items():
+            assert (sh.wait(handle) == sum(range(size)) + size * n).all()
+        assert np.array_equal(sh.allgather(np.full(rank, rank)), np.repeat(*[range(size)] * 2))
+        assert sh.broadcast(np.array(rank), size - 1) == size - 1
+        with pytest.raises(sh.MismatchError, match=f"but .2,?. on rank {size - 1}"):
+            sh.allreduce(np.ones(1 + (rank == size - 1)))
+        for step in range(rank):
+            count = sh.allreduce(np.ones(1 + step % 2 * 9000), name="left", op=sh.Sum)[0]
+            assert count == size - 1 - step
+        assert sh.join() == size - 1
+        print("checked", size, flush=True)
+        while size == 8:
+            sh.allreduce(np.ones(1))
+            time.sleep(0.01)
+
+    train(state)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_tree_of_two_levels_agrees_and_outlives_a_node_in_its_middle(jobs):
+    flags = ["-H", logical_nodes([1] * 8), "--min-np=2", "--blacklist-cooldown-range", "999", "999"]
+    job = jobs.launch(8, DEEP_TREE, *flags)
+    job.wait_for("checked 8", 8)
+    inner = next(node for node in range(1, 8) if _core.place_in_tree(node, 8)[1])
+    (line,) = [each for each in job.stdout.splitlines() if f"rank {inner} of 8" in each]
+    os.kill(int(line.split()[-1]), signal.SIGKILL)
+    assert job.succeed().stdout.count("checked 7") == 7

@@ -1,6 +1,7 @@
 """JAX's collectives, inside and outside `jit`."""
 
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -241,3 +242,11 @@ def test_a_missing_framework_is_named(jobs, plugin):
     job = jobs.start("python", "-c", source)
     assert job.wait() == 1
     assert f"shoal.{plugin} needs {plugin}, which is not installed" in job.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_checks_its_results_and_times_a_kill(jobs):
+    flags = ["--sizes=4K", "--rounds=1", "--seconds=0", "--kills=1", "--peers=gloo", "--json"]
+    figures = json.loads(jobs.start("shoal", "bench", "jax", *flags).succeed().stdout)
+    assert [list(each["speedup"]) for each in figures["results"]] == [["gloo"]] * 2
+    assert 0 < figures["kill_seconds"][0] <= figures["kill_seconds"][1]

@@ -18,6 +18,7 @@ from shoal.launcher.cli.bench import (
     coordinator,
     data,
     frameworks,
+    nodes,
     recovery,
     report,
     restarts,
@@ -30,6 +31,14 @@ from shoal.runtime import _core
 from shoal.runtime.base.machine import usable_cores, visible_gpus
 
 _PEERS = ("gloo", "mpi", "nccl")
+_SUITES = {
+    "coordinator": coordinator.main,
+    "data": data.main,
+    "frameworks": frameworks.main,
+    "nodes": nodes.main,
+    "restarts": restarts.main,
+    "tables": tables.tables,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         choices=[
             *("collectives", "chaos", "coordinator", "data", "elastic", "frameworks"),
-            *("jax", "restarts", "tables", "watching"),
+            *("jax", "nodes", "restarts", "tables", "watching"),
         ],
         default="collectives",
         help="chaos trains through faults; coordinator simulates large jobs; "
@@ -46,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "elastic times steps, commits and the start; "
         "frameworks times Hugging Face's Trainer and Lightning beside torchrun; "
         "jax times jitted collectives beside mpi4jax and JAX's Gloo, and a kill; "
+        "nodes times the busiest daemon at 4 logical nodes and at -np (default: 32); "
         "restarts kills a plain DDP script under Shoal and torchrun; "
         "tables trains a large embedding; watching times statistics and the timeline",
     )
@@ -157,20 +167,11 @@ def main(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     # Unwinding stops the job that is being measured.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if arguments.suite == "collectives":
-            return _measure_collectives(parser, arguments)
-        if arguments.suite == "coordinator":
-            return coordinator.main(arguments)
-        if arguments.suite == "data":
-            return data.main(arguments)
-        if arguments.suite == "frameworks":
-            return frameworks.main(arguments)
-        if arguments.suite == "jax":
-            return _measure_jax(parser, arguments)
-        if arguments.suite == "restarts":
-            return restarts.main(arguments)
-        if arguments.suite == "tables":
-            return tables.tables(arguments)
+        if arguments.suite in ("collectives", "jax"):
+            measure = _measure_jax if arguments.suite == "jax" else _measure_collectives
+            return measure(parser, arguments)
+        if suite := _SUITES.get(arguments.suite):
+            return suite(arguments)
         if not importlib.util.find_spec("sklearn"):
             parser.error("the digits come with scikit-learn: pip install scikit-learn")
         suites = {"chaos": recovery.chaos, "elastic": recovery.costs, "watching": recovery.watching}

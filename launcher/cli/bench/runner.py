@@ -7,12 +7,14 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from shoal.launcher.base import values
 from shoal.launcher.cli.bench.cases import LACKING, Case
 from shoal.launcher.hosts import mpirun
 from shoal.runtime.base.programs import LAUNCH, module_command
 
 NAMES = {"shoal": "Shoal", "gloo": "Gloo", "mpi": "Open MPI", "nccl": "NCCL"}
 
+_TCP = "--mca pml ob1 --mca btl"
 _RESULT = re.compile(r"samples: (\[.*\])")
 
 
@@ -34,9 +36,11 @@ class Setup:
 def why_unavailable(system: str, setup: Setup) -> str | None:
     if (system == "nccl") != (setup.device == "cuda"):
         return f"it does not take {setup.device} tensors here"
-    if system == "mpi":
-        return "it is measured on one machine only" if setup.hosts else mpirun.why_unavailable()
-    return None
+    if system != "mpi":
+        return None
+    if _is_logical(setup) and len(_hosts(setup)) < setup.ranks:
+        return "it cannot keep shared memory to each logical node, so give each one rank"
+    return mpirun.why_unavailable()
 
 
 def measure(system: str, cases: list[Case], setup: Setup) -> dict[Case, list[float]]:
@@ -69,7 +73,17 @@ def run(system: str, setup: Setup, module_and_arguments: list[str]) -> str:
 
 
 def _launcher(system: str, setup: Setup) -> list[str]:
-    if system == "mpi":
-        return mpirun.local_command(setup.ranks)
-    hosts = [f"--hosts={setup.hosts}"] if setup.hosts else []
-    return [*LAUNCH, "-np", str(setup.ranks), *hosts, *setup.flags]
+    if system == "mpi" and (not setup.hosts or _is_logical(setup)):
+        over_loopback = f"{_TCP} tcp,self --mca btl_tcp_if_include lo" if setup.hosts else ""
+        return [*mpirun.local_command(setup.ranks), *over_loopback.split()]
+    flags = [f"--hosts={setup.hosts}"] if setup.hosts else []
+    flags += ["--mpi", f"--mpi-args={_TCP} tcp,sm,self"] if system == "mpi" else []
+    return [*LAUNCH, "-np", str(setup.ranks), *flags, *setup.flags]
+
+
+def _hosts(setup: Setup) -> list[str]:
+    return values.comma_list(setup.hosts) if setup.hosts else []
+
+
+def _is_logical(setup: Setup) -> bool:
+    return bool(setup.hosts) and all(host.startswith("127.") for host in _hosts(setup))
