@@ -30,15 +30,15 @@ py::list memory_of(const xla::Buffers& buffers, const py::tuple& sizes) {
   return views;
 }
 
-// malloc maps such a block anew each time, and faulting in its pages one by one would take several
+// malloc often maps a large block anew, and faulting in its pages one by one would take several
 // times as long as the collective.
 void ask_for_huge_pages(const xla::Buffers& buffers, const py::tuple& sizes) {
-  constexpr size_t kAlwaysMapped = 32 * kMiB;
+  constexpr size_t kWorthHugePages = 8 * kMiB;
   const auto page = static_cast<size_t>(getpagesize());
   for (size_t index = 0; index < sizes.size(); ++index) {
     void* start = buffers.each[index]->data;
     if (auto bytes = sizes[index].cast<size_t>();
-        bytes >= kAlwaysMapped && std::align(page, page, start, bytes) != nullptr) {
+        bytes >= kWorthHugePages && std::align(page, page, start, bytes) != nullptr) {
       madvise(start, bytes / page * page, MADV_HUGEPAGE);
     }
   }
@@ -53,7 +53,7 @@ void run_xla_call(const xla::CallFrame& frame) {
   target[0](memory_of(frame.inputs, target[1]), memory_of(frame.outputs, target[2]));
 }
 
-void* handle_xla_call(xla::CallFrame* frame) {
+void* handle_xla_call(const xla::CallFrame* frame) {
   if (const xla::Extension* asked = frame->head.extension;
       asked != nullptr && asked->type == xla::Extension::kAsksForMetadata) {
     asked->metadata->version = {

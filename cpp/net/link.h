@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <deque>
@@ -15,12 +16,13 @@ namespace shoal {
 
 // What precedes each message between nodes.
 struct FrameHeader {
-  enum class Type : uint32_t { kMessage, kProbe, kReply };
+  enum class Type : uint8_t { kMessage, kProbe, kReply };
 
   uint64_t format = 0;
   uint64_t generation = 0;
   int32_t sender = 0;
   Type type = Type::kMessage;
+  std::array<uint8_t, 3> padding{};
   // The round of resending that a probe belongs to.
   uint64_t resends = 0;
   // The message's, or the last one's before the probe.

@@ -143,12 +143,11 @@ void Relay::work(ZmqSockets::Ready ready) {
   for (const auto& [note, is_for_all] : notes) {
     is_for_all ? sequencer_.tell_all(note) : sequencer_.tell_root(note);
   }
-  for (const bool from_parent : {false, true}) {
-    while (auto frame = (from_parent ? ready.parent : ready.children)
-                            ? sockets_.receive(from_parent)
-                            : std::nullopt) {
-      accept(std::move(*frame));
-    }
+  if (ready.children) {
+    receive_all(false);
+  }
+  if (ready.parent) {
+    receive_all(true);
   }
   do {
     sequencer_.flush();
@@ -176,6 +175,12 @@ void Relay::announce() {
                                   Announced{std::move(request), ++serials_, Clock::now()});
     }
     sequencer_.announce(std::move(claim));
+  }
+}
+
+void Relay::receive_all(bool from_parent) {
+  while (auto frame = sockets_.receive(from_parent)) {
+    accept(std::move(*frame));
   }
 }
 
@@ -209,11 +214,13 @@ void Relay::connect(int node, bool is_parent) {
 
 Matched Relay::take(const Digest& key) {
   const std::scoped_lock lock(mutex_);
-  auto entry = announced_.extract(key);
-  if (entry.empty()) {
+  const auto entry = announced_.find(key);
+  if (entry == announced_.end()) {
     throw std::invalid_argument("another node has decided on a request that this one lacks");
   }
-  return std::move(entry.mapped().request);
+  Matched request = std::move(entry->second.request);
+  announced_.erase(entry);
+  return request;
 }
 
 void Relay::post(Event event) {
@@ -231,6 +238,7 @@ void Relay::send(std::span<const int> nodes, std::string message) {
 
 void Relay::deliver(std::span<const Sequencer::Result> results) {
   std::vector<Matched> requests;
+  requests.reserve(results.size());
   for (const Sequencer::Result& result : results) {
     requests.push_back(take(result.key));
   }
@@ -254,6 +262,7 @@ void Relay::delegate(std::span<const Digest> keys) {
 
 void Relay::ship(Shipment shipment) {
   std::vector<Matched> requests;
+  requests.reserve(shipment.items.size());
   for (const Shipment::Item& item : shipment.items) {
     requests.push_back(take(item.key));
   }

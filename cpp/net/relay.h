@@ -90,6 +90,7 @@ class Relay final : Sequencer::Listener {
   void serve();
   void work(ZmqSockets::Ready ready);
   void announce();
+  void receive_all(bool from_parent);
   void accept(ZmqSockets::Frame frame);
   void connect(int node, bool is_parent);
   Matched take(const Digest& key);

@@ -110,6 +110,7 @@ void Sequencer::add(size_t index, Claim claim) {
     return;
   }
   std::vector<Claim> parts;
+  parts.reserve(pending.parts.size());
   for (std::optional<Claim>& part : pending.parts) {
     parts.push_back(part ? std::move(*part) : std::exchange(claim, {}));
   }

@@ -38,7 +38,7 @@ void ZmqSockets::send(std::string_view route, std::string_view head, std::string
   void* socket = route.empty() ? client_ : server_;
   frame_.assign(head).append(body);
   if (route.empty() ||
-      has_worked(send_(socket, route.data(), route.size(), kDoNotWait | kMoreFollows))) {
+      has_worked(send_(socket, route.data(), route.size(), kDoNotWait + kMoreFollows))) {
     has_worked(send_(socket, frame_.data(), frame_.size(), kDoNotWait));
   }
 }

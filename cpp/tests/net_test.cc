@@ -50,7 +50,7 @@ class Job {
     void send(std::span<const int> nodes, std::string message) override {
       for (const int node : nodes) {
         ++messages;
-        job.wires_[{number, node}].push_back({message, hops + 1});
+        job.wires_[{number, node}].emplace_back(message, hops + 1);
         job.busy_.emplace_back(number, node);
       }
     }

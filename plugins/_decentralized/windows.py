@@ -41,6 +41,8 @@ def win_create(tensor: Any, name: str, zero_init: bool = False) -> bool:
         window.open()
         _retired.clear()
     by_name[name] = window
+    if _publish_all not in session.before_barrier:  # The call would slow other jobs' barriers.
+        session.before_barrier.append(_publish_all)
     return True
 
 
@@ -253,5 +255,4 @@ def _leave_standing() -> None:
 
 
 topology.is_fixed = lambda: bool(by_name)
-session.before_barrier.append(_publish_all)
 session.after_shutdown.append(_leave_standing)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
+from shoal._collectives.heap import keep_freed_memory
 from shoal.jax import _internals
 from shoal.numpy._arrays import Array
 from shoal.numpy._leaves import Collective, Exchange, Leaf, as_writable, core_dtype
@@ -116,7 +117,9 @@ def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
     call, token = _Call(context.avals_in, **parameters), context.tokens_in.get(_ordering)
     results = []
     for bucket in call.buckets():
-        _targets.append(call.target(bucket))
+        _targets.append(target := call.target(bucket))
+        if sum(target[1]) >= _BUCKET_BYTES:
+            keep_freed_memory(on_all_threads=True)
         # A result such as a gradient is overwritten. XLA would have to copy an argument first.
         are_spare = [not isinstance(each, mlir.ir.BlockArgument) for each in operands[bucket]]
         in_place = {n: n for n, is_spare in enumerate(are_spare) if is_spare and call.keeps_rows}

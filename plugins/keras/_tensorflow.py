@@ -52,7 +52,7 @@ class _TensorFlow(Backend):
         return _Held(variables)
 
 
-def _for_core(array: Array) -> Array:
+def _for_core(array: Array) -> Any:
     return as_writable(array).view(core_dtype(array.dtype, is_reduced=True))
 
 

@@ -126,7 +126,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         optimizer, earlier = self.model.optimizer, self._rate()
         optimizer.learning_rate = rate
         inner = getattr(optimizer, "inner_optimizer", optimizer)
-        if self.momentum_correction and getattr(inner, "momentum", 0) and earlier:
+        if self.momentum_correction and getattr(inner, "momentum", None) and earlier:
             # Keras's momenta include the rate. The factor `momentum` itself may be compiled in.
             for each in getattr(inner, "momentums", None) or getattr(inner, "_momentums", ()):
                 each.assign(each * (self._rate() / earlier))

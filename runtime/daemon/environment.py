@@ -64,7 +64,8 @@ def worker_environment(
     given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
     rank, settings = position.rank, read_settings(given)
     unless_set = {
-        "OMP_NUM_THREADS": max(1, node.cores // max(1, position.local_size)),
+        "OMP_NUM_THREADS": (threads := max(1, node.cores // max(1, position.local_size))),
+        "PJRT_NPROC": threads,
         "PYTHONUNBUFFERED": 1,
         "PYTHONFAULTHANDLER": 1,
         "PYTHONBREAKPOINT": "shoal.runtime.client.debugger.set_trace",

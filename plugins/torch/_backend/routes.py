@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from shoal._collectives import session
+from shoal._collectives.heap import keep_freed_memory
 from shoal._collectives.ops import Average, Max, Min, Product, Reducing, Sum
 from shoal._collectives.team import Team
-from shoal.torch._backend.heap import keep_freed_memory
 from shoal.torch._tensors import collectives
 
 # A reduction of this size is taken as a sign of training on the host.
