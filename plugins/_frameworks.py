@@ -1,13 +1,14 @@
 """Says how to get a framework that a plugin needs."""
 
-import importlib.util
+import importlib
 
 
-def require(plugin: str, *packages: str) -> None:
-    for name in packages:
-        if importlib.util.find_spec(name) is None:
-            raise ModuleNotFoundError(
-                f"shoal.{plugin} needs {name}, which is not installed. Install Shoal with its "
-                f"extra [{plugin}]",
-                name=name,
-            )
+def require(plugin: str, package: str, advice: str = "") -> None:
+    try:
+        importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"shoal.{plugin} needs {error.name}, which is not installed. Install Shoal with its "
+            f"extra [{plugin}]{advice}",
+            name=error.name,
+        ) from None

@@ -45,10 +45,11 @@ def rebuild(captured: dict[str, Any], present: object) -> Any:
     """With the very structure of `present` if it is alike, so that nothing is compiled again."""
     outline, pickled, recipes = captured[STRUCTURE]
     likes, structure = jax.tree.flatten(present)
-    if _described(structure)[1] != outline:
-        if pickled is None:
-            raise ValueError(f"it is a {outline}, not a {_described(structure)[1]}")
+    names, own_outline, _ = _described(structure)
+    if own_outline != outline and pickled:
         likes, structure = [None] * len(recipes), pickle.loads(pickled)
+    elif [*names, STRUCTURE] != list(captured):  # Another release may print it differently.
+        raise ValueError(f"it is a {outline}, not a {own_outline}")
     leaves = [leaf for name, leaf in captured.items() if name != STRUCTURE]
     return structure.unflatten(map(_to_device, leaves, recipes, likes))
 

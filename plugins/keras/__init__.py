@@ -2,7 +2,7 @@
 
 from shoal._frameworks import require as _require
 
-_require("keras", "keras")
+_require("keras", "keras", ", and set KERAS_BACKEND to a backend that you have")
 
 from shoal.keras import callbacks as callbacks
 from shoal.keras import elastic as elastic

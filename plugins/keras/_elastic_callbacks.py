@@ -73,9 +73,7 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):
         self.state, state._counts_batches = state, True
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
-        state = self.state
-        epoch = state.epoch if "epoch" in state._declared.names else epoch
-        _epochs.next_start = _epochs.Start(epoch, state.batch)
+        _epochs.plan_next_epoch(batch=self.state.batch)
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
         self.state.batch = batch + 1
@@ -91,6 +89,9 @@ class UpdateEpochStateCallback(keras.callbacks.Callback):
         super().__init__()
         _require(state, "epoch")
         self.state = state
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        _epochs.plan_next_epoch(epoch=self.state.epoch)
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         self.state.epoch += 1

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -35,7 +35,7 @@ class GlobalBatchDataset(keras.utils.PyDataset):
         self._sampler = GlobalBatchSampler(
             range(_length(data, length)), batch_size, None, shuffle, seed, drop_last
         )
-        # That of the next pass over it. The elastic callbacks set it.
+        # That of the next pass over it. UpdateEpochStateCallback sets it.
         self.epoch = 0
         self._start = 0, 0
 
@@ -76,19 +76,32 @@ def _length(data: Any, length: int | None) -> int:
     return lengths.pop()
 
 
-class Start(NamedTuple):
-    epoch: int | None
-    batch: int
+# Iterators are numbered as they are made. A plan is for the last one before it, which is that of
+# `fit`, and not for one that a later callback makes in order to predict.
+_made = itertools.count()
+_plan: dict[str, int] = {}
+_stock_init, _stock = EpochIterator.__init__, EpochIterator._enumerate_iterator
 
 
-# For the next epoch that Keras begins.
-next_start: Start | None = None
-_stock = EpochIterator._enumerate_iterator
+def plan_next_epoch(**start: int) -> None:
+    """With the `epoch` for a GlobalBatchDataset, or the `batch` at which to begin."""
+    _plan.update(start, before=next(_made))
+
+
+def drop_plan() -> None:
+    _plan.clear()
+
+
+def _init(self: Any, *arguments: Any, **options: Any) -> None:
+    _stock_init(self, *arguments, **options)
+    self._shoal_number = next(_made)
 
 
 def _enumerate(self: Any) -> Iterator[tuple[int, int, Any]]:
-    global next_start
-    (epoch, skipped), next_start = next_start or Start(None, 0), None
+    start = dict(_plan) if self._shoal_number < _plan.get("before", 0) else {}
+    if start:
+        drop_plan()
+    skipped = start.get("batch", 0)
     # Keras cannot end an epoch that has had no step.
     skipped = min(skipped, (self.num_batches or skipped) - 1) if skipped else 0
     skipped -= skipped % self.steps_per_execution
@@ -97,8 +110,8 @@ def _enumerate(self: Any) -> Iterator[tuple[int, int, Any]]:
     if isinstance(dataset := getattr(self.data_adapter, "py_dataset", None), GlobalBatchDataset):
         if self.steps_per_epoch:
             raise ValueError("a GlobalBatchDataset has its own length; leave steps_per_epoch out")
-        epoch = dataset.epoch if epoch is None else epoch
-        dataset._start, dataset.epoch = (epoch, skipped), epoch + 1
+        dataset.epoch = start.get("epoch", dataset.epoch)
+        dataset._start = dataset.epoch, skipped
         self.data_adapter.shuffle = drops = False
     for begin, end, batches in _stock(self):
         if end >= skipped:
@@ -107,6 +120,8 @@ def _enumerate(self: Any) -> Iterator[tuple[int, int, Any]]:
             is_stacked = keras.backend.backend() == "jax"
             for _ in itertools.islice(batches, 1 if is_stacked else self.steps_per_execution):
                 pass
+    if isinstance(dataset, GlobalBatchDataset):
+        dataset.epoch += 1
 
 
-EpochIterator._enumerate_iterator = _enumerate
+EpochIterator.__init__, EpochIterator._enumerate_iterator = _init, _enumerate

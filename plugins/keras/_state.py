@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal._elastic.in_place import InPlaceValues
 from shoal._elastic.values import Values, Watch
+from shoal.keras import _epochs
 from shoal.keras._backend import backend
 from shoal.keras._base import Held
 from shoal.keras._operations import to_host
@@ -112,6 +113,7 @@ class KerasState(NumpyState):
     def _note_interruption(self, wanted_rollback: str) -> None:
         for each in self._keras_values().with_variables().values():
             backend.mend([*each.variables, *getattr(each, "metrics_variables", ())])
+        _epochs.drop_plan()
         super()._note_interruption(wanted_rollback)
 
     def _note_entry(self) -> None:

@@ -126,7 +126,9 @@ def check_a_resumed_epoch():
     ours = build(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), compression="float16"))
     state = hvd.elastic.KerasState(ours, epoch=0, batch=3)
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
-    fit(ours, callbacks=[hvd.elastic.UpdateBatchStateCallback(state), note])
+    predict = lambda epoch, logs: ours.predict((x, ids), 8, verbose=0)  # noqa: E731
+    other = keras.callbacks.LambdaCallback(on_epoch_begin=predict)
+    fit(ours, callbacks=[hvd.elastic.UpdateBatchStateCallback(state), note, other])
     assert seen == [3, 0, 1, 2, 3]
     fit(alone := build(keras.optimizers.SGD(0.1)), slice(36, None), 12, epochs=1)
     fit_alone(alone, epochs=1)
