@@ -228,8 +228,9 @@ def test_compat_runs_scripts_that_import_horovod_and_bluefog(jobs):
     hvd.init()
     print(hvd.allgather_object(rank), horovod.__version__, os.environ["PYTHONPATH"][-4:])
     import horovod.tensorflow
+    horovod.tensorflow.init()
     """
     job = jobs.launch(2, source, "--compat", "--preload=torch", env={"PYTHONPATH": "own"})
     assert job.wait() == 1
     assert "[0, 1] 0.28.1 :own" in job.stdout
-    assert "No module named 'horovod.tensorflow'" in job.report
+    assert "offers TensorFlow only through horovod.tensorflow.keras" in job.report

@@ -1,5 +1,6 @@
 """trainer.py, with events that only the simulated GPU can bring about."""
 
+import itertools
 import threading
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from shoal.runtime.devices import gpus
 from shoal.runtime.engines import worker
 from shoal.runtime.engines.ledger import Ledger
 from support.jobs import wait_until
+
+_commits = itertools.count()
 
 
 def network_error():
@@ -43,10 +46,10 @@ def trust_queued_results():
     Ledger.wait = lambda ledger, number=0: max(number, ledger.used)
     copy_into = Packed.copy_into
 
-    def note_and_copy(*arguments):
-        if Path("event-0").exists():
-            Path(f"copying-{hvd.rank()}").touch()
-        return copy_into(*arguments)
+    def note_and_copy(packed, *arguments):
+        if packed.tensors:  # A rank's own values are copied earlier, before the ranks last meet.
+            Path(f"copying-{next(_commits)}-{hvd.rank()}").touch()
+        return copy_into(packed, *arguments)
 
     Packed.copy_into = note_and_copy
 
@@ -54,8 +57,10 @@ def trust_queued_results():
 def kill_in_commit():
     """Like `kill_in_reduction`, but only once all ranks have begun to copy that step's weights."""
 
+    coming = f"copying-{len(list(Path().glob(f'copying-*-{hvd.rank()}')))}-*"
+
     def kill_then():
-        wait_until(lambda: len(list(Path().glob("copying-*"))) == hvd.size(), "the commit")
+        wait_until(lambda: len(list(Path().glob(coming))) == hvd.size(), "the commit")
         kill()
 
     workers.stall(gpus.own(), 600)

@@ -20,7 +20,7 @@ COUNTER = """
         step += 1
         assert sh.allreduce(np.array([step + rank]), op=sh.Sum) == 2 * step + 1
         assert (sh.neighbor_allgather(np.full(20_000, step + rank)) == step + 1 - rank).all()
-        if os.path.exists("large"):
+        if sh.broadcast_object(os.path.exists("large")):
             sh.allreduce(np.ones(10**6))
             print("large")
         print("step")

@@ -1,6 +1,8 @@
 """The control channel's guards, and the logic of moving data between nodes."""
 
 import asyncio
+import contextlib
+import os
 import struct
 
 import msgspec
@@ -10,9 +12,11 @@ import zmq.asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal.runtime import _core
+from shoal.runtime.base.doorbell import Doorbell
 from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.base.settings import Settings
-from shoal.runtime.collectives.exchange import Item, Transfer, rounds
+from shoal.runtime.collectives.exchange import EXCHANGE_BYTES, Item, Transfer, rounds
 from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.daemon.peers import Peers
 from shoal.runtime.protocol import collectives, wire
@@ -21,6 +25,7 @@ from shoal.runtime.protocol.requests import Set
 from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.transport import sockets
 from shoal.runtime.transport.channel import CoordinatorChannel, DaemonChannel
+from shoal.runtime.transport.mesh import Endpoint
 
 GOOD = wire.encode(RegisterWorker(1))
 REFUSED = {
@@ -80,22 +85,41 @@ def test_the_hub_admits_only_its_nodes_and_keeps_generations_apart():
         contacts = [await each.open() for each in (hub, node)]
         await hub.probe(contacts)
         forged = wire.encode(Set("forged", b"", 2))
-        for port in (hub.star.port, hub.state_transfer.port):
+        for port in (hub.tree.port, hub.state_transfer.port):
             server = msgspec.structs.replace(contacts[0], port=port)
             await send_and_be_dropped(server, zmq.curve_keypair(), forged)
-        peers, hub, node = (hub, node), hub.star, node.star
-        hub.connect(2, 0, (contacts[0], "127.0.0.1"), print)
-        for generation in (1, 3, 2):
-            node.connect(generation, 1, (contacts[0], "127.0.0.1"), print)
-            node.socket.send(b"nonsense")
-            node.send([0], Set(str(generation), b"", 0))
-        async with asyncio.timeout(30):
-            while not (messages := list(hub.receive())):
-                await asyncio.sleep(0.01)
-        assert messages == [(1, Set("2", b"", 0))]
-        hub.connect(3, 0, (contacts[0], "127.0.0.1"), print)
-        assert list(hub.receive()) == [(1, Set("3", b"", 0))]
-        for each in peers:
+        endpoints = [Endpoint("127.0.0.1", 0, each.port, each.public_key, "") for each in contacts]
+        bell = Doorbell()
+
+        @contextlib.contextmanager
+        def relay(peers, generation):
+            number, doorbell = int(peers is node), Doorbell()
+            segment = _core.create_segment([number], 2, 1, 0, EXCHANGE_BYTES)
+            zmq_parts = peers.tree.connect(number, endpoints)
+            bells = doorbell.descriptor, bell.descriptor
+            made = _core.Relay(segment, zmq_parts, generation, number, 2, 0, ("a", "b"), bells)
+            yield made
+            peers.tree.early = made.stop()
+            os.close(segment)
+            doorbell.close()
+
+        async def first_events(listener):
+            async with asyncio.timeout(30):
+                while not (events := listener.take_events()):
+                    await asyncio.sleep(0.01)
+            return events
+
+        with relay(hub, 2) as listener:
+            for generation in (1, 3, 2):
+                with relay(node, generation) as sender:
+                    sender.tell(b"%d" % generation, False)
+            assert await first_events(listener) == [(0, 1, b"2")]
+        with relay(hub, 3) as listener:
+            assert await first_events(listener) == [(0, 1, b"3")]
+            node.tree._client[1].send(b"nonsense")
+            ((_, _, text),) = await first_events(listener)
+            assert b"a different version of Shoal" in text
+        for each in (hub, node, bell):
             each.close()
 
     asyncio.run(scenario())
