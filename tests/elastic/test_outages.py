@@ -10,7 +10,8 @@ from support.jobs import wait_until
 from support.network import run
 
 TWO_NODES = ["-H", "127.0.0.1:1,127.0.0.2:1"]
-LARGE = "hvd.allreduce(torch.ones(300_000))"
+# Of steps quicker than 25 ms, only some get a bookmark.
+LARGE = "hvd.allreduce(torch.ones(300_000)); time.sleep(0.04)"
 
 # Small collectives through the hub, and point-to-point messages through the mesh.
 COUNTER = """
@@ -77,9 +78,7 @@ def test_a_job_of_fixed_size_names_both_nodes_if_its_engine_is_cut_off(lab, on, 
 
 def test_an_elastic_job_redoes_no_step_after_resets_and_a_blackout(training, lab, on, jobs):
     flags = ["--min-np=1", "--heartbeat-timeout=3", "--commit-interval=1000", "--event-log=log"]
-    # Of steps quicker than 25 ms, only some get a bookmark.
-    hook = f"{LARGE}; time.sleep(0.03)"
-    job = on("head", "launch", *flags, *TWO_NODES, *training.command(hook=hook))
+    job = on("head", "launch", *flags, *TWO_NODES, *training.command(hook=LARGE))
     training.wait_for_steps(job, 2)
     for number in range(24):
         ends = connections(lab)
