@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -42,6 +43,16 @@ def _finish_queued_programs() -> None:
     _internals.forget_tokens()
 
 
+def _report_a_failed_program() -> None:
+    """A script that never used the result would otherwise end without a word."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError as error:
+        if not hasattr(sys, "last_value"):
+            print(f"shoal: a jitted function has failed: {error}", file=sys.stderr)
+
+
+session.before_shutdown.append(_report_a_failed_program)
 session.before_barrier.append(jax.effects_barrier)
 session.before_leaving.append(_finish_queued_programs)
 session.after_rendezvous.append(_drop_stale_programs)

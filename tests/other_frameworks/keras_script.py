@@ -147,7 +147,7 @@ def check_plain_values_and_errors():
         hvd.DistributedOptimizer("sgd", op=hvd.Max)
     model.compile(hvd.DistributedOptimizer("sgd"), "mse")
     with pytest.raises(Exception, match=r"float32\[5, 1\] where rank 2 has .* float32\[5, 2\]"):
-        model.train_on_batch(x, y)
+        float(model.train_on_batch(x, y))
 
 
 check_training_and_saving()
