@@ -151,11 +151,10 @@ def check_plain_values_and_errors():
 
 
 check_training_and_saving()
-if sys.argv[1] == "all":
-    check_accumulation_and_local_layers()
-    check_the_rate()
-    check_that_an_overflow_on_one_rank_skips_the_step_on_all()
-    check_a_resumed_epoch()
-    check_plain_values_and_errors()
+check_accumulation_and_local_layers()
+check_the_rate()
+check_that_an_overflow_on_one_rank_skips_the_step_on_all()
+check_a_resumed_epoch()
+check_plain_values_and_errors()
 assert ("torch" in sys.modules) == (keras.backend.backend() == "torch")
 print("verified")

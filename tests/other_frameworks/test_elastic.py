@@ -1,7 +1,9 @@
 """NumPy, JAX and Keras through kills, joins, drains and stops."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ CASES = {
     "jax": (scripts.JAX, None),
     **{f"keras-{each}": (scripts.KERAS, each) for each in ("jax", "torch", "tensorflow")},
 }
-QUICK = ("numpy", "jax")
+QUICK = ("numpy",)
 
 
 @pytest.mark.timeout(400)
@@ -113,3 +115,11 @@ def test_decentralized_trees_keep_their_values_and_a_newcomer_gets_their_mean(jo
     job = jobs.launch(3, source, "--min-np=1").succeed()
     last = sorted(line[-1] for line in map(job.lines, range(3)))
     assert last == [f"size 3 has {value}.0 1.0" for value in (10, 15, 20)], job.stdout
+
+
+@pytest.mark.parametrize("kind", ["jax", pytest.param("keras", marks=pytest.mark.slow)])
+def test_a_stored_snapshot_still_opens(jobs, kind):
+    here = Path(__file__).parent
+    shutil.copytree(here / f"snapshot_{kind}", jobs.folder / "state")
+    command = ["launch", "-np=1", "--state-dir=state", "python", here / "stored_script.py", kind]
+    jobs.start(*command).succeed()

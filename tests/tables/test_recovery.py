@@ -63,6 +63,7 @@ print("verified")
 """
 
 
+@pytest.mark.slow
 def test_every_push_counts_once_in_every_mode_whatever_is_lost(training, jobs):
     folder = training.folder / "state"
 
