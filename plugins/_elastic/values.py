@@ -13,6 +13,9 @@ from shoal.runtime.base.errors import MismatchError
 
 # Beside the attributes, a commit has under this name what each rank keeps for itself.
 RANKS = "(ranks)"
+# Beside its leaves, a captured pytree has under this key its outline, its pickled structure if it
+# has one, and how each leaf becomes an array again. Snapshots hold this.
+STRUCTURE = "(pytree)"
 
 
 @dataclass

@@ -7,7 +7,7 @@ import jax
 
 from shoal._elastic.group import Group
 from shoal._elastic.in_place import InPlaceValues, is_kept_in_place
-from shoal._elastic.values import Declared, Values, Watch
+from shoal._elastic.values import STRUCTURE, Declared, Values, Watch
 from shoal.jax import _trees
 from shoal.jax._trees import Held
 from shoal.numpy._state import NumpyState
@@ -66,7 +66,7 @@ class _TreeValues(InPlaceValues):
         return _trees.capture(getattr(self.owner, name)) if is_tree else super()._capture(name)
 
     def _load(self, name: str, captured: Any, is_sync: bool) -> None:
-        if isinstance(captured, dict) and _trees.STRUCTURE in captured:
+        if isinstance(captured, dict) and STRUCTURE in captured:
             setattr(self.owner, name, _trees.rebuild(captured, getattr(self.owner, name)))
         else:
             super()._load(name, captured, is_sync)

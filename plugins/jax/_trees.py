@@ -11,13 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoal._elastic.values import STRUCTURE
 from shoal.jax._operations import is_key
 from shoal.jax._primitive import place_like
 from shoal.numpy._leaves import as_stored, as_writable
 
-# Beside its leaves, a captured tree has under this key its outline, its pickled structure if it has
-# one, and how each leaf becomes an array again. Snapshots hold this.
-STRUCTURE = "(pytree)"
 _UNCHANGING = jax.Array, int, float, complex, str, bytes, np.generic
 
 

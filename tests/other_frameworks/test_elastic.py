@@ -6,6 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
 from other_frameworks import scripts
 from support.ranks import logical_nodes
@@ -123,3 +125,12 @@ def test_a_stored_snapshot_still_opens(jobs, kind):
     shutil.copytree(here / f"snapshot_{kind}", jobs.folder / "state")
     command = ["launch", "-np=1", "--state-dir=state", "python", here / "stored_script.py", kind]
     jobs.start(*command).succeed()
+
+
+def test_a_pytree_is_exported_with_its_dtypes(jobs):
+    stored = Path(__file__).parent / "snapshot_jax"
+    jobs.start("shoal", "export", stored, "--attribute=tree", "-o", "tree.safetensors").succeed()
+    tree = safetensors.torch.load_file(jobs.folder / "tree.safetensors")
+    assert (tree["0.w"].dtype, tree["0.w"].tolist()) == (torch.bfloat16, [[7] * 3] * 2)
+    assert (tree["0.b"].dtype, tree["0.b"].tolist()) == (torch.uint32, [7, 7])
+    assert tree["3"].item() == 3.5

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from shoal._elastic.layout import Layout
-from shoal._elastic.values import RANKS
+from shoal._elastic.values import RANKS, STRUCTURE
 from shoal.runtime.base.location import without_secrets
 from shoal.runtime.protocol.commits import Export
 from shoal.runtime.storage.files import PIECE_BYTES, Progress, SnapshotError, reason_for
@@ -45,7 +45,9 @@ class _Unpickler(pickle.Unpickler):
         name, kind, *_ = reference
         if not isinstance(kind, str):
             return self._stitch(name, shape=kind[1], dtype=kind[2])
-        return self._tensors[name].numpy() if kind == "numpy" else self._tensors[name]
+        tensor = self._tensors[name]
+        # NumPy has no bfloat16.
+        return tensor.numpy() if kind == "numpy" and tensor.dtype != torch.bfloat16 else tensor
 
     def _stitch(self, name: str, shape: Any, dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype)
@@ -67,6 +69,8 @@ def export(order: Export) -> None:
         folder, manifest, value = _read_newest_good(snapshots, order, progress)
     if isinstance(value, dict):
         getattr(value, "__dict__", value).pop(EXTRAS, None)
+        if STRUCTURE in value:
+            value = _leaves_of(value)
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     elif isinstance(value, Tensor):
@@ -156,6 +160,15 @@ def _tensors_of(
             except (RuntimeError, TypeError, KeyError):
                 raise SnapshotError(f"{file} is corrupt: {name} does not fit its shape") from None
     return tensors
+
+
+def _leaves_of(tree: dict[str, Any]) -> dict[str, Any]:
+    """A pytree's arrays as tensors of their own dtypes. Some are stored as signed integers."""
+    *_, recipes = tree.pop(STRUCTURE)
+    return {
+        path: torch.as_tensor(leaf).view(getattr(torch, recipe[0])) if recipe else leaf
+        for (path, leaf), recipe in zip(tree.items(), recipes, strict=True)
+    }
 
 
 def _unwrapped(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
