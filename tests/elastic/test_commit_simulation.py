@@ -7,6 +7,7 @@ import pytest
 
 from support.commit_parts import plug_in_shards
 from support.commit_simulation import KINDS, CommitSimulation
+from support.training_simulation import TrainingSimulation, plug_in_training
 
 SCHEDULES = int(os.environ.get("COMMIT_SCHEDULES", "100"))
 
@@ -24,3 +25,22 @@ def test_ranks_resume_to_one_real_state_and_no_whole_commit_is_lost(kind, monkey
             raise
     assert endings["trained on"] > SCHEDULES / 2
     assert bool(endings["shards lost"]) == (kind == "sharded")
+
+
+@pytest.mark.timeout(180 + SCHEDULES // 2)
+def test_weights_are_one_processs_through_faults_slow_ranks_and_flipped_bits(monkeypatch):
+    plug_in_shards(monkeypatch)
+    plug_in_training(monkeypatch)
+    flips = slowed = 0
+    for seed in range(SCHEDULES // 3):
+        try:
+            simulation = TrainingSimulation(seed)
+            if simulation.run() == "trained on" and (slowdown := simulation.slowdown()):
+                assert slowdown < 1.25
+                slowed += 1
+            assert simulation.findings == simulation.flips
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        flips += simulation.flips
+    assert min(flips, slowed) > SCHEDULES / 20

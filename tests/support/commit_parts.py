@@ -39,9 +39,12 @@ class Training:
         self.state._fetch(self._standing, has_regrouped=True)()
         self._standing = Standing(is_survivor=True)
 
-    def note_interruption(self, has_faulted):
-        self.state._note_interruption("")
-        self._standing = self._standing._replace(has_faulted=has_faulted)
+    def note_interruption(self, has_faulted, wants_rollback=False):
+        self.state._note_interruption("the ranks differed" * wants_rollback)
+        wants_rollback |= self._standing.wants_rollback
+        self._standing = self._standing._replace(
+            has_faulted=has_faulted, wants_rollback=wants_rollback
+        )
 
 
 class Store:

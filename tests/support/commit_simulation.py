@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import greenlet
 import numpy as np
 
+from shoal._elastic.replicas import Diverged
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, PeerLost, StateError
 from shoal.runtime.base.ranks import RankTable
 from support.commit_parts import Shard, Store, Training
@@ -24,7 +25,6 @@ KINDS = ("replicated", "sharded", "per-rank")
 # Large enough for a node's ranks to share its copying.
 _BULK = np.arange(8192.0)
 _SMALL, _SHARDED = np.arange(3.0), 7
-_STEPS_AFTER_THE_LAST_FAULT = 3
 
 
 class Worker:
@@ -60,8 +60,8 @@ class Worker:
                 self.committed_step = self.finished_step = training.state.step
                 self._train()
                 training.note_interruption(has_faulted=False)
-            except (PeerLost, HostsUpdatedInterrupt):
-                training.note_interruption(has_faulted=True)
+            except (PeerLost, HostsUpdatedInterrupt) as error:
+                training.note_interruption(True, wants_rollback=isinstance(error, Diverged))
             self.group.current.has_aborted = self.is_regrouping = True
             self._pause(lambda: not self.is_regrouping)
 
@@ -84,10 +84,13 @@ class Worker:
             ballot = job.chance(job.commit_rate), bool(job.newcomers)
             commits, regroups = self.group.highest(ballot, "vote")
             if commits or regroups:
-                state.save()
-                self.committed_step = state.step
+                self._save()
             if regroups:
                 return
+
+    def _save(self):
+        self.training.state.save()
+        self.committed_step = self.training.state.step
 
     def _step(self, state):
         """A fault in its collective leaves the state half changed."""
@@ -126,6 +129,8 @@ class _Whole:
 
 
 class CommitSimulation:
+    _worker_type, _calm_steps_needed = Worker, 3
+
     def __init__(self, seed, kind):
         self.choices = choices = random.Random(seed)
         self.kind, self.commit_rate = kind, choices.choice([0.1, 0.5, 1])
@@ -189,7 +194,7 @@ class CommitSimulation:
         return self._whole and all(each.intersection(self._nodes) for each in self._whole.holders)
 
     def _run(self):
-        while self._calm_steps < _STEPS_AFTER_THE_LAST_FAULT * len(self.workers or [0]):
+        while self._calm_steps < self._calm_steps_needed * len(self.workers or [0]):
             if all(worker.is_regrouping for worker in self.workers) and not self._form():
                 return "every holder lost"
             runnable = [worker for worker in self.workers if worker.is_runnable()]
@@ -259,7 +264,7 @@ class CommitSimulation:
         if not (self.workers or self.newcomers or stocked):
             self._add_node()
         self.newcomers += [] if survivors else stocked
-        self.workers += [Worker(self, node) for node in self.newcomers]
+        self.workers += [self._worker_type(self, node) for node in self.newcomers]
         seats = {}
         for worker in sorted(self.workers, key=lambda each: each not in survivors):
             seats.setdefault(worker.node, []).append(worker)

@@ -51,6 +51,12 @@ class Group:
     def has_aborted(self):
         return self.current.has_aborted
 
+    def host(self):
+        return "simulated"
+
+    def say(self, text):
+        pass
+
     def ledger(self):
         return None
 
