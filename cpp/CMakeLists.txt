@@ -66,8 +66,8 @@ if(PYTHON_HEADERS)
   # Two groups of about the same cost, which halves the wait after a change to one file.
   set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP services)
   set_source_files_properties(
-    bindings/module.cc bindings/python_queue.cc bindings/rounds.cc bindings/tensor_view.cc
-    PROPERTIES UNITY_GROUP queue)
+    bindings/express.cc bindings/module.cc bindings/python_queue.cc bindings/rounds.cc
+    bindings/tensor_view.cc PROPERTIES UNITY_GROUP queue)
 endif()
 
 if(BUILD_TESTING)

@@ -1,7 +1,6 @@
 #include <pybind11/stl.h>
 
 #include <memory>
-#include <stdexcept>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -23,24 +22,13 @@ using WindowRow =
 // Combines buffers of equal length, in order, as elements of the named dtype.
 void combine(std::string_view dtype, int op, const std::vector<py::handle>& sources,
              py::handle output) {
-  const TensorView target = view_tensor(output, true);
-  std::vector<TensorView> views;
-  std::vector<const std::byte*> pointers;
-  for (const py::handle source : sources) {
-    pointers.push_back(views.emplace_back(view_tensor(source, false)).data);
-    if (views.back().bytes != target.bytes) {
-      throw std::invalid_argument("the buffers differ in length");
-    }
-  }
-  if (sources.empty()) {
-    throw std::invalid_argument("there is nothing to combine");
-  }
+  const Operands operands(sources, output);
   const py::gil_scoped_release released;
   kernels().reduce({.dtype = dtype_named(dtype),
                     .op = static_cast<ReduceOp>(op),
-                    .sources = pointers,
-                    .outputs = {&target.data, 1},
-                    .bytes = target.bytes});
+                    .sources = operands.sources,
+                    .outputs = {&operands.output.data, 1},
+                    .bytes = operands.output.bytes});
 }
 
 uint64_t append(const Gateway& gateway, Route route, const std::vector<WindowRow>& rows) {

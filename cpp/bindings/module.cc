@@ -106,6 +106,11 @@ void bind_segment(py::module_& module) {
              }
              return counters;
            })
+      .def("loan_counts",
+           [](const Segment& segment) {
+             const RankState& only = segment.rank(0);
+             return std::pair(only.loan_steps.load(), only.loans_finished.load());
+           })
       .def("note_departure", &Segment::note_departure)
       .def("note_exit", &Segment::note_exit)
       .def("has_left", &Segment::has_left)
@@ -194,6 +199,7 @@ void bind_queue(const py::module_& module) {
       .def(
           "next_delegated", [](PythonQueue& queue) { return queue.queue().outbox().take(); },
           py::call_guard<py::gil_scoped_release>())
+      .def("lend_from", &PythonQueue::lend_from, py::return_value_policy::reference_internal)
       .def("count_join", [](PythonQueue& queue) { return queue.queue().count_join(); })
       .def("missing_contributions",
            [](PythonQueue& queue, uint64_t joins) {
@@ -203,8 +209,6 @@ void bind_queue(const py::module_& module) {
       .def("senders", &PythonQueue::senders)
       .def("fill", &PythonQueue::fill)
       .def("is_idle", [](PythonQueue& queue) { return queue.queue().is_idle(); })
-      .def("barrier", &PythonQueue::barrier)
-      .def("deal_at_once", &PythonQueue::deal_at_once)
       .def("knows", &PythonQueue::knows)
       .def("poll", &PythonQueue::poll)
       .def("wait", &PythonQueue::wait)
@@ -220,7 +224,9 @@ void bind_queue(const py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(shoal::translate);
   shoal::bind_segment(module);
+  shoal::bind_loans(module);
   shoal::bind_queue(module);
+  shoal::bind_express(module);
   shoal::bind_codecs(module);
   shoal::bind_gateway(module);
   shoal::bind_gloo_threads(module);
@@ -230,8 +236,8 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_timeline(module);
   shoal::bind_windows(module);
   shoal::bind_xla_handler(module);
-  module.def("is_plain_and_real", shoal::is_plain_and_real);
-  module.attr("EXPRESS_BYTES") = shoal::ExpressCell::kBytes;
+  module.def("is_plain_and_real",
+             [](py::handle tensor) { return shoal::view_if_plain_and_real(tensor).has_value(); });
   module.attr("MAX_LOCAL_RANKS") = shoal::kMaxLocalRanks;
   module.attr("INSTRUCTION_SET") = shoal::kernels().name;
 }

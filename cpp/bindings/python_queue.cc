@@ -110,31 +110,6 @@ py::object PythonQueue::allgather(py::handle input, const Call& call) {
   return start(std::move(operation), call.blocking);
 }
 
-bool PythonQueue::deal_at_once(py::handle input, py::handle output, int op, py::handle name) {
-  const TensorView source = view_tensor(input, false);
-  if (current_timeline() || source.shape.empty() || source.shape[0] % segment().ranks() != 0) {
-    return false;
-  }
-  Request request;
-  request.signature.kind = op < 0 ? Kind::kAlltoall : Kind::kReducescatter;
-  request.signature.op = op < 0 ? ReduceOp::kSum : op_of(op);
-  request.signature.dtype = source.dtype;
-  for (const int64_t extent : source.shape) {
-    request.signature.shape.append(extent);
-  }
-  if (!name.is_none()) {
-    request.name = text_of(name);
-  }
-  request.input = source.data;
-  request.bytes = source.bytes;
-  const TensorView target = view_tensor(output, true);
-  if (target.bytes * (op < 0 ? 1 : segment().ranks()) != source.bytes) {
-    throw std::invalid_argument("the output has the wrong size");
-  }
-  request.output = target.data;
-  return queue_.try_express(request);
-}
-
 void PythonQueue::barrier() {
   if (Request request; queue_.try_express(request)) {
     return;
@@ -257,6 +232,10 @@ void PythonQueue::stop() {
 
 void PythonQueue::leave() {
   stop();
+  {
+    const py::gil_scoped_release released;
+    queue_.loans().wait_until_none();
+  }
   // Freeing a tensor can run Python code, which must find the tables already empty.
   const auto pending = std::exchange(pending_, {});
   const auto abandoned = std::exchange(abandoned_, {});
@@ -322,9 +301,12 @@ py::object PythonQueue::result_of(Operation& operation) {
 
 py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blocking) {
   const int64_t handle = next_handle();
+  Request& request = operation->request;
+  request.is_lendable = request.signature.kind == Kind::kAllreduce && !operation->spec &&
+                        request.bytes >= least_lent_bytes_;
   // A window's own spans cover its requests.
-  if (current_timeline() && operation->request.signature.kind != Kind::kWindow) {
-    operation->trace.emplace(current_timeline(), operation->request, handle);
+  if (current_timeline() && request.signature.kind != Kind::kWindow) {
+    operation->trace.emplace(current_timeline(), request, handle);
   }
   if (blocking) {
     return run(std::move(operation), true);

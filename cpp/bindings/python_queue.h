@@ -54,9 +54,6 @@ class PythonQueue {
                              const Call& call);
   pybind11::object allgather(pybind11::handle input, const Call& call);
   void barrier();
-  // An alltoall in equal parts, or with an op a reducescatter, through the express lane. False if
-  // it has not been started, which is then so on every rank.
-  bool deal_at_once(pybind11::handle input, pybind11::handle output, int op, pybind11::handle name);
 
   // Has a request matched and ordered, for an engine to carry out.
   struct Delegation {
@@ -75,6 +72,13 @@ class PythonQueue {
   pybind11::object fill(const MissingContribution& missing_contribution,
                         std::optional<uint64_t> ticket, pybind11::handle finish);
   [[nodiscard]] Queue& queue() { return queue_; }
+
+  // From now on, allreduces of at least this size may be lent. After an abort, the caller must
+  // close and recall them.
+  Loans& lend_from(size_t bytes) {
+    least_lent_bytes_ = bytes;
+    return queue_.loans();
+  }
 
   // A request that travels point to point.
   struct P2pCall {
@@ -146,6 +150,7 @@ class PythonQueue {
   const int p2p_doorbell_;
   std::optional<Messenger> messenger_;
   bool has_left_ = false;
+  size_t least_lent_bytes_ = SIZE_MAX;
   Operations pending_;
   // Blocking calls that were interrupted too late to take back. Their memory is still in use.
   std::vector<std::unique_ptr<Operation>> abandoned_;

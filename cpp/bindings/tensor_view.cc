@@ -151,16 +151,19 @@ const dlpack::ExchangeApi* exchange_api(py::handle type) {
 
 }  // namespace
 
-bool is_plain_and_real(py::handle tensor) {
+std::optional<TensorView> view_if_plain_and_real(py::handle tensor) {
   const auto* api = exchange_api(py::type::handle_of(tensor));
   dlpack::Tensor description{};
   if (api == nullptr || api->borrow(tensor.ptr(), &description) != 0) {
     PyErr_Clear();
-    return false;
+    return std::nullopt;
   }
-  return is_on_host(description) && description.code != Code::kComplex &&
-         find_dtype(description.code, bits_of(description)) &&
-         count_elements(description).value_or(0) > 0;
+  if (!is_on_host(description) || description.code == Code::kComplex ||
+      !find_dtype(description.code, bits_of(description)) ||
+      count_elements(description).value_or(0) == 0) {
+    return std::nullopt;
+  }
+  return from_dlpack(description, py::reinterpret_borrow<py::object>(tensor));
 }
 
 TensorView view_tensor(py::handle tensor, bool writable) {
@@ -182,6 +185,19 @@ TensorView view_tensor(py::handle tensor, bool writable) {
     throw py::error_already_set();
   }
   return from_dlpack(*static_cast<const dlpack::Tensor*>(description), std::move(capsule));
+}
+
+Operands::Operands(std::span<const py::handle> source_tensors, py::handle output_tensor)
+    : output(view_tensor(output_tensor, true)) {
+  for (const py::handle source : source_tensors) {
+    sources.push_back(views.emplace_back(view_tensor(source, false)).data);
+    if (views.back().bytes != output.bytes) {
+      throw std::invalid_argument("the buffers differ in length");
+    }
+  }
+  if (sources.empty()) {
+    throw std::invalid_argument("there is nothing to combine");
+  }
 }
 
 }  // namespace shoal

@@ -4,7 +4,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "kernels/types.h"
 
@@ -25,7 +27,16 @@ struct TensorView {
 // tensors first.
 TensorView view_tensor(pybind11::handle tensor, bool writable);
 
-// A quick test that most tensors pass. If true, `view_tensor` takes it, and it is not complex.
-bool is_plain_and_real(pybind11::handle tensor);
+// A quick way that most tensors can take: those that are not complex or empty, and raise nothing.
+std::optional<TensorView> view_if_plain_and_real(pybind11::handle tensor);
+
+// The memory of some tensors, and of one as long that gets their combination.
+struct Operands {
+  Operands(std::span<const pybind11::handle> source_tensors, pybind11::handle output_tensor);
+
+  TensorView output;
+  std::vector<TensorView> views;
+  std::vector<const std::byte*> sources;
+};
 
 }  // namespace shoal

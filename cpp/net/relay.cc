@@ -15,7 +15,7 @@ namespace shoal {
 namespace {
 
 // Raise the last byte with any change to the records, or to a Submission.
-constexpr uint64_t kFrameFormat = 0x53484F414C4E0001;
+constexpr uint64_t kFrameFormat = 0x53484F414C4E0002;
 // With more than one plan queued the link never idles; with fewer, more requests fuse.
 constexpr uint64_t kShipmentsAhead = 2;
 
@@ -251,13 +251,13 @@ void Relay::deliver(std::span<const Sequencer::Result> results) {
   });
 }
 
-void Relay::delegate(std::span<const Digest> keys) {
+void Relay::delegate(Route route, std::span<const Digest> keys) {
   std::deque<Matched> requests;
   std::vector<Gateway::Instruction> plan;
   for (const Digest& key : keys) {
-    plan.emplace_back(&requests.emplace_back(take(key)), Window{.finishes = true});
+    plan.emplace_back(&requests.emplace_back(take(key)), Window{.finishes = route != Route::kLent});
   }
-  unless_aborted([&] { static_cast<void>(gateway_.append(Route::kDelegated, plan)); });
+  unless_aborted([&] { static_cast<void>(gateway_.append(route, plan)); });
 }
 
 void Relay::ship(Shipment shipment) {

@@ -98,7 +98,7 @@ class Relay final : Sequencer::Listener {
 
   void send(std::span<const int> nodes, std::string message) override;
   void deliver(std::span<const Sequencer::Result> results) override;
-  void delegate(std::span<const Digest> keys) override;
+  void delegate(Route route, std::span<const Digest> keys) override;
   void ship(Shipment shipment) override;
   void invite(const Digest& key, const Submission& submission) override;
   void hear(int node, std::string_view note) override;

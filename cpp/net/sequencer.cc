@@ -126,6 +126,8 @@ void Sequencer::decide(Claim claim) {
   shown_.erase(claim.key);
   if (claim.route == Route::kStreamed) {
     large_.push_back(std::move(claim));
+  } else if (claim.route == Route::kLent) {
+    record(Type::kDelegation).write(claim.route, std::vector{claim.key});
   } else if (claim.route == Route::kDelegated) {
     if (delegation_bytes_ + claim.sizes.at(0) > options_.fusion_bytes) {
       close_delegation();
@@ -140,7 +142,7 @@ void Sequencer::decide(Claim claim) {
 
 void Sequencer::close_delegation() {
   if (!delegation_.empty()) {
-    record(Type::kDelegation).write(std::exchange(delegation_, {}));
+    record(Type::kDelegation).write(Route::kDelegated, std::exchange(delegation_, {}));
     delegation_bytes_ = 0;
   }
 }
@@ -197,9 +199,10 @@ void Sequencer::obey(std::string_view message) {
 
 void Sequencer::obey_other(Type type, RecordReader& reader) {
   if (type == Type::kDelegation) {
+    const auto route = reader.next<Route>() == Route::kLent ? Route::kLent : Route::kDelegated;
     const auto keys = reader.next<std::vector<Digest>>();
     std::ranges::for_each(keys, [this](const Digest& key) { note_decision(key); });
-    listener_.delegate(keys);
+    listener_.delegate(route, keys);
   } else if (type == Type::kShipment) {
     const auto reduces = reader.next<bool>();
     const auto dtype = reader.next<DType>();

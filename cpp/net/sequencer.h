@@ -60,8 +60,8 @@ class Sequencer {
     // Each must arrive once, and in order.
     virtual void send(std::span<const int> nodes, std::string message) = 0;
     virtual void deliver(std::span<const Result> results) = 0;
-    // A plan for the workers' own engines.
-    virtual void delegate(std::span<const Digest> keys) = 0;
+    // A plan for the workers' own engines. The route is kDelegated or kLent.
+    virtual void delegate(Route route, std::span<const Digest> keys) = 0;
     virtual void ship(Shipment shipment) = 0;
     // This node has joined, and others wait for it in that request.
     virtual void invite(const Digest& key, const Submission& submission) = 0;

@@ -88,6 +88,13 @@ void Executor::begin(const Plan& plan) {
     case Route::kDeliver:
       deliver(plan);
       break;
+    case Route::kLent: {
+      // Last, since another thread may then finish them at any moment.
+      const std::vector<Request*> lent = running_;
+      finish_plan(Request::Status::kDone);
+      loans_.lend(lent);
+      return;
+    }
     case Route::kDelegated:
       outbox_.push(running_, true);
       break;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "queue/loans.h"
 #include "queue/outbox.h"
 #include "queue/request_table.h"
 #include "segment/segment.h"
@@ -23,8 +24,13 @@ class Executor {
     uint64_t count;
   };
 
-  Executor(const Segment& segment, int local_rank, RequestTable& requests, Outbox& outbox)
-      : segment_(segment), local_rank_(local_rank), requests_(requests), outbox_(outbox) {}
+  Executor(const Segment& segment, int local_rank, RequestTable& requests, Outbox& outbox,
+           Loans& loans)
+      : segment_(segment),
+        local_rank_(local_rank),
+        requests_(requests),
+        outbox_(outbox),
+        loans_(loans) {}
 
   // Takes one step, or says why not. The caller must hold the rank's executor token.
   //
@@ -52,6 +58,7 @@ class Executor {
   const int local_rank_;
   RequestTable& requests_;
   Outbox& outbox_;
+  Loans& loans_;
 
   uint64_t position_ = 0;
   Route route_ = Route::kEager;

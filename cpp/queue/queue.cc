@@ -41,8 +41,9 @@ Queue::Queue(std::shared_ptr<const Segment> segment, int local_rank, int doorbel
       wait_policy_(segment_.geometry().crowded ? WaitPolicy::kYield : WaitPolicy::kSpin),
       doorbell_(doorbell),
       requests_(segment_, local_rank),
+      loans_(segment_, local_rank, requests_),
       express_(segment_, local_rank),
-      executor_(segment_, local_rank, requests_, outbox_) {
+      executor_(segment_, local_rank, requests_, outbox_, loans_) {
   if (local_rank < 0 || local_rank >= segment_.ranks()) {
     throw std::invalid_argument("the node has no local rank " + std::to_string(local_rank));
   }
@@ -166,12 +167,15 @@ void Queue::run_eager_plans() {
 
 bool Queue::drive(const Request& request, Clock::time_point deadline) {
   while (!request.finished()) {
+    // If so, an obstacle means that only lent requests are left.
+    const bool had_aborted = segment_.aborted();
     const auto obstacle = advance();
     if (request.finished()) {
       break;
     }
     const auto can_go_on = [&] {
-      return executor_.cleared(*obstacle) || segment_.aborted() || request.finished();
+      return request.finished() ||
+             (!had_aborted && (executor_.cleared(*obstacle) || segment_.aborted()));
     };
     if (obstacle && !segment_.header().activity.wait(can_go_on, wait_policy_, deadline)) {
       return request.finished();

@@ -8,6 +8,7 @@
 #include "queue/executor.h"
 #include "queue/express.h"
 #include "queue/join.h"
+#include "queue/loans.h"
 #include "queue/matching.h"
 #include "queue/outbox.h"
 #include "queue/request_table.h"
@@ -47,6 +48,9 @@ class Queue {
   // Tries the express lane, which waits for microseconds at most. True if the request has finished,
   // and otherwise it has not been submitted.
   bool try_express(Request& request);
+  [[nodiscard]] bool may_go_express(const Request& request) const {
+    return express_.takes(request);
+  }
 
   // Takes back a request that not every rank has submitted yet. False if it is too late.
   bool withdraw(Request& request);
@@ -62,10 +66,12 @@ class Queue {
     return requests_.in_flight() == 0;
   }
 
-  // Aborts the generation and finishes every request. Calling it again is harmless.
+  // Aborts the generation and finishes every request that is not lent. Calling it again is
+  // harmless.
   void leave();
 
   [[nodiscard]] Outbox& outbox() { return outbox_; }
+  [[nodiscard]] Loans& loans() { return loans_; }
   [[nodiscard]] const Segment& segment() const { return segment_; }
 
  private:
@@ -88,6 +94,7 @@ class Queue {
   const int doorbell_;
   RequestTable requests_;
   Outbox outbox_;
+  Loans loans_;
   Express express_;
 
   std::mutex token_;

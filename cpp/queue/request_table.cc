@@ -68,6 +68,8 @@ void RequestTable::publish(const Request& request, size_t sent_bytes, bool eager
                         .route = eager ? Route::kEager : Route::kStreamed};
   if (request.ticket) {
     submission.summary.route = Route::kDelegated;
+  } else if (request.is_lendable) {
+    submission.summary.route = Route::kLent;
   }
   submission.tensor_bytes = request.bytes;
   submission.rows = request.rows;
@@ -117,15 +119,29 @@ void RequestTable::finish(std::span<Request* const> requests, Request::Status st
   }
 }
 
+void RequestTable::lend(const Request& request) {
+  const std::scoped_lock lock(mutex_);
+  slots_[request.slot].is_lent = true;
+}
+
+void RequestTable::abort(Request& request, const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  fail(request, reason);
+}
+
 void RequestTable::abort_all(const std::string& reason) {
   const std::scoped_lock lock(mutex_);
   for (const Slot& slot : slots_) {
-    if (Request* request = slot.request) {
-      leave_flight(*request);
-      request->failure = request->describe() + " cannot finish: " + reason;
-      request->status.store(Request::Status::kAborted, std::memory_order_release);
+    if (slot.request != nullptr && !slot.is_lent) {
+      fail(*slot.request, reason);
     }
   }
+}
+
+void RequestTable::fail(Request& request, const std::string& reason) {
+  leave_flight(request);
+  request.failure = request.describe() + " cannot finish: " + reason;
+  request.status.store(Request::Status::kAborted, std::memory_order_release);
 }
 
 uint64_t RequestTable::count_join() {

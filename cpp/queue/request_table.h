@@ -48,6 +48,9 @@ class RequestTable {
   // passed `log_end`.
   void finish(std::span<Request* const> requests, Request::Status status, uint64_t log_end);
 
+  // `abort_all` then leaves the request to `finish` or `abort`.
+  void lend(const Request& request);
+  void abort(Request& request, const std::string& reason);
   void abort_all(const std::string& reason);
 
   // Returns how often this rank has now called `join`.
@@ -60,6 +63,7 @@ class RequestTable {
     uint32_t eager_offset = 0;
     uint32_t eager_bytes = 0;
     uint64_t log_end = 0;
+    bool is_lent = false;
   };
 
   // Looking at the peers' cursors costs cache misses, so slots are taken back in batches.
@@ -71,6 +75,7 @@ class RequestTable {
   void reclaim();
   void free_slot(uint32_t index);
   void leave_flight(Request& request);
+  void fail(Request& request, const std::string& reason);
   void publish(const Request& request, size_t sent_bytes, bool eager) const;
 
   const Segment& segment_;

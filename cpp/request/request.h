@@ -109,6 +109,8 @@ struct Request {
   std::optional<uint64_t> ticket;
   // If so, its key and number are another rank's.
   bool is_stand_in = false;
+  // Whether an engine in this process could work on its memory. It does if that is so on all ranks.
+  bool is_lendable = false;
 
   Block gathered;
   size_t gathered_rows = 0;

@@ -62,6 +62,7 @@ struct Geometry {
 // How a record in the log is carried out. Where ranks submit different routes, the later one wins.
 enum class Route : uint8_t {
   kEager,
+  kLent,  // An engine in each worker reduces it where it lies. Each is alone on its node.
   kStreamed,
   kDelegated,  // Only ordered here. An engine in each worker moves the data.
   kMismatch,
@@ -171,6 +172,9 @@ struct RankState {
   // For whoever watches the job: its steps, and its time in calls that wait.
   alignas(kFalseSharingRange) std::atomic<uint64_t> steps{0};
   std::atomic<uint64_t> waited_ns{0};
+  // For its daemon. The first grows while lent requests get on, and is odd while there are any.
+  std::atomic<uint64_t> loan_steps{0};
+  std::atomic<uint64_t> loans_finished{0};
   alignas(kFalseSharingRange) std::array<WaitNotice, WaitNotice::kTopics> waits;
   std::array<ExpressCell, 2> express;
 };

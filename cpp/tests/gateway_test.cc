@@ -107,4 +107,34 @@ TEST_CASE_FIXTURE(Spanning, "a window out of bounds is refused, and an abort end
   CHECK_THROWS_AS(node.finish(1, second), PeerLost);
 }
 
+TEST_CASE_FIXTURE(Spanning, "a lent request outlasts an abort until its engine has let go") {
+  Tensor done = sum_of("done", 1000, 1);
+  Tensor cut = sum_of("cut", 1000, 1);
+  Tensor others_done = sum_of("done", 1000, 2);
+  Tensor others_cut = sum_of("cut", 1000, 2);
+  run(Route::kLent, match(done, others_done), {});
+  run(Route::kLent, match(cut, others_cut), {});
+  Loans& loans = node[0].loans();
+  const auto combine = [&](const Request& request) {
+    const std::array sources{request.input, request.input, request.input};
+    loans.combine(request.signature, sources, request.output, request.bytes);
+  };
+  const Request* taken = nullptr;
+  loans.take(true, [&](const Request& request) { taken = &request; });
+  REQUIRE(taken == &done.request);
+  combine(done.request);
+  const std::jthread engine([&] { loans.give_back(); });
+  CHECK(node.finish(0, done) == Values(1000, 3));
+
+  loans.take(true, [&](const Request& request) { taken = &request; });
+  node.segment().abort(AbortCause::kRankDied, 2);
+  CHECK_FALSE(node[0].wait(cut.request, soon()));
+  CHECK(node.segment().rank(0).loan_steps % 2 == 1);
+  CHECK(loans.close());
+  loans.recall();
+  CHECK_THROWS_AS(node.finish(0, cut), PeerLost);
+  CHECK_THROWS_AS(combine(*taken), PeerLost);
+  CHECK(node.segment().rank(0).loans_finished == 1);
+}
+
 }  // namespace shoal::testing

@@ -60,7 +60,10 @@ class Job {
         events.emplace_back('d', result.key.low);
       }
     }
-    void delegate(std::span<const Digest> keys) override { plans.push_back(keys.size()); }
+    void delegate(Route route, std::span<const Digest> keys) override {
+      plans.push_back(keys.size());
+      events.emplace_back(route == Route::kLent ? 'l' : 'd', keys.front().low);
+    }
     void ship(Shipment shipment) override {
       plans.push_back(shipment.items.size());
       for (const auto& item : shipment.items) {
@@ -188,6 +191,22 @@ TEST_CASE("large requests fuse by dtype, up to the threshold") {
     }
     job.ship_all();
     CHECK(job.members[1].plans == plans);
+  }
+}
+
+TEST_CASE("a request is lent only if every node can lend it") {
+  for (const int unable : {-1, 0, 17}) {
+    Job job(20);
+    for (int node = 0; node < 20; ++node) {
+      job.announce(
+          claim_of(node, "a", Kind::kAllreduce, node == unable ? Route::kStreamed : Route::kLent));
+    }
+    job.carry();
+    job.ship_all();
+    for (const auto& member : job.members) {
+      REQUIRE(member.events ==
+              decltype(member.events){{unable < 0 ? 'l' : 'd', Digest{}.add("a").low}});
+    }
   }
 }
 

@@ -22,15 +22,24 @@ inline int divisor(const Signature& signature, const Geometry& geometry) {
   return signature.op == ReduceOp::kAverage ? geometry.job_ranks : 1;
 }
 
-inline Reduction node_reduction(const Signature& signature, const Geometry& geometry) {
-  const bool is_final = !geometry.spans_nodes();
+// For sources that are the inputs of all the job's ranks.
+inline Reduction whole_reduction(const Signature& signature, const Geometry& geometry) {
   return {.dtype = signature.dtype,
           .op = signature.op,
           .prescale = signature.prescale,
-          .postscale = is_final ? signature.postscale : 1,
-          .divisor = is_final ? divisor(signature, geometry) : headroom(signature, geometry),
+          .postscale = signature.postscale,
+          .divisor = divisor(signature, geometry),
           .sources = {},
           .outputs = {}};
+}
+
+inline Reduction node_reduction(const Signature& signature, const Geometry& geometry) {
+  Reduction reduction = whole_reduction(signature, geometry);
+  if (geometry.spans_nodes()) {
+    reduction.postscale = 1;
+    reduction.divisor = headroom(signature, geometry);
+  }
+  return reduction;
 }
 
 // Applied to the one source that comes back from the network.

@@ -49,8 +49,8 @@ _runtime: Runtime | None = None
 # The device types whose tensors an engine in each worker moves, and whether the host is one.
 engine_devices: frozenset[str] = frozenset()
 host_uses_queue = True
-# The number of ranks if they all share one node, and otherwise 0.
-express_size = 0
+# Whether the express lane is worth a try.
+is_express = False
 # Outlives the runtime in a forked child, where datasets still ask for the rank.
 _position: Position | None = None
 _has_joined = False
@@ -103,14 +103,14 @@ def resume() -> None:
 
 def rendezvous() -> None:
     """Joins the next generation. Until that succeeds, the rank functions stay as they are."""
-    global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue, express_size
+    global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue, is_express
     with _lock:
         _leave()
         _runtime, _has_joined = Runtime(note_urgency), True
         _position, queue = _runtime.position, _runtime.queue
         engine_devices = _runtime.engine_devices
         host_uses_queue = "cpu" not in engine_devices
-        express_size = _position.size * (_runtime.place_in_node[1] == _position.size)
+        is_express = host_uses_queue and _runtime.place_in_node[1] == _position.size
         for callback in after_rendezvous:
             callback()
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from shoal._collectives import dealing, handles, session
 from shoal._collectives.ops import Average, Reducing, Sum, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
-from shoal.torch import _express, _grouped
+from shoal.torch import _grouped
 from shoal.torch._compression import Compression, Compressor
 from shoal.torch._tensors import collectives
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_new_empty = Tensor.new_empty
 
 
 class _Collective(torch.autograd.Function):
@@ -70,6 +71,13 @@ def allreduce(
         compression = Compression.none
     how = (resolve_op(average, op), prescale_factor, postscale_factor, process_set)
     if compression is Compression.none and not getattr(tensor, "requires_grad", False):
+        is_usual = how[1:] == (1, 1, global_process_set) and not is_hierarchical_local
+        if is_usual and _is_express(tensor):
+            quick: Tensor | None = session.queue.allreduce_at_once(
+                tensor, how[0], name, torch.empty_like
+            )
+            if quick is not None:
+                return quick
         return collectives.allreduce(
             tensor, None, name, *how, is_hierarchical_local=is_hierarchical_local
         )
@@ -158,9 +166,10 @@ def alltoall(
     With `splits`, it also returns how many rows came from each member.
     """
     if splits is None and not getattr(tensor, "requires_grad", False):
-        is_global = process_set is global_process_set
-        if is_global and (result := _express.alltoall(tensor, name)) is not None:
-            return result
+        if process_set is global_process_set and _is_express(tensor):
+            result = session.queue.alltoall_at_once(tensor, Sum, name, torch.empty_like)
+            if result is not None:
+                return result
         return dealing.deal(tensor, None, name, process_set, blocking=True)[0]
     received: list[Tensor] = []
 
@@ -192,10 +201,11 @@ def reducescatter(
 ) -> Tensor:
     """Returns this rank's share of the reduced rows. The first ranks get what is left over."""
     is_plain = compression is Compression.none and not getattr(tensor, "requires_grad", False)
-    is_usual = is_plain and process_set is global_process_set
-    is_usual = is_usual and prescale_factor == 1 == postscale_factor
-    if is_usual and (quick := _express.reducescatter(tensor, op, name)) is not None:
-        return quick
+    is_usual = process_set is global_process_set and prescale_factor == 1 == postscale_factor
+    if is_plain and is_usual and op in (Average, Sum) and _is_express(tensor):
+        quick: Tensor | None = session.queue.reducescatter_at_once(tensor, op, name, _new_empty)
+        if quick is not None:
+            return quick
     how = Reducing(op, prescale_factor, postscale_factor)
     if is_plain:
         result: Tensor = dealing.scatter(tensor, name, how, process_set, blocking=True)
@@ -223,6 +233,10 @@ def grouped_reducescatter(
         return handles.wait(_grouped.grouped_reducescatter_async(values, name, *how))
 
     return _apply(tensors, forward, _gathered(*how), compression)
+
+
+def _is_express(tensor: object) -> bool:
+    return session.is_express and type(tensor) is Tensor and not tensor.is_neg()
 
 
 def _own_rows(tensors: Sequence[Tensor], process_set: ProcessSet) -> _Map:

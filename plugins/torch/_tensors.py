@@ -143,5 +143,5 @@ def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:
     )
 
 
-collectives = Collectives(Tensors())
+collectives = Collectives(Tensors(), Tensor)
 frameworks.insert(0, (Tensor, Tensors()))

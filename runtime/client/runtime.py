@@ -3,6 +3,7 @@
 import ctypes
 import ipaddress
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from shoal.runtime.base.settings import read_settings
 from shoal.runtime.client import stacks
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.engines.gloo_sockets import GlooSockets
+from shoal.runtime.engines.in_place import InPlaceEngine
 from shoal.runtime.protocol import control, requests
 from shoal.runtime.protocol.inspection import Share, Stack, WantStack
 from shoal.runtime.transport.beacon import local_addresses
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     import torch
 
     from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.gloo import GlooEngine
     from shoal.runtime.engines.ledger import Ledger
     from shoal.runtime.engines.worker import WorkerEngines
 
@@ -41,6 +44,7 @@ class Runtime:
         self._link = DaemonLink.from_environment()
         self._attachment = None
         self._engines: WorkerEngines | None = None
+        self._in_place: InPlaceEngine | None = None
         self._engines_lock = threading.Lock()
         job = None if self._link else foreign.detect(os.environ)
         if job and job.size > 1:
@@ -72,6 +76,10 @@ class Runtime:
             self._watcher.start()
         # The device types whose tensors an engine in each worker moves.
         self.engine_devices = self._choose_engines(is_mpi=bool(job and job.is_mpi))
+        # Loading torch for this alone would cost more than it gains.
+        is_spread = len(self.generation.table.nodes) == place.size > 1
+        if is_spread and self.settings.engine in (None, "gloo") and "torch" in sys.modules:
+            self._in_place = self._start_in_place_engine()
 
     def engines(self) -> "WorkerEngines":
         with self._engines_lock:
@@ -105,6 +113,9 @@ class Runtime:
         """Discards what is in flight. Collectives that need this rank then fail on the others."""
         self._is_leaving = True
         self.queue.leave()
+        if self._in_place:
+            self._in_place.close()
+            self._in_place = None
         if self._link:
             self._link.hang_up()
             self._watcher.join()
@@ -171,9 +182,29 @@ class Runtime:
             from shoal.runtime.engines.mpi import MpiEngine
 
             return MpiEngine(self._communicator)
-        from shoal.runtime.engines.gloo import GlooEngine
+        return self._open_gloo(GlooSockets())
 
-        return GlooEngine(DaemonStore(*key_values, "workers/"), rank, size, address, GlooSockets())
+    def _open_gloo(self, sockets: GlooSockets) -> "GlooEngine":
+        from shoal.runtime.engines.gloo import GlooEngine
+        from shoal.runtime.engines.store import DaemonStore
+
+        assert self._link
+        generation = self.generation
+        store = DaemonStore(self._link.address, generation.number, "workers/")
+        return GlooEngine(
+            store, generation.rank, generation.table.size, generation.address, sockets
+        )
+
+    def _start_in_place_engine(self) -> InPlaceEngine:
+        link, number = self._link, self.generation.number
+        sockets = GlooSockets(self.settings if requests.ELASTIC_VARIABLE in os.environ else None)
+        assert link
+
+        def report(error: Exception) -> None:
+            reason = f"{type(error).__name__}: {error}"
+            link.tell(requests.EngineFailed(sockets.lost_members(), reason, number))
+
+        return InPlaceEngine(self.queue, sockets, lambda: self._open_gloo(sockets), report)
 
     def _watch_daemon(self) -> None:
         assert self._link

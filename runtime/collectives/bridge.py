@@ -10,6 +10,7 @@ from shoal.runtime import _core
 from shoal.runtime.base.doorbell import Doorbell
 from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.collectives.pipeline import Pipeline
+from shoal.runtime.engines.gloo_sockets import PATIENCE
 from shoal.runtime.protocol import collectives
 from shoal.runtime.protocol.collectives import JOIN_BEGINS, JOIN_ENDS, NO_KEY, HubMessage, Stall
 from shoal.runtime.protocol.control import Generation
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 # A rank that leaves has often finished a transfer that is still arriving here. The abort waits this
 # many seconds for that.
 _DRAIN_LIMIT = 10.0
-# An engine call that lasts this many seconds is checked for a broken connection.
-_ENGINE_PATIENCE = 0.2
+# Seconds between looks meanwhile, since a worker's engine does not say when it has finished.
+_DRAIN_PAUSE = 0.002
 # The hub is not told of waits that are shorter than so many seconds.
 _SHORT_WAIT = 0.02
 _NOTE, _SILENCE, _FAILURE = range(3)
@@ -112,9 +113,15 @@ class Bridge:
         """Any thread may call this."""
         self._relay.tell(encode(message), False)
 
+    def hasten_abort(self) -> bool:
+        """Whether another node's abort was waiting for a transfer. If so, it waits no longer."""
+        if coming := self._coming_abort:
+            self._segment.abort(_core.AbortCause(coming[0].cause), coming[0].rank)
+        return coming is not None
+
     def wait_signature(self) -> tuple[int, bytes] | None:
         """Stays the same for as long as one wait for other nodes lasts. None if there is none."""
-        calls, oldest = self._pipeline.network_calls, self._relay.waiting(0)[:1]
+        calls, oldest = self._network_calls(), self._relay.waiting(0)[:1]
         return (calls, repr(oldest).encode()) if calls % 2 or oldest else None
 
     def stalls(self, own: list[Stall]) -> list[Stall]:
@@ -123,7 +130,7 @@ class Bridge:
             return []
         for serial, key, what in self._relay.waiting(_SHORT_WAIT):
             own = [*own, Stall(hash((serial, 0)), key, what, [])]
-        if (calls := self._pipeline.network_calls) % 2:
+        if (calls := self._network_calls()) % 2:
             others = [
                 rank for rank in range(self._generation.table.size) if rank not in self._ranks
             ]
@@ -147,6 +154,11 @@ class Bridge:
         # It refers back to this, which would keep the segment mapped.
         del self._pipeline
 
+    def _network_calls(self) -> int:
+        """Grows while this node's engines get on, and is odd while one waits for other nodes."""
+        own, workers = self._pipeline.network_calls, self._segment.loan_counts()[0]
+        return own + workers + (own & workers & 1)
+
     def _serve(self) -> None:
         while True:
             is_last_round = self._stopping
@@ -156,8 +168,8 @@ class Bridge:
             self._attempt(self._watch_engine)
             if is_last_round:
                 return
-            abort_at = self._coming_abort[1] if self._coming_abort else None
-            self._alarm.wait(None, abort_at, self._check_engine_at)
+            look_at = time.monotonic() + _DRAIN_PAUSE if self._coming_abort else None
+            self._alarm.wait(None, look_at, self._check_engine_at)
 
     def _attempt(self, work: Callable[..., None], *arguments: object) -> None:
         try:
@@ -188,7 +200,7 @@ class Bridge:
 
     def _note_progress(self) -> None:
         """While transfers follow each other, the thread looks by itself now and then."""
-        if self._coming_abort or not self._check_engine_at:
+        if not self._check_engine_at:
             self.wake()
 
     def _watch_engine(self) -> None:
@@ -199,22 +211,23 @@ class Bridge:
         self._check_engine_at = None  # First, so that a transfer which begins now wakes this.
         if self._relay.shipments > pipeline.exchanged and not self._abort_sent:
             earlier, self._engine_call = self._engine_call, pipeline.network_calls
-            self._check_engine_at = now + _ENGINE_PATIENCE
+            self._check_engine_at = now + PATIENCE
             if earlier % 2 and earlier == self._engine_call:
                 self._hooks.check_engine()
 
     def _follow_aborts(self) -> None:
         if self._coming_abort:
             aborted, deadline = self._coming_abort
-            drained = self._pipeline.delivered >= aborted.transfers
+            loans = self._segment.loan_counts()[1]
+            drained = self._pipeline.delivered >= aborted.transfers and loans >= aborted.loans
             if drained or self._segment.ending() or time.monotonic() >= deadline:
                 self._segment.abort(_core.AbortCause(aborted.cause), aborted.rank)
                 self._coming_abort = None
         if not self._abort_sent and (ending := self._segment.ending()):
             self._abort_sent = True
             self._hooks.on_abort()
-            transfers = self._pipeline.exchanged
-            self.send_to_hub(collectives.Aborted(int(ending[0]), ending[1], transfers))
+            done = self._pipeline.exchanged, self._segment.loan_counts()[1]
+            self.send_to_hub(collectives.Aborted(int(ending[0]), ending[1], *done))
 
     def _fail(self, error: Exception) -> None:
         if not self._segment.ending():

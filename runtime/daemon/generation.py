@@ -137,6 +137,12 @@ class NodeGeneration:
     def share(self, entry: Set) -> None:
         (self._links.bridge.send_to_hub if self._links else self.key_values.put)(entry)
 
+    def note_engine_failure(self, lost: list[int], reason: str) -> None:
+        """Of the engine in this node's only worker."""
+        if self._links and not self.segment.ending() and not self._links.bridge.hasten_abort():
+            self._report(lost, reason)
+            self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
+
     def ask_to_regroup(self, request: Regroup) -> None:
         for client in self.seated.values() if request not in self._asked else ():
             client.send(request)
@@ -212,11 +218,14 @@ class NodeGeneration:
             self._on_silence(self._hosts[node], seconds)
 
     def _explain(self, connections: GlooSockets, error: Exception) -> None:
-        if lost := connections.lost_members():
+        self._report(connections.lost_members(), f"{type(error).__name__}: {error}")
+
+    def _report(self, lost: list[int], reason: str) -> None:
+        if lost:
             hosts = ", ".join(self._hosts[node] for node in lost)
             self._on_network_failure(hosts, "it was reset, or timed out")
         else:
-            self._on_network_failure(self._others(), f"{type(error).__name__}: {error}")
+            self._on_network_failure(self._others(), reason)
 
     def _others(self) -> str:
         return self._hosts[1 - self._node] if len(self._hosts) == 2 else "the other nodes"

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import math
 import sys
 import threading
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from shoal.runtime import _core
 from shoal.runtime.base.failures import DaemonFailure
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
     from shoal.runtime.engines.engine import Engine
 
 _PROBES_AT_ONCE = 64
-_LEAST_CALL_TIMEOUT = 120.0
 
 
 class Peers:
@@ -85,17 +82,14 @@ class Peers:
     ) -> tuple[Callable[[], "Engine"], GlooSockets]:
         """What opens a generation's engine, and that engine's sockets."""
         settings, nodes = self._bootstrap.settings, len(self.endpoints)
-        # New connections are quicker than TCP's retries, but only an elastic job can make them.
-        is_elastic = self._bootstrap.capacity is not None
-        connections = GlooSockets(settings.heartbeat_timeout if is_elastic else 0)
-        timeout = max(settings.elastic_timeout, _LEAST_CALL_TIMEOUT) if is_elastic else math.inf
+        connections = GlooSockets(None if self._bootstrap.capacity is None else settings)
 
         def open_engine() -> "Engine":
             from shoal.runtime.engines.gloo import GlooEngine
             from shoal.runtime.engines.store import DaemonStore
 
             store = DaemonStore(*store_at, "daemons/")
-            return GlooEngine(store, node, nodes, address, connections, timeout)
+            return GlooEngine(store, node, nodes, address, connections)
 
         return open_engine, connections
 
@@ -121,4 +115,3 @@ def _import_gloo() -> None:
         raise DaemonFailure(
             f"{sys.executable} cannot import torch, which moves tensors between nodes: {error!r}"
         ) from None
-    _core.contain_gloo_exceptions()

@@ -182,8 +182,8 @@ class NodeServices:
             case Delay():
                 self._examiner.note_delay(client, request)
                 client.send(Held())
-            case requests.Set() | requests.Lookup():
-                self._use_key_values(client, request)
+            case requests.Set() | requests.Lookup() | requests.EngineFailed():
+                self._serve_engine(client, request)
             case _ if isinstance(request, CommitRequest | SettleTables):
                 self._ask_checkpoints(client, request)
             case requests.Allocate() | OpenTable() | ListTables():
@@ -195,9 +195,14 @@ class NodeServices:
                 self._requesters[request.rank] = client
                 self._on_event(request)
 
-    def _use_key_values(self, client: Client, request: requests.Set | requests.Lookup) -> None:
+    def _serve_engine(
+        self, client: Client, request: requests.Set | requests.Lookup | requests.EngineFailed
+    ) -> None:
         if not self._generation or request.generation != self._generation.number:
-            client.send(Refusal(-1, "the generation has ended"))
+            if not isinstance(request, requests.EngineFailed):
+                client.send(Refusal(-1, "the generation has ended"))
+        elif isinstance(request, requests.EngineFailed):
+            self._generation.note_engine_failure(request.lost, request.reason)
         elif isinstance(request, requests.Set):
             self._generation.share(request)
             client.send(request)

@@ -1,20 +1,22 @@
 """Gloo, through torch.distributed, for host tensors of any dtype that the core knows."""
 
 import contextlib
+import functools
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 from shoal.runtime import _core
 from shoal.runtime.engines.engine import Engine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
+from shoal.runtime.engines.reductions import Job, Reductions
 from shoal.runtime.engines.store import DaemonStore
 
-# Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
-FOREVER = timedelta(days=7).total_seconds()
 # Waiting for a peer to connect cannot be cut short, so this is how long an abandoned thread lasts.
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 
@@ -25,76 +27,84 @@ class GlooEngine(Engine):
     """
 
     def __init__(
-        self,
-        store: DaemonStore,
-        rank: int,
-        size: int,
-        address: str,
-        sockets: GlooSockets,
-        timeout: float = FOREVER,
+        self, store: DaemonStore, rank: int, size: int, address: str, sockets: GlooSockets
     ) -> None:
-        """Another thread may cut `sockets` meanwhile, which makes this raise.
-
-        Only the `timeout` frees a thread whose connection broke in the middle of a message.
-        """
+        """Another thread may cut `sockets` meanwhile, which makes this raise."""
         super().__init__(rank, size)
         _stop_preempting()
-        self._store = store
-        self._sockets = sockets
-        self._timeout = timedelta(seconds=min(timeout, FOREVER))
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._timeout = _CONNECT_TIMEOUT
-        options._threads = 1
+        _core.contain_gloo_exceptions()
+        self._store, self._address, self._sockets = store, address, sockets
+        self._timeout = timedelta(seconds=sockets.call_timeout)
+        self._peers = [(rank + distance) % size for distance in range(1, size)]
+        # Each has one connection to each peer.
+        self._groups: list[Any] = []
         try:
-            with sockets.noting_listener():
-                options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-            # This also waits for slow members, in a way that an abort can end.
-            store.set(f"listener/{rank}", sockets.listener)
-            sockets.note_peers(store.get(f"listener/{member}") for member in range(size))
-            self._group = dist.ProcessGroupGloo(store, rank, size, options)
-            store.set(f"ends/{rank}", sockets.adopt())
-            sockets.note_ends([store.get(f"ends/{member}") for member in range(size)])
+            self.widen(1)
         except BaseException:
             store.close()
             raise
-        self._peers = [(rank + distance) % size for distance in range(1, size)]
-        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.reductions = Reductions(self, sockets.round_trip)
 
     def allreduce(self, tensor: Tensor, op: int) -> None:
-        shares = [_bytes(share) for share in tensor.tensor_split(self.size)]
-        own = shares[self.rank]
-        if len(self._scratch) < self.size * len(own):
-            self._scratch = self._scratch.new_empty(self.size * len(own))
-        inputs = list(self._scratch[: self.size * len(own)].view(self.size, len(own)))
-        inputs[self.rank] = own
-        self._exchange(send=shares, receive=inputs)
-        _core.combine(str(tensor.dtype).removeprefix("torch."), op, inputs, own)
-        self._exchange(send=[own] * self.size, receive=shares)
+        data, dtype = _bytes(tensor), str(tensor.dtype).removeprefix("torch.")
+        self.reductions.add(Job(data, data, functools.partial(_core.combine, dtype, op)))
+        while not self.reductions.is_idle():
+            self.reductions.advance()
 
     def allgather(self, tensor: Tensor) -> None:
         shares = list(_bytes(tensor).view(self.size, -1))
-        self._exchange(send=[shares[self.rank]] * self.size, receive=shares)
+        self.wait(self.post([shares[self.rank]] * self.size, shares, 0, 0))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = root, self._timeout
-        self._group.broadcast([_bytes(tensor)], options).wait()  # type: ignore[attr-defined]
+        self._groups[0].broadcast([_bytes(tensor)], options).wait()
 
     def close(self) -> None:
-        del self._group
+        del self.reductions
+        self._groups.clear()
         self._store.close()
 
     def abort(self) -> None:
         self._sockets.cut()
 
-    def _exchange(self, send: list[Tensor], receive: list[Tensor]) -> None:
+    def post(
+        self, send: list[Tensor], receive: list[Tensor], tag: int, connection: int
+    ) -> list[Any]:
         # Receives come first. Gloo sends only after the peer's "ready", which must not be queued
         # behind this side's data if both directions are to flow at once.
-        group = self._group
-        works = [group.recv([receive[peer]], peer, 0) for peer in self._peers if len(receive[peer])]  # type: ignore[attr-defined]
-        works += [group.send([send[peer]], peer, 0) for peer in self._peers if len(send[peer])]  # type: ignore[attr-defined]
+        group, peers = self._groups[connection], self._peers
+        works = [group.recv([receive[peer]], peer, tag) for peer in peers if receive[peer].nbytes]
+        return works + [group.send([send[peer]], peer, tag) for peer in peers if send[peer].nbytes]
+
+    def wait(self, works: list[Any]) -> None:
         for work in works:
             work.wait(self._timeout)
+
+    def longest(self, seconds: float) -> float:
+        self.allgather(
+            times := torch.full((self.size,), seconds, dtype=torch.float64, device="cpu")
+        )
+        return float(times.max())
+
+    def widen(self, connections: int) -> None:
+        while len(self._groups) < connections:
+            self._groups.append(self._connect(PrefixStore(str(len(self._groups)), self._store)))
+
+    def _connect(self, store: Any) -> Any:
+        sockets, members = self._sockets, range(self.size)
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout = _CONNECT_TIMEOUT
+        options._threads = 1
+        with sockets.noting_listener():
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._address)]
+        # This also waits for slow members, in a way that an abort can end.
+        store.set(f"listener/{self.rank}", sockets.listeners[-1])
+        sockets.note_peers(store.get(f"listener/{member}") for member in members)
+        group = dist.ProcessGroupGloo(store, self.rank, self.size, options)
+        store.set(f"ends/{self.rank}", sockets.adopt())
+        sockets.note_ends([store.get(f"ends/{member}") for member in members])
+        return group
 
 
 def _stop_preempting() -> None:

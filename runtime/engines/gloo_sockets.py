@@ -6,28 +6,46 @@ Its own `abort` does nothing, but shutting its sockets down works.
 import contextlib
 import os
 import socket
+import struct
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from shoal.runtime import _core
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.transport.sockets import KEEPALIVE_SECONDS
 
+# A call that lasts this many seconds is checked for a broken connection.
+PATIENCE = 0.2
+# Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
+_FOREVER = 7 * 24 * 3600.0
+_LEAST_CALL_TIMEOUT = 120.0
+# Seconds for Gloo's threads to close what has been cut. One that has failed never does.
+_CLOSING_LIMIT = 10.0
+# Where Linux's tcp_info has the least round trip, in microseconds.
+_LEAST_ROUND_TRIP = struct.Struct("148xI")
 # Held while a group opens its listener, so that each can tell which is its own.
 _opening = threading.Lock()
 
 
 class GlooSockets:
-    """Every connection of a group has one end at a member's listener.
+    """Those of one engine's groups. Every connection has one end at a member's listener.
 
-    With a `timeout`, one breaks after that many seconds without an answer.
+    With an elastic job's settings they time out, since new ones are quicker than TCP's retries.
     """
 
-    def __init__(self, timeout: float = 0) -> None:
-        self.listener = b""
-        self._timeout = timeout
+    def __init__(self, elastic: Settings | None = None) -> None:
+        self.listeners: list[bytes] = []
+        # To the farthest peer, in seconds.
+        self.round_trip = 0.0
+        self._timeout = elastic.heartbeat_timeout if elastic else 0
+        # Nothing else frees a thread whose connection broke in the middle of a message.
+        wanted = max(elastic.elastic_timeout, _LEAST_CALL_TIMEOUT) if elastic else _FOREVER
+        self.call_timeout = min(wanted, _FOREVER)
         self._peers: set[bytes] = set()
         # The member at the far end of each connection.
         self._members: dict[bytes, int] = {}
+        self._inodes: set[int] = set()
         self._is_cut = False
         self._exceptions_before = _core.contained_gloo_exceptions()
 
@@ -36,56 +54,85 @@ class GlooSockets:
         with _opening:
             before = _listeners()
             yield
-            self.listener = next(iter(_listeners() - before), b"")
+            self.listeners.append(next(iter(_listeners() - before), b""))
 
     def note_peers(self, listeners: Iterable[bytes]) -> None:
-        self._peers = set(listeners)
-        if self._is_cut:
-            raise ConnectionAbortedError("the generation ended while its engines were connecting")
+        self._peers = self._peers.union(listeners)
+        self._require_whole()
 
     def adopt(self) -> bytes:
-        """Call this once the group has connected. Returns what the others' `note_ends` needs."""
-        ends = {self.listener}
+        """Call this once a group has connected. Returns what the others' `note_ends` needs."""
+        ends = set(self.listeners)
         for each, near, _ in self._connections():
             ends.add(near)
+            self._inodes = self._inodes | {os.fstat(each.fileno()).st_ino}
             each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
             milliseconds = min(int(1000 * self._timeout), 2**31 - 1)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+            self.round_trip = max(self.round_trip, _round_trip(each))
+        self._require_whole()
         return b",".join(ends)
 
     def note_ends(self, everyones: Sequence[bytes]) -> None:
         owners = {end: member for member, ends in enumerate(everyones) for end in ends.split(b",")}
         # Behind a NAT gateway, a peer has another name than it thinks.
-        self._members = {far: owners[far] for _, _, far in self._connections() if far in owners}
+        found = {far: owners[far] for _, _, far in self._connections() if far in owners}
+        self._members = self._members | found
 
     def lost_members(self) -> list[int]:
         """Those whose connections with this one have broken."""
-        lost = self._members.keys() - {far for _, _, far in self._connections()}
-        return [] if self._is_cut else sorted(self._members[each] for each in lost)
+        members = self._members
+        lost = members.keys() - {far for _, _, far in self._connections()}
+        return [] if self._is_cut else sorted({members[each] for each in lost})
 
     def check(self) -> None:
         """Raises ConnectionError if a call may never return."""
         if self.lost_members():
             raise ConnectionError("a connection has broken")
-        if _core.contained_gloo_exceptions() > self._exceptions_before:
+        if self._has_thread_failed():
             raise ConnectionError("a thread of Gloo's has failed")
 
     def cut(self) -> None:
+        """Nothing more is sent. Gloo may still read what has arrived."""
         self._is_cut = True
         for each, _, _ in self._connections():
             with contextlib.suppress(OSError):  # It has just broken.
                 each.shutdown(socket.SHUT_RDWR)
 
+    def wait_until_closed(self) -> None:
+        """After `cut`, until Gloo has read the last of that."""
+        began = time.monotonic()
+        while any(os.fstat(each.fileno()).st_ino in self._inodes for each in _tcp_sockets()):
+            if time.monotonic() - began > (
+                PATIENCE if self._has_thread_failed() else _CLOSING_LIMIT
+            ):
+                return
+            time.sleep(0.0005)
+
+    def _require_whole(self) -> None:
+        if self._is_cut:
+            raise ConnectionAbortedError("the generation ended while its engines were connecting")
+
+    def _has_thread_failed(self) -> bool:
+        return _core.contained_gloo_exceptions() > self._exceptions_before
+
     def _connections(self) -> Iterator[tuple[socket.socket, bytes, bytes]]:
         """With the names of this end and the other."""
-        for each in _tcp_sockets() if self.listener else ():
+        for each in _tcp_sockets() if self.listeners else ():
             try:
                 near, far = _name(each.getsockname()), _name(each.getpeername())
             except OSError:  # It is not connected.
                 continue
-            if near == self.listener or far in self._peers:
+            if near in self.listeners or far in self._peers:
                 yield each, near, far
+
+
+def _round_trip(connection: socket.socket) -> float:
+    size = _LEAST_ROUND_TRIP.size
+    facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size).ljust(size, b"\0")
+    microseconds: int = _LEAST_ROUND_TRIP.unpack(facts)[0]
+    return microseconds / 1e6
 
 
 def _name(address: tuple[str, int]) -> bytes:

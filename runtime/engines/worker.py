@@ -16,6 +16,7 @@ from torch import Tensor
 from shoal.runtime import _core
 from shoal.runtime.base.errors import HorovodInternalError, PeerLost
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.devices import gpus, streams
 from shoal.runtime.engines.engine import AVERAGE, COMMON_DTYPES, SUM, Engine
 from shoal.runtime.engines.fusion import Operation, run_fused
@@ -90,7 +91,7 @@ class WorkerEngines:
         self._tickets, self._gathers = itertools.count(), itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._leaving, self._aborted = threading.Event(), threading.Event()
-        self._runner, self._watchdog = _start(self._serve), _start(self._watch)
+        self._runner, self._watchdog = start_thread(self._serve), start_thread(self._watch)
 
     @staticmethod
     def can_run(operation: Operation) -> bool:
@@ -165,7 +166,7 @@ class WorkerEngines:
                 gpus.note_use(tensor.device)
                 self._gpu = tensor.device
                 self.ledger = Ledger(self._segment.abort_reason, self._is_on_one_node)
-                self._lookout = _start(self._look_at_gpu)
+                self._lookout = start_thread(self._look_at_gpu)
         if tensor.device != self._gpu:
             raise ValueError(f"this rank's collectives use {self._gpu}, not {tensor.device}")
         return self.ledger
@@ -296,11 +297,6 @@ class WorkerEngines:
             lost = PeerLost(f"a collective cannot finish: {self._segment.abort_reason()}")
             with contextlib.suppress(futures.InvalidStateError):
                 job.result.set_exception(self.failure or lost)
-
-
-def _start(function: Callable[[], None]) -> threading.Thread:
-    (thread := threading.Thread(target=function, daemon=True)).start()
-    return thread
 
 
 def _describe(job: _Job) -> str:

@@ -33,11 +33,12 @@ class Waiting(Message, frozen=True):
 
 
 class Aborted(Message, frozen=True):
-    """The sender's generation has ended, after `transfers` of them had crossed the network."""
+    """The sender's generation has ended, once so many of each had crossed the network."""
 
     cause: int
     rank: int
     transfers: Size
+    loans: Size
 
 
 class Departed(Message, frozen=True):

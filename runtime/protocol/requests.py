@@ -34,6 +34,14 @@ class Lookup(Message, frozen=True):
     generation: int
 
 
+class EngineFailed(Message, frozen=True):
+    """A worker's engine cannot go on. `lost` are the nodes whose connections have broken."""
+
+    lost: list[int]
+    reason: str
+    generation: int
+
+
 class Allocate(Message, frozen=True):
     """A worker wants memory for a window. It lasts as long as the worker, or the generation."""
 
@@ -66,6 +74,7 @@ WorkerRequest = (
     RegisterWorker
     | Set
     | Lookup
+    | EngineFailed
     | Request
     | Stage
     | Notice

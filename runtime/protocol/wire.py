@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 # Room for the largest environment that Linux lets a process have.
 MAX_MESSAGE_BYTES = 16 << 20
 

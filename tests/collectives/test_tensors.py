@@ -172,3 +172,23 @@ def test_small_parts_are_dealt_alike_whether_or_not_ranks_come_together():
     for _ in range(20):
         with pytest.raises(hvd.MismatchError):
             hvd.reducescatter(torch.ones(size * (1 + rank)))
+
+
+@on_ranks(2, 3)
+def test_small_allreduces_are_alike_whichever_way_each_rank_takes():
+    size, rank = hvd.size(), hvd.rank()
+    for turn in range(300):
+        own, name = torch.full((turn % 7 + 1,), float(rank + turn)), [None, "a\0b"][turn % 2]
+        op, total = [None, hvd.Sum][turn % 4 // 2], sum(range(size)) + size * turn
+        # The last two are kept from the short way, and the first of them only looks positive.
+        tensor = [own, own, torch._neg_view(-own), torch.nn.Parameter(own, False)][
+            (turn + rank) % 4
+        ]
+        reduce = hvd.allreduce_ if (turn + rank) % 3 else hvd.allreduce
+        result = reduce(tensor, name=name, op=op)
+        assert (result is tensor) == (reduce == hvd.allreduce_)
+        assert torch.equal(result, torch.full_like(own, total if op else total / size))
+    with pytest.raises(TypeError, match="name must be a string"):
+        hvd.allreduce_(own, name=3)
+    with pytest.raises(ValueError, match="op must be"):
+        hvd.allreduce_(own, op=2**20)

@@ -11,7 +11,8 @@ from support.network import run
 
 TWO_NODES = ["-H", "127.0.0.1:1,127.0.0.2:1"]
 # Of steps quicker than 25 ms, only some get a bookmark.
-LARGE = "hvd.allreduce(torch.ones(300_000)); time.sleep(0.04)"
+# The daemons' engines take the first, and the workers' the second.
+LARGE = "[hvd.allreduce(torch.ones(n)) for n in (100_000, 900_000)]; time.sleep(0.04)"
 
 # Small collectives through the hub, and point-to-point messages through the mesh.
 COUNTER = """
@@ -63,8 +64,9 @@ def test_a_job_of_fixed_size_loses_no_message_to_resets(lab, on, jobs):
     job.succeed()
 
 
-def test_a_job_of_fixed_size_names_both_nodes_if_its_engine_is_cut_off(lab, on, jobs):
-    job = on("head", "launch", "-H", "127.0.0.1:1,127.0.0.2:1", "python", jobs.script(COUNTER))
+@pytest.mark.parametrize("first", ["pass", "import torch"], ids=["daemons", "workers"])
+def test_a_job_of_fixed_size_names_both_nodes_if_its_engine_is_cut_off(lab, on, jobs, first):
+    job = on("head", "launch", *TWO_NODES, "python", jobs.script(f"    {first}{COUNTER}"))
     go_on(job)
     others = connections(lab)
     (jobs.folder / "large").touch()
@@ -169,7 +171,9 @@ def test_nodes_join_a_coordinator_whose_name_has_only_an_ipv6_address(on, jobs):
     coordinator.succeed()
 
 
-def test_an_exception_on_a_thread_of_gloos_does_not_abort_the_process(jobs):
+@pytest.mark.parametrize("fatal", ["elsewhere", "in_gloo"])
+def test_an_exception_on_a_thread_of_gloos_does_not_abort_the_process(jobs, fatal):
+    """But the script's own groups fail as they always do."""
     code = """
         #include <stdexcept>
         #include <thread>
@@ -179,18 +183,21 @@ def test_an_exception_on_a_thread_of_gloos_does_not_abort_the_process(jobs):
     """
     command = ["g++", "-shared", "-fPIC", "-o", jobs.folder / "throws.so", "-xc++", "-"]
     subprocess.run(command, input=code.encode(), check=True)
-    source = """
-        import ctypes, resource
+    source = f"""
+        import ctypes, resource, threading
         from shoal.runtime import _core
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        _core.contain_gloo_exceptions()
         library = ctypes.CDLL("./throws.so")
-        library.in_gloo()
+        engine = lambda: (_core.contain_gloo_exceptions(), library.in_gloo())
+        threading.Thread(target=engine).start()
         while not _core.contained_gloo_exceptions():
             time.sleep(0.01)
         print("alive", flush=True)
-        library.elsewhere()
+        if {fatal == "elsewhere"}:
+            _core.contain_gloo_exceptions()
+        library.{fatal}()
+        signal.pause()
     """
     job = jobs.start("python", jobs.script(source))
     assert (job.wait(), job.stdout) == (-6, "alive\n")
-    assert "a bug" in job.stderr
+    assert ("a bug" if fatal == "elsewhere" else "gloo::IoException") in job.stderr

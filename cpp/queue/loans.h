@@ -1,0 +1,64 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <span>
+
+#include "queue/request_table.h"
+#include "request/request.h"
+#include "segment/segment.h"
+
+namespace shoal {
+
+// Lends ordered allreduces to an engine in this process, which works on their memory where it lies.
+// An abort does not finish a lent request: only `give_back` and `recall` do.
+class Loans {
+ public:
+  Loans(const Segment& segment, int local_rank, RequestTable& requests)
+      : segment_(segment), local_rank_(local_rank), requests_(requests) {}
+
+  void lend(std::span<Request* const> requests);
+
+  // Shows the oldest that has not been taken, if there is one. `close` ends the wait for it.
+  template <typename Look>
+  void take(bool waits, Look look) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !waits || is_closed_ || taken_ < lent_.size(); });
+    if (taken_ < lent_.size()) {
+      look(*lent_[taken_++]);
+    }
+  }
+
+  // Reduces one part of a lent request, from every rank's input. Throws PeerLost after a recall.
+  void combine(const Signature& signature, std::span<const std::byte* const> sources,
+               std::byte* output, size_t bytes);
+
+  // Finishes the oldest.
+  void give_back();
+  // After this no more are lent. Returns whether any are out.
+  bool close();
+  // Fails those. The generation must have aborted, and the engine must have let go.
+  void recall();
+  void wait_until_none();
+
+ private:
+  void note_change();
+  [[nodiscard]] RankState& self() const { return segment_.rank(local_rank_); }
+
+  const Segment& segment_;
+  const int local_rank_;
+  RequestTable& requests_;
+
+  // Held while lent memory is written.
+  std::mutex writing_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Request*> lent_;
+  size_t taken_ = 0;
+  bool is_closed_ = false;
+  bool is_recalled_ = false;
+};
+
+}  // namespace shoal

@@ -1,0 +1,185 @@
+"""Large allreduces between nodes of one rank, which the workers' own engines carry out."""
+
+import itertools
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shoal.torch as hvd
+from shoal._collectives import session
+from shoal.runtime.engines import tuning
+from support.ranks import logical_nodes, on_ranks
+from support.tensors import COMBINE, assert_same_bits, reference_allreduce
+
+MIB = 1 << 20
+HEAD = """
+    import torch, psutil
+    import shoal.torch as hvd
+    from shoal._collectives import session
+"""
+
+
+def loans():
+    return session.queue.segment.loan_counts()[1]
+
+
+def inputs_of(count, dtype, seed=0):
+    generators = (torch.Generator().manual_seed(10 * seed + rank) for rank in range(hvd.size()))
+    return [(4 * torch.rand(count, generator=each)).to(dtype) for each in generators]
+
+
+def launch(jobs, ranks, source, *flags):
+    return jobs.launch(ranks, HEAD + source, "-H", logical_nodes([1] * ranks), *flags)
+
+
+@on_ranks("1+1", "1+1+1")
+def test_every_op_and_dtype_is_exact_whatever_the_length_and_order():
+    before, started = loans(), {}
+    dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.int16, torch.uint8]
+    cases = list(enumerate(itertools.product(dtypes, COMBINE)))
+    for index, (dtype, op) in cases[:: (-1) ** hvd.rank()]:
+        size = [MIB, MIB + 8, 3 * MIB + 72, 6 * MIB][index % 4]
+        inputs = inputs_of(size // dtype.itemsize, dtype, index)
+        own = inputs[hvd.rank()].clone()
+        start = hvd.allreduce_async_ if index % 3 else hvd.allreduce_async
+        started[index] = start(own, None, str(index), op, 2), own, inputs
+    for index, (dtype, op) in cases:
+        handle, own, inputs = started[index]
+        assert_same_bits(hvd.synchronize(handle), reference_allreduce(inputs, op, 2), (dtype, op))
+        assert index % 3 or torch.equal(own, inputs[hvd.rank()])
+    assert loans() - before == len(cases)
+    large = torch.full((MIB,), 60000, dtype=torch.float16)
+    assert torch.equal(hvd.allreduce(large), large)
+
+
+@on_ranks("1+1", "1+1+1")
+def test_a_mismatch_and_a_join_leave_it_in_step():
+    with pytest.raises(hvd.MismatchError, match="shape"):
+        hvd.allreduce(torch.ones(MIB if hvd.rank() else 1))
+    before = loans()
+    for step in range(hvd.rank()):
+        total = hvd.allreduce(torch.ones(MIB), name="left", op=hvd.Sum)
+        assert total.unique().tolist() == [hvd.size() - 1 - step]
+    hvd.join()
+    assert loans() - before == hvd.size() - 1
+
+
+@on_ranks("1+1", "1+1+1")
+def test_results_stay_right_while_connections_are_added_and_windows_differ():
+    hvd.allreduce(torch.ones(MIB))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "_TRIAL_BYTES", 5 * MIB)
+        patch.setattr(tuning, "_WORTHWHILE", 0.001)
+        patch.setattr(tuning, "_LEAST_CHUNKS", 1 + 2 * hvd.rank())
+        hvd.shutdown()
+        hvd.init()
+        threads = psutil.Process().num_threads()
+        for seed in range(6):
+            inputs = inputs_of(MIB + 3 * seed, torch.float64, seed)
+            total = hvd.allreduce(inputs[hvd.rank()], op=hvd.Sum)
+            assert_same_bits(total, reference_allreduce(inputs, hvd.Sum))
+        # Each of Gloo's groups has two.
+        assert psutil.Process().num_threads() - threads >= 8
+        hvd.shutdown()
+    hvd.init()
+
+
+def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):
+    source = """
+        if rank:
+            import torch
+        from shoal._collectives import session
+        sh.init()
+        assert (sh.allreduce(np.ones(10**6), op=sh.Sum) == 2).all()
+        print(session.queue.segment.loan_counts()[1], "torch" in sys.modules)
+    """
+    job = jobs.launch(2, source, "-H", logical_nodes([1, 1])).succeed()
+    assert [job.lines(0), job.lines(1)] == [["0 False"], ["0 True"]]
+
+
+def test_ranks_may_leave_right_after_it_and_nothing_leaks(jobs):
+    source = """
+    usage = []
+    for round in range(15):
+        hvd.init()
+        assert (hvd.allreduce(torch.ones(2 * 10**6), op=hvd.Sum) == 3).all()
+        hvd.shutdown()
+        usage.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
+    assert (np.min(usage[-4:], axis=0) <= np.max(usage[1:5], axis=0)).all(), usage
+    hvd.init()
+    assert (hvd.allreduce(torch.ones(2 * 10**6), op=hvd.Sum) == 3).all()
+    os._exit(0)
+    """
+    assert launch(jobs, 3, source).succeed(120).stderr == ""
+
+
+# Each rank overwrites its tensor as soon as it has the error, as a restore would.
+THROUGH_FAULTS = """
+    hvd.init()
+    state = hvd.elastic.ObjectState(faults=0)
+    random, tensor = np.random.default_rng(rank), torch.empty(4 << 20)
+
+    def disturb():
+        time.sleep(random.uniform(0.02, 0.06))
+        {disturbance}
+
+    @hvd.elastic.run
+    def train(state):
+        size = hvd.size()
+        hvd.allreduce(tensor.fill_(0))
+        state.faults += 1
+        state.commit()
+        if state.faults > 10:
+            return print("finished")
+        if hvd.rank() == state.faults % size:
+            threading.Thread(target=disturb).start()
+        try:
+            while True:
+                hvd.allreduce_(tensor.fill_(1), op=hvd.Sum)
+                assert (tensor == size).all()
+        except hvd.PeerLost:
+            tensor.fill_(-100)
+            time.sleep(0.02)
+            assert (tensor == -100).all()
+            raise
+
+    train(state)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "disturbance"),
+    [(3, "session.queue.segment.abort(_core.AbortCause.MEMBER_LOST)"), (2, "os._exit(1)")],
+)
+def test_an_abort_at_any_instant_gives_no_wrong_sum_and_no_late_write(jobs, ranks, disturbance):
+    source = "    import threading\n    from shoal.runtime import _core\n" + THROUGH_FAULTS
+    flags = ["--min-np", str(ranks), "--preload=torch", "--max-restarts=100"]
+    job = launch(jobs, ranks, source.format(disturbance=disturbance), *flags).succeed(150)
+    assert job.stdout.count("finished") == ranks
+    assert "AssertionError" not in job.stderr
+
+
+@given(st.integers(1, 20), st.lists(st.floats(0.01, 100), min_size=4, max_size=4))
+def test_connections_double_for_as_long_as_that_pays(peers, paces):
+    connections, tried = tuning.Connections(peers), {}
+    for pace in paces:
+        connections.note(tuning._TRIAL_BYTES)
+        if connections.is_review_due():
+            tried[connections.count] = pace
+            connections.review(pace)
+    assert not connections.is_review_due()
+    count = connections.count
+    assert count == 1 or (count * peers <= 8 and tried[count] < tried[count // 2])
+    assert 2 * count not in tried or tried[2 * count] > tried[count] / 1.3
+
+
+@pytest.mark.parametrize(("round_trip", "chunks"), [(1e-5, 2), (0.004, 9), (0.02, 41), (1, 64)])
+def test_the_window_grows_to_twice_what_the_link_holds(round_trip, chunks):
+    window, chunk_seconds = tuning.Window(round_trip), 0.001
+    for _ in range(200):
+        sent = next(n for n in itertools.count() if not window.has_room(n, n * MIB, 1))
+        window.note(sent * MIB, max(round_trip + chunk_seconds, sent * chunk_seconds))
+    assert sent == pytest.approx(chunks, abs=1)
