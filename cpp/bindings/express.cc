@@ -33,7 +33,7 @@ py::object make_output(py::handle make, py::handle tensor, const Request& reques
 }
 
 // Takes the tensor, the op, the name, and None or what makes the output. Returns that, or None if
-// the request has not been started, which is then so on every rank.
+// the request has not been started. An allreduce that is too large for the lane takes the queue.
 template <Kind kKind>
 py::object at_once(PythonQueue& queue, Arguments arguments) {
   if (arguments.size() != 4) {
@@ -53,7 +53,12 @@ py::object at_once(PythonQueue& queue, Arguments arguments) {
   Request request;
   request.bytes = source->bytes;
   if (!queue.queue().may_go_express(request)) {
-    return py::none();
+    if (kKind != Kind::kAllreduce) {
+      return py::none();
+    }
+    const py::object output = make_output(arguments[3], tensor, request, {}, ranks);
+    return queue.allreduce(tensor, output, static_cast<int>(op), 1, 1,
+                           {name, py::none(), py::none(), true});
   }
   request.signature.kind = kKind;
   request.signature.op = static_cast<ReduceOp>(op);

@@ -1,6 +1,7 @@
 #include "queue/express.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "kernels/kernels.h"
@@ -12,6 +13,19 @@ namespace {
 // A poll takes some tens of nanoseconds. The caller may hold the GIL meanwhile, and the time does
 // not count as waiting, so it must stay short.
 constexpr int kPolls = 512;
+
+// Takes the lines back from the cores that have read them, while this one does other work.
+void claim_for_writing(const ExpressCell& cell, size_t bytes) {
+  const auto* start = reinterpret_cast<const char*>(&cell);
+  for (size_t at = 0; at < offsetof(ExpressCell, data) + bytes; at += kCacheLine) {
+#ifdef __x86_64__
+    // The builtin would only read, unless the whole build required this instruction.
+    asm volatile("prefetchw %0" : : "m"(start[at]));
+#else
+    __builtin_prefetch(start + at, 1);
+#endif
+  }
+}
 
 }  // namespace
 
@@ -61,6 +75,7 @@ bool Express::run(Request& request) {
   } else if (signature.kind != Kind::kBarrier) {
     share(request);
   }
+  claim_for_writing(self.express[(rounds_ + 1) % 2], own.bytes);
   const bool lacks_memory = signature.kind == Kind::kAllgather && request.output == nullptr;
   request.status.store(lacks_memory ? Request::Status::kOutOfMemory : Request::Status::kDone,
                        std::memory_order_relaxed);

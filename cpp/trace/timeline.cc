@@ -16,16 +16,18 @@ namespace {
 constexpr std::chrono::milliseconds kWriteInterval{50};
 // A longer wait for the disk is reported.
 constexpr std::chrono::seconds kWriteTimeout{10};
-// When it is full, those who add more wait for the disk.
-constexpr size_t kRingEvents = 1U << 11U;
+// With so many unwritten, those who add more wait for the disk.
+constexpr size_t kMostEvents = 1U << 12U;
 // Stands for whichever thread runs the requests.
 constexpr uint64_t kExecutor = 0;
 // Each unnamed request has a row, so old ones must be forgotten.
 constexpr size_t kMostRows = 1U << 17U;
 
-std::string json_string(std::string_view text) {
+constexpr std::string_view kEnd = R"({"ph": "E")";
+
+void append_json(std::string& json, std::string_view text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string json = "\"";
+  json += '"';
   for (const char character : text) {
     const auto code = static_cast<unsigned char>(character);
     if (code < 0x20 || character == '"' || character == '\\') {
@@ -34,7 +36,7 @@ std::string json_string(std::string_view text) {
       json += character;
     }
   }
-  return json + '"';
+  json += '"';
 }
 
 void say(const std::string& what) { std::fputs(("shoal: " + what + "\n").c_str(), stderr); }
@@ -50,7 +52,6 @@ uint64_t Timeline::this_thread() {
 Timeline::Timeline(int descriptor, Options options)
     : descriptor_(descriptor),
       options_(std::move(options)),
-      ring_(kRingEvents),
       writer_([this] { write_until_stopped(); }) {}
 
 void Timeline::catch_up() {
@@ -92,20 +93,16 @@ void Timeline::note(std::string_view name, std::string_view arguments) {
 void Timeline::add(Type type, std::string_view row, std::string_view activity, uint64_t thread,
                    Clock::time_point at, const Run& run) {
   std::unique_lock lock(mutex_);
-  if (added_ - written_ == ring_.size() / 2) {
+  if (added_ - written_ == kMostEvents / 2) {
     changed_.notify_all();
   }
-  while (added_ - written_ == ring_.size()) {
+  while (added_ - written_ == kMostEvents) {
     wait_until_written(lock, written_ + 1);
   }
   if (!is_stopping_) {
-    Event& event = ring_[added_++ % ring_.size()];
-    event.type = type;
-    event.row = row;
-    event.activity = activity;
-    event.thread = thread;
-    event.at = at;
-    event.run = run;
+    ++added_;
+    filling_.events.push_back({type, row.size(), activity.size(), thread, at, run});
+    filling_.text.append(row).append(activity);
   }
 }
 
@@ -125,13 +122,19 @@ void Timeline::write_until_stopped() {
   std::unique_lock lock(mutex_);
   while (!is_stopping_ || written_ < added_) {
     changed_.wait_for(lock, kWriteInterval, [this] {
-      return is_stopping_ || written_ < wanted_ || added_ - written_ > ring_.size() / 2;
+      return is_stopping_ || written_ < wanted_ || added_ - written_ > kMostEvents / 2;
     });
     const uint64_t end = added_;
+    std::swap(filling_, writing_);
     lock.unlock();
-    for (uint64_t next = written_; next < end; ++next) {
-      format(ring_[next % ring_.size()]);
+    std::string_view rest = writing_.text;
+    for (const Event& event : writing_.events) {
+      format(event, rest.substr(0, event.row_bytes),
+             rest.substr(event.row_bytes, event.activity_bytes));
+      rest.remove_prefix(event.row_bytes + event.activity_bytes);
     }
+    writing_.events.clear();
+    writing_.text.clear();
     flush();
     lock.lock();
     written_ = end;
@@ -158,71 +161,72 @@ void Timeline::flush() {
   text_.clear();
 }
 
-void Timeline::format(const Event& event) {
+void Timeline::format(const Event& event, std::string_view row, std::string_view activity) {
   if (event.type == Type::kNote) {
-    text_ += R"({"name": )" + json_string(event.row) + R"(, "ph": "M", "pid": 0, "args": )" +
-             event.activity + "},\n";
+    append_json(text_.append(R"({"name": )"), row);
+    text_.append(R"(, "ph": "M", "pid": 0, "args": )").append(activity).append("},\n");
     return;
   }
-  const size_t row = number_row(event.row);
+  const size_t number = number_row(row);
   if (event.type == Type::kRun) {
-    format_run(event, row);
+    format_run(event, number, activity);
     return;
   }
-  text_ += event.type == Type::kBegin ? R"({"ph": "B", "name": )" + json_string(event.activity)
-                                      : R"({"ph": "E")";
-  finish_line(row, event.thread, event.at);
+  if (event.type == Type::kBegin) {
+    append_json(text_.append(R"({"ph": "B", "name": )"), activity);
+  } else {
+    text_.append(kEnd);
+  }
+  text_.append(place(number, event.thread, event.at));
 }
 
 // The names are Horovod's and BlueFog's, whose scripts search for them.
-void Timeline::format_run(const Event& event, size_t row) {
+void Timeline::format_run(const Event& event, size_t row, std::string_view operation) {
   const Run& run = event.run;
-  const auto open = [&](std::string_view prefix, std::string_view name, Clock::time_point at) {
-    text_.append(R"({"ph": "B", "name": ")").append(prefix).append(name).append("\"");
-    finish_line(row, kExecutor, at);
+  std::string_view where = place(row, kExecutor, run.submitted_at);
+  const auto open = [&](std::string_view prefix, std::string_view name) {
+    text_.append(R"({"ph": "B", "name": ")").append(prefix).append(name).append("\"").append(where);
   };
-  const auto shut = [&](int levels, Clock::time_point at) {
-    for (int level = 0; level < levels; ++level) {
-      text_ += R"({"ph": "E")";
-      finish_line(row, kExecutor, at);
-    }
-  };
-  open("NEGOTIATE_", event.activity, run.submitted_at);
-  shut(1, run.started_at);
+  open("NEGOTIATE_", operation);
+  where = place(row, kExecutor, run.started_at);
+  text_.append(kEnd).append(where);
   if (options_.marks_plans) {
-    text_ += R"({"ph": "i", "name": "CYCLE_START", "s": "t")";
-    finish_line(row, kExecutor, run.started_at);
+    text_.append(R"({"ph": "i", "name": "CYCLE_START", "s": "t")").append(where);
   }
   for (const std::string_view prefix : {"", "PROC_", "MPI_"}) {
-    open(prefix, event.activity, run.started_at);
+    open(prefix, operation);
   }
   if (run.fused > 1) {
-    open("FUSION_OF_", std::to_string(run.fused), run.started_at);
+    open("FUSION_OF_", std::to_string(run.fused));
   }
-  open("", "COMMUNICATE", run.started_at);
-  shut(run.fused > 1 ? 5 : 4, event.at);
+  open("", "COMMUNICATE");
+  where = place(row, kExecutor, event.at);
+  for (int level = run.fused > 1 ? 5 : 4; level > 0; --level) {
+    text_.append(kEnd).append(where);
+  }
 }
 
-size_t Timeline::number_row(const std::string& row) {
+size_t Timeline::number_row(std::string_view row) {
   if (rows_.size() >= kMostRows) {
     rows_.clear();
   }
-  const auto [entry, is_new] = rows_.try_emplace(row, rows_made_ + 1);
+  const auto [entry, is_new] = rows_.try_emplace(row_.assign(row), rows_made_ + 1);
   if (is_new) {
     const std::string pid = std::to_string(++rows_made_);
     const std::string about = R"(", "ph": "M", "pid": )" + pid + R"(, "args": {")";
-    text_ += R"({"name": "process_name)" + about + R"(name": )" + json_string(row) + "}},\n";
+    append_json(text_ += R"({"name": "process_name)" + about + R"(name": )", row);
+    text_ += "}},\n";
     text_ += R"({"name": "process_sort_index)" + about + R"(sort_index": )" + pid + "}},\n";
   }
   return entry->second;
 }
 
-void Timeline::finish_line(size_t row, uint64_t thread, Clock::time_point at) {
+std::string_view Timeline::place(size_t row, uint64_t thread, Clock::time_point at) {
   const size_t tid = threads_.try_emplace(thread, threads_.size() + 1).first->second;
   const auto micros = std::chrono::duration_cast<std::chrono::microseconds>(at - origin_);
-  text_.append(R"(, "ts": )").append(std::to_string(micros.count()));
-  text_.append(R"(, "pid": )").append(std::to_string(row));
-  text_.append(R"(, "tid": )").append(std::to_string(tid)).append("},\n");
+  place_.assign(R"(, "ts": )").append(std::to_string(micros.count()));
+  place_.append(R"(, "pid": )").append(std::to_string(row));
+  return place_.append(R"(, "tid": )").append(std::to_string(tid)).append("},\n");
 }
 
 }  // namespace shoal

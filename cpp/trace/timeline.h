@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -14,7 +15,7 @@
 
 namespace shoal {
 
-// Writes a Chrome trace, with a row for each tensor. Any thread may put events into its ring, and a
+// Writes a Chrome trace, with a row for each tensor. Any thread may add events, and a
 // thread of its own formats and writes them. Each ends a line, so the file is whole at any time.
 class Timeline {
  public:
@@ -60,24 +61,29 @@ class Timeline {
 
  private:
   enum class Type : uint8_t { kBegin, kEnd, kRun, kNote };
-  // The strings keep their memory from one lap of the ring to the next.
+  // Its row and its activity follow those of the event before, in the batch's text.
   struct Event {
     Type type = Type::kBegin;
-    std::string row;
-    std::string activity;
+    size_t row_bytes = 0;
+    size_t activity_bytes = 0;
     uint64_t thread = 0;
     Clock::time_point at;
     Run run;
+  };
+  struct Batch {
+    std::vector<Event> events;
+    std::string text;
   };
 
   void add(Type type, std::string_view row, std::string_view activity, uint64_t thread,
            Clock::time_point at, const Run& run);
   void wait_until_written(std::unique_lock<std::mutex>& lock, uint64_t count);
   void write_until_stopped();
-  void format(const Event& event);
-  void format_run(const Event& event, size_t row);
-  size_t number_row(const std::string& row);
-  void finish_line(size_t row, uint64_t thread, Clock::time_point at);
+  void format(const Event& event, std::string_view row, std::string_view activity);
+  void format_run(const Event& event, size_t row, std::string_view operation);
+  size_t number_row(std::string_view row);
+  // The fields that end a line. It is valid until the next call.
+  std::string_view place(size_t row, uint64_t thread, Clock::time_point at);
   void flush();
 
   const int descriptor_;
@@ -85,7 +91,7 @@ class Timeline {
   const Clock::time_point origin_ = Clock::now();
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Event> ring_;
+  Batch filling_;
   uint64_t added_ = 0;
   uint64_t written_ = 0;
   // The most that any thread has waited for.
@@ -93,7 +99,10 @@ class Timeline {
   bool is_stopping_ = false;
 
   // Only the writer uses these.
+  Batch writing_;
   std::string text_;
+  std::string place_;
+  std::string row_;
   bool has_failed_ = false;
   std::unordered_map<std::string, size_t> rows_;
   size_t rows_made_ = 0;

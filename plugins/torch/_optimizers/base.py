@@ -229,7 +229,7 @@ class Wrapper(Optimizer):
         if self._tracer:
             self._tracer.remove()
         is_wanted = timeline.is_on and self._wants_timeline
-        self._tracer = PassTracer(self._live_models()) if is_wanted else None
+        self._tracer = PassTracer(self._live_models(), self._hooks) if is_wanted else None
 
     def _live_models(self) -> list[nn.Module]:
         return [model for each in self._models if (model := each()) is not None]

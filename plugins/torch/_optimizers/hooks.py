@@ -1,6 +1,7 @@
 """Starts each parameter's communication as soon as a forward or backward pass allows it."""
 
 import copy
+import functools
 import warnings
 import weakref
 from abc import ABC, abstractmethod
@@ -94,9 +95,12 @@ class ParameterHook:
         self._gradient: Tensor | None = None
         # Waits for the communication, while that is under way.
         self.in_flight: Finish | None = None
-        own = weakref.ref(self)
+        self._listeners: list[Callable[[], None]] = []
+        own, listeners = weakref.ref(self), self._listeners
 
         def on_gradient(_: Tensor) -> None:
+            for listener in listeners:
+                listener()
             if (hook := own()) and (meter := hook.strategy.meter):
                 meter.note_gradient(hook.name)
             if hook and not hook.strategy.follows_forward:
@@ -118,6 +122,11 @@ class ParameterHook:
     def has_new_gradient(self) -> bool:
         """Whether that of the earlier passes has been cleared, as a model's `zero_grad` does."""
         return self._gradient is not None and self.parameter.grad is not self._gradient
+
+    def listen(self, listener: Callable[[], None]) -> Callable[[], None]:
+        """To each gradient, which is cheaper than another hook of torch's. The result ends that."""
+        self._listeners.append(listener)
+        return functools.partial(self._listeners.remove, listener)
 
     def follow(self, model: nn.Module) -> None:
         """Makes that model's calls count as this parameter's forward passes."""
