@@ -15,6 +15,7 @@ LINK_BYTES_PER_SECOND = 1e9 / 8
 LEAST_SENT = {"allreduce": 1.0, "allgather": 0.5}
 CONGESTION = "net.ipv4.tcp_congestion_control"
 EIGHT_HOSTS = [f"node{number}" for number in range(8)]
+DISTANT_HOSTS = ["east", "west"]
 
 
 def measure(lab: Lab, hosts: Sequence[str], ranks: int, *flags: str) -> list[dict[str, Any]]:
@@ -58,6 +59,18 @@ def eight(lab: Lab) -> None:
         show("8 x 1 ranks, unshaped", result, is_shaped=False)
 
 
+def distant(lab: Lab) -> None:
+    """Small buffers hold each connection to a part of the link, as a cloud does."""
+    for host in DISTANT_HOSTS:
+        for buffer in ("rmem", "wmem"):
+            limit = f"net.ipv4.tcp_{buffer}=4096 65536 {512 << 10}"
+            subprocess.run(lab.on(host, "sysctl", "-qw", limit), check=True)
+    lab.delay(DISTANT_HOSTS[0], 5)
+    flags = ["--ops=allreduce,train", "--sizes=4K,1M,64M", "--rounds=1"]
+    for result in measure(lab, DISTANT_HOSTS, 1, *flags):
+        show("2 x 1 ranks, 10 ms apart", result, is_shaped=False)
+
+
 def gossip(lab: Lab) -> None:
     with contextlib.ExitStack() as shaping:
         for host in EIGHT_HOSTS:
@@ -74,12 +87,12 @@ def gossip(lab: Lab) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (collectives, eight, gossip)}
+    suites = {suite.__name__: suite for suite in (collectives, eight, gossip, distant)}
     if not set(sys.argv[1:]) <= suites.keys():
         sys.exit(f"usage: scripts/bench-network [{' | '.join(suites)}]")
     if reason := Lab.why_unavailable():
         sys.exit(reason)
-    add_hosts(*EIGHT_HOSTS)
+    add_hosts(*EIGHT_HOSTS, *DISTANT_HOSTS)
     with Lab() as lab:
         for name in sys.argv[1:] or suites:
             suites[name](lab)
