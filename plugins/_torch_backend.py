@@ -18,7 +18,7 @@ def register() -> None:
     if dist.is_available() and "shoal" not in dist.Backend.backend_list:
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu", "cuda"])
         # From 2.16 torch hooks its flight recorder into other groups, and fails on one in Python.
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("shoal")
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("shoal")
         for name in ("monitored_barrier", "split_group", "_new_process_group_helper"):
             _extend(name)
         if "SHOAL_ELASTIC" in os.environ:

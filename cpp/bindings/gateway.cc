@@ -36,7 +36,7 @@ uint64_t append(const Gateway& gateway, Route route, const std::vector<WindowRow
   instructions.reserve(rows.size());
   for (const auto& [matched, offset, bytes, in_exchange, total, total_rows, finishes] : rows) {
     instructions.emplace_back(matched,
-                              Window{offset, bytes, in_exchange, total, total_rows, finishes});
+                              Window{offset, bytes, in_exchange, total, total_rows, finishes, 0});
   }
   return gateway.append(route, instructions);
 }

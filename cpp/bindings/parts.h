@@ -13,7 +13,7 @@ void bind_express(const pybind11::module_& module);
 void bind_gateway(pybind11::module_& module);
 void bind_gloo_threads(pybind11::module_& module);
 void bind_daemon_endpoint(const pybind11::module_& module);
-void bind_loans(pybind11::module_& module);
+void bind_loans(const pybind11::module_& module);
 void bind_relay(pybind11::module_& module);
 void bind_tables(pybind11::module_& module);
 void bind_timeline(pybind11::module_& module);

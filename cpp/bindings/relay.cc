@@ -39,21 +39,25 @@ std::unique_ptr<Relay> start_relay(int segment, const py::tuple& zmq, uint64_t g
                                  std::move(options), std::move(early));
 }
 
-py::object next_shipment(Relay& relay) {
+py::object next_work(Relay& relay) {
   auto next = [&] {
     const py::gil_scoped_release released;
-    return relay.next_shipment();
+    return relay.next_work();
   }();
   if (!next) {
     return py::none();
   }
-  const auto& [dtype, op, items] = next->first;
+  if (const auto* opening = std::get_if<Relay::Opening>(&*next)) {
+    return py::cast(*opening);
+  }
+  auto& [shipment, requests] = std::get<Relay::Plan>(*next);
+  const auto& [dtype, op, openers, items] = shipment;
   py::list described;
   for (const Shipment::Item& item : items) {
     described.append(py::make_tuple(item.sizes, item.rows));
   }
   const py::object number = op ? py::object(py::int_(static_cast<int>(*op))) : py::none();
-  return py::make_tuple(described, info(dtype).name, number, std::move(next->second));
+  return py::make_tuple(described, info(dtype).name, number, openers, std::move(requests));
 }
 
 py::list take_events(Relay& relay) {
@@ -93,11 +97,16 @@ void bind_relay(py::module_& module) {
     TreePlace place = TreePlace::of(node, nodes);
     return std::pair(place.parent, std::move(place.children));
   });
+  module.attr("OPENING_BYTES") = kOpeningBytes;
+  py::class_<Relay::Opening>(module, "Opening")
+      .def_readonly("size", &Relay::Opening::bytes)
+      .def_readonly("position", &Relay::Opening::position);
   py::class_<Relay>(module, "Relay")
       .def(py::init(&start_relay))
       .def("tell", &Relay::tell)
       .def("take_events", take_events)
-      .def("next_shipment", next_shipment)
+      .def("next_work", next_work)
+      .def("allow_openings", &Relay::allow_openings)
       .def("finish_shipment", &Relay::finish_shipment)
       .def_property_readonly("shipments", &Relay::shipments)
       .def("waiting", waiting_requests)

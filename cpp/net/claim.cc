@@ -47,8 +47,8 @@ void reduce_payloads(std::span<Claim> parts) {
 
 Claim Claim::read(RecordReader& reader) {
   Claim claim;
-  reader.read(claim.key, claim.submission, claim.rank, claim.route, claim.rows, claim.sizes,
-              claim.payload);
+  reader.read(claim.key, claim.submission, claim.rank, claim.route, claim.rows, claim.openers,
+              claim.sizes, claim.payload);
   return claim;
 }
 
@@ -59,6 +59,9 @@ Claim Claim::join(std::span<Claim> parts) {
     return std::move(all);
   }
   for (const Claim& part : parts.subspan(1)) {
+    // An opening by a worker's engine is of no use to the daemons'.
+    all.openers =
+        (all.route >= part.route ? all.openers : 0) | (part.route >= all.route ? part.openers : 0);
     all.route = std::max(all.route, part.route);
     all.rows += part.rows;
     if (!all.reduces()) {

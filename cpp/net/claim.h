@@ -21,6 +21,7 @@ struct Claim {
   int32_t rank = 0;
   Route route = Route::kEager;
   uint64_t rows = 0;
+  Openers openers = 0;
   // What each node sends. An allreduce has one entry for all.
   std::vector<uint64_t> sizes;
   // The data so far if the route is eager, or the message if ranks disagree.
@@ -29,7 +30,7 @@ struct Claim {
   [[nodiscard]] bool reduces() const { return submission.signature.kind == Kind::kAllreduce; }
 
   void write(RecordWriter& writer) const {
-    writer.write(key, submission, rank, route, rows, sizes, payload);
+    writer.write(key, submission, rank, route, rows, openers, sizes, payload);
   }
   static Claim read(RecordReader& reader);
   // Of neighbouring runs of nodes, in order. It uses them up.

@@ -38,7 +38,7 @@ class Inbox {
     const size_t start = segment.geometry().exchange_bytes - kBytes + (tray_ * kTrayBytes) + used_;
     data.copy(reinterpret_cast<char*>(segment.exchange() + start), data.size());
     used_ += round_up(data.size(), kCacheLine);
-    plan_.emplace_back(&request, Window{0, data.size(), start, data.size(), rows, true});
+    plan_.emplace_back(&request, Window{0, data.size(), start, data.size(), rows, true, 0});
   }
 
   void flush() {

@@ -60,19 +60,20 @@ std::vector<Relay::Event> Relay::take_events() {
   return std::exchange(events_, {});
 }
 
-std::optional<std::pair<Shipment, std::vector<Matched>>> Relay::next_shipment() {
+std::optional<std::variant<Relay::Plan, Relay::Opening>> Relay::next_work() {
   std::unique_lock lock(mutex_);
-  has_shipment_.wait(lock, [this] { return is_stopping_ || !unshipped_.empty(); });
+  has_work_.wait(lock, [this] { return is_stopping_ || !work_.empty(); });
   if (is_stopping_) {
     return std::nullopt;
   }
-  auto next = std::move(unshipped_.front());
-  unshipped_.pop_front();
+  auto next = std::move(work_.front());
+  work_.pop_front();
   return next;
 }
 
 void Relay::finish_shipment() {
   const std::scoped_lock lock(mutex_);
+  shipped_until_ = gateway_.segment().header().log_length.load();
   // Otherwise the root has held nothing back.
   if (shipments_ - shipments_finished_++ >= kShipmentsAhead && !is_stopping_) {
     eventfd_write(options_.doorbell, 1);
@@ -98,7 +99,7 @@ std::vector<ZmqSockets::Frame> Relay::stop() {
       return {};
     }
   }
-  has_shipment_.notify_all();
+  has_work_.notify_all();
   eventfd_write(options_.doorbell, 1);
   thread_.join();
   return std::move(early_);
@@ -161,12 +162,18 @@ void Relay::work(ZmqSockets::Ready ready) {
 }
 
 void Relay::announce() {
-  for (Matched& request : gateway_.take_matched()) {
+  std::vector<Matched> matched = gateway_.take_matched();
+  // Several gain more from being fused.
+  const auto streamed = std::ranges::count(matched, Route::kStreamed,
+                                           [](const Matched& each) { return each.summary.route; });
+  for (Matched& request : matched) {
+    const bool is_opened = request.submission.is_opened || (streamed == 1 && try_to_open(request));
     Claim claim{.key = request.key,
                 .submission = request.submission,
                 .rank = gateway_.segment().rank(0).global_rank,
                 .route = request.summary.route,
                 .rows = request.rows,
+                .openers = is_opened ? own_bit() : 0,
                 .sizes = {request.bytes},
                 .payload = std::move(request.payload)};
     {
@@ -176,6 +183,22 @@ void Relay::announce() {
     }
     sequencer_.announce(std::move(claim));
   }
+}
+
+// This thread writes the record, so that it cannot come after a refusal has finished the request.
+bool Relay::try_to_open(const Matched& request) {
+  if (request.summary.route != Route::kStreamed || request.summary.kind != Kind::kAllreduce ||
+      opening_room_ == 0 || own_bit() == 0 || has_unused_opening_ ||
+      shipments_ != shipments_finished_ || gateway_.segment().slowest_cursor() < shipped_until_) {
+    return false;
+  }
+  unless_aborted([&] {
+    const Gateway::Instruction start{&request,
+                                     {.bytes = std::min(request.bytes, opening_room_.load())}};
+    give_work(Opening{start.second.bytes, gateway_.append(Route::kContribute, {&start, 1})});
+    has_unused_opening_ = true;
+  });
+  return has_unused_opening_;
 }
 
 void Relay::receive_all(bool from_parent) {
@@ -251,13 +274,19 @@ void Relay::deliver(std::span<const Sequencer::Result> results) {
   });
 }
 
-void Relay::delegate(Route route, std::span<const Digest> keys) {
+void Relay::delegate(std::span<const Digest> keys) {
   std::deque<Matched> requests;
   std::vector<Gateway::Instruction> plan;
   for (const Digest& key : keys) {
-    plan.emplace_back(&requests.emplace_back(take(key)), Window{.finishes = route != Route::kLent});
+    plan.emplace_back(&requests.emplace_back(take(key)), Window{.finishes = true});
   }
-  unless_aborted([&] { static_cast<void>(gateway_.append(route, plan)); });
+  unless_aborted([&] { static_cast<void>(gateway_.append(Route::kDelegated, plan)); });
+}
+
+void Relay::lend(const Digest& key, Openers openers) {
+  const Matched request = take(key);
+  const Gateway::Instruction loan{&request, {.openers = openers}};
+  unless_aborted([&] { static_cast<void>(gateway_.append(Route::kLent, {&loan, 1})); });
 }
 
 void Relay::ship(Shipment shipment) {
@@ -266,12 +295,17 @@ void Relay::ship(Shipment shipment) {
   for (const Shipment::Item& item : shipment.items) {
     requests.push_back(take(item.key));
   }
+  has_unused_opening_ &= (shipment.openers & own_bit()) == 0;
+  ++shipments_;
+  give_work(Plan{std::move(shipment), std::move(requests)});
+}
+
+void Relay::give_work(std::variant<Plan, Opening> work) {
   {
     const std::scoped_lock lock(mutex_);
-    unshipped_.emplace_back(std::move(shipment), std::move(requests));
-    ++shipments_;
+    work_.push_back(std::move(work));
   }
-  has_shipment_.notify_one();
+  has_work_.notify_one();
 }
 
 void Relay::invite(const Digest& key, const Submission& submission) {

@@ -11,6 +11,7 @@
 #include <thread>
 #include <unordered_map>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "gateway/gateway.h"
@@ -64,8 +65,20 @@ class Relay final : Sequencer::Listener {
   void tell(std::string note, bool is_for_all);
   std::vector<Event> take_events();
 
-  // Waits for the engine's next plan, and this node's part in each item. Nothing once stopped.
-  std::optional<std::pair<Shipment, std::vector<Matched>>> next_shipment();
+  // A plan, and this node's part in each item.
+  struct Plan {
+    Shipment shipment;
+    std::vector<Matched> requests;
+  };
+  // The start of a request, which lies in the exchange once the log has been run so far.
+  struct Opening {
+    uint64_t bytes;
+    uint64_t position;
+  };
+  // Waits for the engine's next work. Nothing once stopped.
+  std::optional<std::variant<Plan, Opening>> next_work();
+  // From now on, up to so many bytes at the start of the exchange are for openings.
+  void allow_openings(size_t room) { opening_room_ = room; }
   void finish_shipment();
   [[nodiscard]] uint64_t shipments() const { return shipments_; }
 
@@ -90,15 +103,23 @@ class Relay final : Sequencer::Listener {
   void serve();
   void work(ZmqSockets::Ready ready);
   void announce();
+  bool try_to_open(const Matched& request);
+  void give_work(std::variant<Plan, Opening> work);
   void receive_all(bool from_parent);
   void accept(ZmqSockets::Frame frame);
   void connect(int node, bool is_parent);
   Matched take(const Digest& key);
   void post(Event event);
+  [[nodiscard]] Openers own_bit() const {
+    return options_.sequencer.nodes <= kMostOpeningNodes
+               ? Openers{1} << static_cast<unsigned>(options_.sequencer.node)
+               : 0;
+  }
 
   void send(std::span<const int> nodes, std::string message) override;
   void deliver(std::span<const Sequencer::Result> results) override;
-  void delegate(Route route, std::span<const Digest> keys) override;
+  void delegate(std::span<const Digest> keys) override;
+  void lend(const Digest& key, Openers openers) override;
   void ship(Shipment shipment) override;
   void invite(const Digest& key, const Submission& submission) override;
   void hear(int node, std::string_view note) override;
@@ -112,13 +133,18 @@ class Relay final : Sequencer::Listener {
   std::map<int, Neighbour> neighbours_;
   std::vector<ZmqSockets::Frame> early_;
   uint64_t serials_ = 0;
+  // It stays set if the request is refused, since the peers then keep its bytes for good.
+  bool has_unused_opening_ = false;
 
   std::mutex mutex_;
-  std::condition_variable has_shipment_;
+  std::condition_variable has_work_;
   std::unordered_map<Digest, Announced, Digest::Hash> announced_;
   std::vector<std::pair<std::string, bool>> notes_;
   std::vector<Event> events_;
-  std::deque<std::pair<Shipment, std::vector<Matched>>> unshipped_;
+  std::deque<std::variant<Plan, Opening>> work_;
+  std::atomic<size_t> opening_room_{0};
+  // The log's length at the end of the last shipment.
+  std::atomic<uint64_t> shipped_until_{0};
   std::atomic<uint64_t> shipments_{0};
   std::atomic<uint64_t> shipments_finished_{0};
   std::atomic<bool> is_stopping_{false};

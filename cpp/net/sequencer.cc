@@ -17,7 +17,7 @@ bool is_named(const Submission& submission, std::string_view name) {
 bool can_fuse(const Claim& first, const Claim& second) {
   const Signature& ours = first.submission.signature;
   const Signature& theirs = second.submission.signature;
-  return first.reduces() == second.reduces() &&
+  return (first.openers | second.openers) == 0 && first.reduces() == second.reduces() &&
          (!first.reduces() || (ours.dtype == theirs.dtype && ours.op == theirs.op));
 }
 
@@ -75,7 +75,8 @@ bool Sequencer::ship_next() {
   }
   const Signature& signature = plan.front().submission.signature;
   RecordWriter& writer = record(Type::kShipment);
-  writer.write(plan.front().reduces(), signature.dtype, signature.op, uint64_t{plan.size()});
+  writer.write(plan.front().reduces(), signature.dtype, signature.op, plan.front().openers,
+               uint64_t{plan.size()});
   for (const Claim& claim : plan) {
     writer.write(claim.key, claim.sizes, claim.rows);
   }
@@ -127,7 +128,7 @@ void Sequencer::decide(Claim claim) {
   if (claim.route == Route::kStreamed) {
     large_.push_back(std::move(claim));
   } else if (claim.route == Route::kLent) {
-    record(Type::kDelegation).write(claim.route, std::vector{claim.key});
+    record(Type::kLoan).write(claim.key, claim.openers);
   } else if (claim.route == Route::kDelegated) {
     if (delegation_bytes_ + claim.sizes.at(0) > options_.fusion_bytes) {
       close_delegation();
@@ -142,7 +143,7 @@ void Sequencer::decide(Claim claim) {
 
 void Sequencer::close_delegation() {
   if (!delegation_.empty()) {
-    record(Type::kDelegation).write(Route::kDelegated, std::exchange(delegation_, {}));
+    record(Type::kDelegation).write(std::exchange(delegation_, {}));
     delegation_bytes_ = 0;
   }
 }
@@ -199,15 +200,19 @@ void Sequencer::obey(std::string_view message) {
 
 void Sequencer::obey_other(Type type, RecordReader& reader) {
   if (type == Type::kDelegation) {
-    const auto route = reader.next<Route>() == Route::kLent ? Route::kLent : Route::kDelegated;
     const auto keys = reader.next<std::vector<Digest>>();
     std::ranges::for_each(keys, [this](const Digest& key) { note_decision(key); });
-    listener_.delegate(route, keys);
+    listener_.delegate(keys);
+  } else if (type == Type::kLoan) {
+    const auto key = reader.next<Digest>();
+    note_decision(key);
+    listener_.lend(key, reader.next<Openers>());
   } else if (type == Type::kShipment) {
     const auto reduces = reader.next<bool>();
     const auto dtype = reader.next<DType>();
     const auto op = reader.next<ReduceOp>();
-    Shipment shipment = reduces ? Shipment{dtype, op, {}} : Shipment{};
+    const auto openers = reader.next<Openers>();
+    Shipment shipment = reduces ? Shipment{dtype, op, openers, {}} : Shipment{};
     for (auto count = reader.next<uint64_t>(); count > 0; --count) {
       Shipment::Item& item = shipment.items.emplace_back();
       reader.read(item.key, item.sizes, item.rows);

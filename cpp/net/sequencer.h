@@ -25,6 +25,8 @@ struct Shipment {
   };
   DType dtype = DType::kUInt8;
   std::optional<ReduceOp> op;
+  // If there are any, it has one item.
+  Openers openers = 0;
   std::vector<Item> items;
 };
 
@@ -60,8 +62,9 @@ class Sequencer {
     // Each must arrive once, and in order.
     virtual void send(std::span<const int> nodes, std::string message) = 0;
     virtual void deliver(std::span<const Result> results) = 0;
-    // A plan for the workers' own engines. The route is kDelegated or kLent.
-    virtual void delegate(Route route, std::span<const Digest> keys) = 0;
+    // These two are for the workers' own engines.
+    virtual void delegate(std::span<const Digest> keys) = 0;
+    virtual void lend(const Digest& key, Openers openers) = 0;
     virtual void ship(Shipment shipment) = 0;
     // This node has joined, and others wait for it in that request.
     virtual void invite(const Digest& key, const Submission& submission) = 0;
@@ -103,6 +106,7 @@ class Sequencer {
     kNote,
     kResult,
     kDelegation,
+    kLoan,
     kShipment,
   };
   struct Pending {

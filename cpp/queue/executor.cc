@@ -89,10 +89,10 @@ void Executor::begin(const Plan& plan) {
       deliver(plan);
       break;
     case Route::kLent: {
-      // Last, since another thread may then finish them at any moment.
-      const std::vector<Request*> lent = running_;
+      Request& request = *running_.front();
+      const Openers openers = plan.window(0).openers;
       finish_plan(Request::Status::kDone);
-      loans_.lend(lent);
+      loans_.lend(request, openers);  // Last, since another thread may then finish it at once.
       return;
     }
     case Route::kDelegated:

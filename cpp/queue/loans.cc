@@ -1,21 +1,52 @@
 #include "queue/loans.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "kernels/kernels.h"
 #include "transfers/scaling.h"
 
 namespace shoal {
 
-void Loans::lend(std::span<Request* const> requests) {
+void Loans::allow_openings() {
+  const std::scoped_lock lock(mutex_);
+  opening_.resize(kOpeningBytes);
+  may_open_ = segment_.geometry().job_ranks <= kMostOpeningNodes;
+}
+
+void Loans::try_to_open(Request& request) {
+  const std::scoped_lock lock(mutex_);
+  if (may_open_ && lent_.empty() && !is_closed_) {
+    const Opening start(opening_.data(), std::min(request.bytes, opening_.size()));
+    std::copy_n(request.input, start.size(), start.begin());
+    untaken_.emplace_back(start);
+    request.is_opened = true;
+    may_open_ = false;
+    changed_.notify_all();
+  }
+}
+
+void Loans::lend(Request& request, Openers openers) {
   const std::scoped_lock lock(mutex_);
   if (is_closed_) {
-    return;  // The abort fails them with the rest.
+    return;  // The abort fails it with the rest.
   }
-  for (Request* request : requests) {
-    requests_.lend(*request);
-    lent_.push_back(request);
-  }
+  requests_.lend(request);
+  lent_.push_back(&request);
+  untaken_.emplace_back(Loan{
+      request.signature, {request.input, request.bytes}, {request.output, request.bytes}, openers});
   note_change();
+}
+
+std::optional<std::variant<Loans::Loan, Loans::Opening>> Loans::take(bool waits) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return !waits || is_closed_ || !untaken_.empty(); });
+  if (is_closed_ || untaken_.empty()) {
+    return std::nullopt;
+  }
+  const auto next = untaken_.front();
+  untaken_.pop_front();
+  return next;
 }
 
 void Loans::combine(const Signature& signature, std::span<const std::byte* const> sources,
@@ -34,12 +65,12 @@ void Loans::combine(const Signature& signature, std::span<const std::byte* const
 
 void Loans::give_back() {
   const std::scoped_lock lock(mutex_);
-  if (taken_ > 0) {
+  if (!lent_.empty()) {
+    may_open_ |= lent_.front()->is_opened;
     ++self().loans_finished;  // First, since the rank may exit as soon as it has the result.
     lent_.front()->note_progress();
     requests_.finish({&lent_.front(), 1}, Request::Status::kDone, self().cursor.load());
     lent_.pop_front();
-    --taken_;
     note_change();
   }
 }
@@ -57,7 +88,6 @@ void Loans::recall() {
     requests_.abort(*request, segment_.abort_reason());
   }
   lent_.clear();
-  taken_ = 0;
   is_recalled_ = true;
   note_change();
 }

@@ -4,7 +4,10 @@
 #include <cstddef>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <span>
+#include <variant>
+#include <vector>
 
 #include "queue/request_table.h"
 #include "request/request.h"
@@ -19,17 +22,24 @@ class Loans {
   Loans(const Segment& segment, int local_rank, RequestTable& requests)
       : segment_(segment), local_rank_(local_rank), requests_(requests) {}
 
-  void lend(std::span<Request* const> requests);
+  // What the engine needs of a lent request, which may be recalled while it still holds this.
+  struct Loan {
+    Signature signature;
+    std::span<const std::byte> input;
+    std::span<std::byte> output;
+    Openers openers = 0;
+  };
+  // A copy of the start of a request that is being ordered. It lasts until that is given back.
+  using Opening = std::span<std::byte>;
 
-  // Shows the oldest that has not been taken, if there is one. `close` ends the wait for it.
-  template <typename Look>
-  void take(bool waits, Look look) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !waits || is_closed_ || taken_ < lent_.size(); });
-    if (taken_ < lent_.size()) {
-      look(*lent_[taken_++]);
-    }
-  }
+  // Once the engine has connected.
+  void allow_openings();
+  // Before the request is submitted. If that then fails, the engine opens no other.
+  void try_to_open(Request& request);
+  void lend(Request& request, Openers openers);
+
+  // The oldest that has not been taken, if there is one. `close` ends the wait for it.
+  std::optional<std::variant<Loan, Opening>> take(bool waits);
 
   // Reduces one part of a lent request, from every rank's input. Throws PeerLost after a recall.
   void combine(const Signature& signature, std::span<const std::byte* const> sources,
@@ -56,7 +66,9 @@ class Loans {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Request*> lent_;
-  size_t taken_ = 0;
+  std::deque<std::variant<Loan, Opening>> untaken_;
+  std::vector<std::byte> opening_;
+  bool may_open_ = false;
   bool is_closed_ = false;
   bool is_recalled_ = false;
 };

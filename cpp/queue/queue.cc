@@ -106,6 +106,9 @@ void Queue::leave() {
 
 void Queue::enqueue(Request& request, bool caller_waits) {
   validate(request.signature, segment_.geometry().job_ranks);
+  if (request.is_lendable) {
+    loans_.try_to_open(request);
+  }
   const Part part = admit(request);
   std::optional<Route> matched;
   try {

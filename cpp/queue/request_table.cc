@@ -75,6 +75,7 @@ void RequestTable::publish(const Request& request, size_t sent_bytes, bool eager
   submission.rows = request.rows;
   submission.number = request.number;
   submission.joins = request.is_stand_in ? joins_ - 1 : joins_;
+  submission.is_opened = request.is_opened;
   submission.named = request.name.has_value();
   submission.signature = signature;
   if (request.name) {

@@ -111,6 +111,7 @@ struct Request {
   bool is_stand_in = false;
   // Whether an engine in this process could work on its memory. It does if that is so on all ranks.
   bool is_lendable = false;
+  bool is_opened = false;
 
   Block gathered;
   size_t gathered_rows = 0;

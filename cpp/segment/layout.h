@@ -77,6 +77,13 @@ constexpr bool is_urgent(Route route) {
   return route != Route::kEager && route != Route::kMismatch;
 }
 
+// An idle engine *opens* an allreduce: it sends the first bytes to its peers while the request is
+// still being ordered. They keep those until it has been, and then learn who has, a bit for each
+// node. A node has at most one opening that has not been used, so none needs a label.
+using Openers = uint64_t;
+constexpr int kMostOpeningNodes = std::numeric_limits<Openers>::digits;
+constexpr size_t kOpeningBytes = kMiB;
+
 // The part of a request that one of the daemon's records is about.
 struct Window {
   // In an allreduce's tensor; or else in the node's concatenated inputs, or in the result.
@@ -87,6 +94,7 @@ struct Window {
   uint64_t total_bytes = 0;
   uint64_t total_rows = 0;
   bool finishes = false;
+  Openers openers = 0;  // Of a lent request.
 };
 
 // What matching and ordering need to know, so that neither reads other ranks' submissions.
@@ -113,6 +121,7 @@ struct alignas(kCacheLine) Submission {
   uint64_t number = 0;
   uint64_t joins = 0;  // How often its rank had called `join`.
   bool named = false;
+  bool is_opened = false;  // By the rank's own engine.
   Signature signature;
   FixedText<190> name;
 };

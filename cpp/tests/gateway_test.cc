@@ -119,21 +119,20 @@ TEST_CASE_FIXTURE(Spanning, "a lent request outlasts an abort until its engine h
     const std::array sources{request.input, request.input, request.input};
     loans.combine(request.signature, sources, request.output, request.bytes);
   };
-  const Request* taken = nullptr;
-  loans.take(true, [&](const Request& request) { taken = &request; });
-  REQUIRE(taken == &done.request);
+  const auto take = [&] { return std::get<Loans::Loan>(loans.take(true).value()).input.data(); };
+  REQUIRE(take() == done.request.input);
   combine(done.request);
   const std::jthread engine([&] { loans.give_back(); });
   CHECK(node.finish(0, done) == Values(1000, 3));
 
-  loans.take(true, [&](const Request& request) { taken = &request; });
+  REQUIRE(take() == cut.request.input);
   node.segment().abort(AbortCause::kRankDied, 2);
   CHECK_FALSE(node[0].wait(cut.request, soon()));
   CHECK(node.segment().rank(0).loan_steps % 2 == 1);
   CHECK(loans.close());
   loans.recall();
   CHECK_THROWS_AS(node.finish(0, cut), PeerLost);
-  CHECK_THROWS_AS(combine(*taken), PeerLost);
+  CHECK_THROWS_AS(combine(cut.request), PeerLost);
   CHECK(node.segment().rank(0).loans_finished == 1);
 }
 

@@ -60,12 +60,14 @@ class Job {
         events.emplace_back('d', result.key.low);
       }
     }
-    void delegate(Route route, std::span<const Digest> keys) override {
-      plans.push_back(keys.size());
-      events.emplace_back(route == Route::kLent ? 'l' : 'd', keys.front().low);
+    void delegate(std::span<const Digest> keys) override { plans.push_back(keys.size()); }
+    void lend(const Digest& key, Openers opened) override {
+      events.emplace_back('l', key.low);
+      openers.push_back(opened);
     }
     void ship(Shipment shipment) override {
       plans.push_back(shipment.items.size());
+      openers.push_back(shipment.openers);
       for (const auto& item : shipment.items) {
         events.emplace_back('d', item.key.low);
       }
@@ -83,6 +85,7 @@ class Job {
     int hops = 0;
     std::vector<std::string> results;
     std::vector<size_t> plans;
+    std::vector<Openers> openers;
     std::vector<std::pair<char, uint64_t>> events;
     std::vector<std::pair<int, std::string>> notes;
   };
@@ -198,15 +201,35 @@ TEST_CASE("a request is lent only if every node can lend it") {
   for (const int unable : {-1, 0, 17}) {
     Job job(20);
     for (int node = 0; node < 20; ++node) {
-      job.announce(
-          claim_of(node, "a", Kind::kAllreduce, node == unable ? Route::kStreamed : Route::kLent));
+      Claim claim =
+          claim_of(node, "a", Kind::kAllreduce, node == unable ? Route::kStreamed : Route::kLent);
+      claim.openers = node == 1 || node == 18 ? Openers{1} << static_cast<unsigned>(node) : 0;
+      job.announce(std::move(claim));
     }
     job.carry();
     job.ship_all();
     for (const auto& member : job.members) {
       REQUIRE(member.events ==
               decltype(member.events){{unable < 0 ? 'l' : 'd', Digest{}.add("a").low}});
+      REQUIRE(member.openers == std::vector<Openers>{unable < 0 ? 0x40002U : 0});
     }
+  }
+}
+
+TEST_CASE("all learn which nodes have opened a request, which then goes alone") {
+  Job job(20, 0, 1000);
+  for (unsigned node = 0; node < 20; ++node) {
+    for (const std::string name : {"a", "opened", "b"}) {
+      Claim claim = claim_of(static_cast<int>(node), name, Kind::kAllreduce, Route::kStreamed);
+      claim.openers = name == "opened" && node % 16 == 3 ? Openers{1} << node : 0;
+      job.announce(std::move(claim));
+    }
+  }
+  job.carry();
+  job.ship_all();
+  for (const auto& member : job.members) {
+    REQUIRE(member.plans == std::vector<size_t>{2, 1});
+    REQUIRE(member.openers == std::vector<Openers>{0, 0x80008});
   }
 }
 

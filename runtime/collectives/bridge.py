@@ -20,7 +20,7 @@ from shoal.runtime.transport.mesh import Endpoint
 from shoal.runtime.transport.tree import HUB, Tree
 
 if TYPE_CHECKING:
-    from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.gloo import GlooEngine
 
 # A rank that leaves has often finished a transfer that is still arriving here. The abort waits this
 # many seconds for that.
@@ -36,7 +36,7 @@ _NOTE, _SILENCE, _FAILURE = range(3)
 class BridgeHooks:
     """Called on the bridge's threads."""
 
-    open_engine: "Callable[[], Engine]"
+    open_engine: "Callable[[], GlooEngine]"
     # Ends any wait in that engine, or for it.
     abort_engine: Callable[[], None]
     # Raises if one of that engine's connections has broken.

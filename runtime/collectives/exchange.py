@@ -11,7 +11,8 @@ from shoal.runtime import _core
 # fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait
 # for the first and the last round.
 SLOT_BYTES = 4 << 20
-SLOTS = 3
+# The first is for a request that is opened, and the others take turns.
+SLOTS = 4
 EXCHANGE_BYTES = SLOTS * SLOT_BYTES + _core.INBOX_BYTES
 
 _ALIGNMENT = 64
@@ -29,6 +30,8 @@ class Transfer(NamedTuple):
     items: list[Item]
     dtype: str
     op: int | None
+    # A bit for each node that has sent the start of its only item already.
+    openers: int = 0
 
 
 class Piece(NamedTuple):
@@ -91,8 +94,8 @@ def _cut(sizes: list[int], capacity: int) -> Iterator[list[Piece]]:
 
 
 def _end(pieces: list[Piece]) -> int:
-    return _aligned(pieces[-1].in_slot + pieces[-1].size)
+    return aligned(pieces[-1].in_slot + pieces[-1].size)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % _ALIGNMENT

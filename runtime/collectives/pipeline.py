@@ -16,11 +16,12 @@ from shoal.runtime.collectives.exchange import (
     Piece,
     Transfer,
     TransferRound,
+    aligned,
     rounds,
 )
 
 if TYPE_CHECKING:
-    from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.gloo import GlooEngine
 
 
 class Pipeline:
@@ -34,7 +35,7 @@ class Pipeline:
         relay: _core.Relay,
         gateway: _core.Gateway,
         node: int,
-        open_engine: "Callable[[], Engine]",
+        open_engine: "Callable[[], GlooEngine]",
         on_progress: Callable[[], None],
         on_error: Callable[[Exception], None],
     ) -> None:
@@ -44,7 +45,7 @@ class Pipeline:
         self._open_engine = open_engine
         self._on_progress = on_progress
         self._on_error = on_error
-        self._slots = itertools.cycle(range(SLOTS))
+        self._slots = itertools.cycle(range(1, SLOTS))
         # The log position at which each slot has been emptied.
         self._emptied_at = [0] * SLOTS
         # Counts of transfers: past the network, and handed to the ranks in full.
@@ -57,25 +58,37 @@ class Pipeline:
         """It closes the engine last, which frees peers that wait in theirs."""
         engine = None
         try:
-            while entry := self._relay.next_shipment():
-                items, dtype, op, requests = entry
+            while work := self._relay.next_work():
+                if isinstance(work, _core.Opening):
+                    assert engine
+                    self._open(engine, work)
+                    continue
+                items, dtype, op, openers, requests = work
                 self._on_progress()
                 if engine is None:
                     self.network_calls += 1
                     engine = self._open_engine()
                     self.network_calls += 1
-                self._run(engine, Transfer([Item(*each) for each in items], dtype, op), requests)
+                    self._relay.allow_openings(SLOT_BYTES)
+                transfer = Transfer([Item(*each) for each in items], dtype, op, openers)
+                self._run(engine, transfer, requests)
                 self._relay.finish_shipment()
                 self._on_progress()
         except Exception as error:
             self._on_error(error)
             # Peers may still be finishing an earlier transfer, so the engine stays open.
-            while self._relay.next_shipment():
+            while self._relay.next_work():
                 pass
         if engine:
             engine.close()
 
-    def _run(self, engine: "Engine", transfer: Transfer, requests: list[_core.Matched]) -> None:
+    def _open(self, engine: "GlooEngine", opening: _core.Opening) -> None:
+        """The relay has had the ranks put the first round into the first slot."""
+        self._gateway.wait_until_run(opening.position)
+        data = memoryview(self._gateway)[: aligned(opening.size)]
+        engine.reductions.open(engine.view(data, "uint8"))
+
+    def _run(self, engine: "GlooEngine", transfer: Transfer, requests: list[_core.Matched]) -> None:
         totals = [(sum(item.sizes), item.rows) for item in transfer.items]
 
         def append(route: _core.Route, pieces: list[Piece], slot: int, finish: bool = False) -> int:
@@ -90,26 +103,28 @@ class Pipeline:
             self._gateway.wait_until_run(self._emptied_at[slot])
             return upcoming, slot, append(_core.Route.CONTRIBUTE, upcoming.contributions, slot)
 
-        filling = map(fill, rounds(transfer, self._node))
-        following = next(filling, None)
+        planned, openers = rounds(transfer, self._node), transfer.openers
+        filling = map(fill, planned)
+        following = (next(planned), 0, 0) if openers >> self._node & 1 else next(filling, None)
         while following:
             (current, slot, filled_at), following = following, next(filling, None)
             if current.contributions:
                 self._gateway.wait_until_run(filled_at)
             self._exchange(engine, transfer, current, slot)
+            transfer = transfer._replace(openers=0)
             self._emptied_at[slot] = append(_core.Route.DELIVER, current.deliveries, slot)
         self.exchanged += 1
         append(_core.Route.DELIVER, [Piece(item, 0, 0, 0) for item in range(len(totals))], 0, True)
         self.delivered += 1
 
     def _exchange(
-        self, engine: "Engine", transfer: Transfer, current: TransferRound, slot: int
+        self, engine: "GlooEngine", transfer: Transfer, current: TransferRound, slot: int
     ) -> None:
         start, size = slot * SLOT_BYTES, current.width * max(1, len(current.senders))
         tensor = engine.view(memoryview(self._gateway)[start : start + size], transfer.dtype)
         self.network_calls += 1
         if transfer.op is not None:
-            engine.allreduce(tensor, transfer.op)
+            engine.allreduce(tensor, transfer.op, transfer.openers)
         elif len(current.senders) == 1:
             engine.broadcast(tensor, current.senders[0])
         else:

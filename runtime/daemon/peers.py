@@ -21,7 +21,7 @@ from shoal.runtime.transport.mesh import Endpoint, Mesh
 from shoal.runtime.transport.tree import Tree
 
 if TYPE_CHECKING:
-    from shoal.runtime.engines.engine import Engine
+    from shoal.runtime.engines.gloo import GlooEngine
 
 _PROBES_AT_ONCE = 64
 
@@ -79,12 +79,12 @@ class Peers:
 
     def new_engine(
         self, store_at: tuple[str, int], node: int, address: str
-    ) -> tuple[Callable[[], "Engine"], GlooSockets]:
+    ) -> tuple[Callable[[], "GlooEngine"], GlooSockets]:
         """What opens a generation's engine, and that engine's sockets."""
         settings, nodes = self._bootstrap.settings, len(self.endpoints)
         connections = GlooSockets(None if self._bootstrap.capacity is None else settings)
 
-        def open_engine() -> "Engine":
+        def open_engine() -> "GlooEngine":
             from shoal.runtime.engines.gloo import GlooEngine
             from shoal.runtime.engines.store import DaemonStore
 

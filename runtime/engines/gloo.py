@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -45,15 +46,15 @@ class GlooEngine(Engine):
             raise
         self.reductions = Reductions(self, sockets.round_trip)
 
-    def allreduce(self, tensor: Tensor, op: int) -> None:
+    def allreduce(self, tensor: Tensor, op: int, openers: int = 0) -> None:
         data, dtype = _bytes(tensor), str(tensor.dtype).removeprefix("torch.")
-        self.reductions.add(Job(data, data, functools.partial(_core.combine, dtype, op)))
+        self.reductions.add(Job(data, data, functools.partial(_core.combine, dtype, op), openers))
         while not self.reductions.is_idle():
             self.reductions.advance()
 
     def allgather(self, tensor: Tensor) -> None:
-        shares = list(_bytes(tensor).view(self.size, -1))
-        self.wait(self.post([shares[self.rank]] * self.size, shares, 0, 0))
+        shares = dict(enumerate(_bytes(tensor).view(self.size, -1)))
+        self.wait(self.post(dict.fromkeys(shares, shares[self.rank]), shares, 0, 0))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
@@ -69,13 +70,17 @@ class GlooEngine(Engine):
         self._sockets.cut()
 
     def post(
-        self, send: list[Tensor], receive: list[Tensor], tag: int, connection: int
+        self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], tag: int, connection: int
     ) -> list[Any]:
         # Receives come first. Gloo sends only after the peer's "ready", which must not be queued
         # behind this side's data if both directions are to flow at once.
-        group, peers = self._groups[connection], self._peers
-        works = [group.recv([receive[peer]], peer, tag) for peer in peers if receive[peer].nbytes]
-        return works + [group.send([send[peer]], peer, tag) for peer in peers if send[peer].nbytes]
+        group = self._groups[connection]
+        return [
+            start([tensors[peer]], peer, tag)
+            for start, tensors in ((group.recv, receive), (group.send, send))
+            for peer in self._peers
+            if peer in tensors and tensors[peer].nbytes
+        ]
 
     def wait(self, works: list[Any]) -> None:
         for work in works:

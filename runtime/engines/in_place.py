@@ -3,6 +3,7 @@
 There is then nothing to reduce within a node, so copies to and from its daemon would be pure cost.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -62,20 +63,24 @@ class InPlaceEngine:
         if engine:
             engine.close()
 
-    def _reduce(self, engine: "GlooEngine", loan: _core.Loan | None) -> None:
+    def _reduce(self, engine: "GlooEngine", work: _core.Loan | memoryview | None) -> None:
         from shoal.runtime.engines.reductions import Job
 
-        reductions = engine.reductions
-        while loan or not reductions.is_idle():
-            if loan:
+        reductions, loans = engine.reductions, self._loans
+        loans.allow_openings()
+        while work is not None or not reductions.is_idle():
+            if isinstance(work, _core.Loan):
                 source, target = (
-                    engine.view(each(), "uint8") for each in (loan.input, loan.output)
+                    engine.view(each(), "uint8") for each in (work.input, work.output)
                 )
-                reductions.add(Job(source, target, loan.combine, self._loans.give_back))
+                combine = functools.partial(loans.combine, work)
+                reductions.add(Job(source, target, combine, work.openers, loans.give_back))
                 self._has_work.set()
+            elif work is not None:
+                reductions.open(engine.view(work, "uint8"))
             else:
                 reductions.advance()
-            loan = self._loans.take(reductions.is_idle())
+            work = loans.take(reductions.is_idle())
 
     def _watch_connections(self) -> None:
         """Gloo does not wake a call whose connection breaks in the middle of a message."""

@@ -1,14 +1,16 @@
 """Allreduces over sends and receives, cut into chunks that overlap each other's waits."""
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from shoal.runtime._core import OPENING_BYTES
 from shoal.runtime.engines.tuning import Connections, Window
 
 # What goes to one peer at a time. Less costs more calls, and more falls out of the cache.
@@ -16,7 +18,7 @@ _PIECE_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 16 << 20
 # No element of any dtype is cut at a multiple of this.
 _ALIGNMENT = 64
-_SCATTER, _GATHER = 1, 2
+_SCATTER, _GATHER, _OPENING = 1, 2, 3
 
 
 class Job(NamedTuple):
@@ -26,6 +28,8 @@ class Job(NamedTuple):
     target: Tensor
     # Gets one part of every member's source, in their order, and that part of the target.
     combine: Callable[[list[Tensor], Tensor], None]
+    # A bit for each member that has called `open` for it.
+    openers: int = 0
     on_done: Callable[[], None] | None = None
 
 
@@ -34,9 +38,9 @@ class Wires(Protocol):
     size: int
 
     def post(
-        self, send: list[Tensor], receive: list[Tensor], tag: int, connection: int
+        self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], tag: int, connection: int
     ) -> list[Any]:
-        """Starts to exchange a tensor with each peer. Those of one tag are paired in order."""
+        """Starts an exchange with the peers among the keys. One tag's are paired in order."""
 
     def wait(self, works: list[Any]) -> None: ...
 
@@ -53,6 +57,7 @@ class _Chunk:
     source: Tensor
     target: Tensor
     is_last: bool
+    openers: int
     connection: int = 0
     works: list[Any] = field(default_factory=list)
 
@@ -62,6 +67,9 @@ class Reductions:
 
     Each combines its own share of a chunk, and sends that to all. Two members each combine all of
     it, which takes one exchange less for the same bytes.
+
+    A member may `open` a job before its place in the order is known. Each keeps a receive waiting
+    for that from every peer, and reads it only for a job that names the peer among its openers.
     """
 
     def __init__(self, wires: Wires, round_trip: float) -> None:
@@ -78,6 +86,16 @@ class Reductions:
         self._spare_buffers: list[Tensor] = []
         self._started = self._in_flight = 0
         self._busy_seconds = 0.0
+        self._peers = [each for each in range(wires.size) if each != wires.rank]
+        # For each peer's openings, and the receive of its next. Then the sends of this member's.
+        self._openings = dict(zip(self._peers, self._new_buffer(), strict=True))
+        self._next_openings: dict[int, list[Any]] = {}
+        self._own_opening: list[Any] = []
+
+    def open(self, source: Tensor) -> None:
+        """That must stay as it is until the job is done."""
+        shares = dict(enumerate(self._shares(source[:OPENING_BYTES])))
+        self._own_opening = self._wires.post(shares, {}, _OPENING, 0)
 
     def add(self, job: Job) -> None:
         self._waiting.extend(self._cut(job))
@@ -93,11 +111,7 @@ class Reductions:
             self._wires.widen(connections.count)
             self._busy_seconds = 0.0
         began = time.perf_counter()
-        while (
-            self._waiting
-            and self._window.has_room(len(self._scattering), self._in_flight, connections.count)
-            and not connections.is_review_due()
-        ):
+        while self._can_scatter():
             self._scatter(self._waiting.popleft())
         if self._scattering:
             self._combine(*self._scattering.popleft())
@@ -107,12 +121,35 @@ class Reductions:
             if chunk.is_last and chunk.job.on_done:
                 chunk.job.on_done()
         self._busy_seconds += time.perf_counter() - began
+        if self.is_idle():
+            # Only now. Gloo's word of a receive makes a peer that has left drop its unsent data.
+            with contextlib.suppress(RuntimeError):  # It has left.
+                self._await_openings(self._peers)
+
+    def _can_scatter(self) -> bool:
+        connections, scattering = self._connections, self._scattering
+        return (
+            bool(self._waiting)
+            and self._window.has_room(len(scattering), self._in_flight, connections.count)
+            and not connections.is_review_due()
+            # Two would need the same buffers.
+            and not (self._waiting[0].openers and any(each[0].openers for each in scattering))
+        )
+
+    def _await_openings(self, peers: list[int]) -> None:
+        for peer in peers:
+            if peer not in self._next_openings:
+                buffer = {peer: self._openings[peer]}
+                self._next_openings[peer] = self._wires.post({}, buffer, _OPENING, 0)
 
     def _cut(self, job: Job) -> Iterator[_Chunk]:
-        sources, size = job.source.split(self._chunk_bytes), self._chunk_bytes
-        targets = sources if job.target is job.source else job.target.split(size)
+        first = OPENING_BYTES if job.openers else self._chunk_bytes
+        cuts = list(range(first, job.source.nbytes, self._chunk_bytes))
+        sources = job.source.tensor_split(cuts)
+        targets = sources if job.target is job.source else job.target.tensor_split(cuts)
         for source, target in zip(sources, targets, strict=True):
-            yield _Chunk(job, source, target, source is sources[-1])
+            openers = job.openers if source is sources[0] else 0
+            yield _Chunk(job, source, target, source is sources[-1], openers)
 
     def _scatter(self, chunk: _Chunk) -> None:
         rank = self._wires.rank
@@ -125,7 +162,15 @@ class Reductions:
         self._in_flight += chunk.source.nbytes
         self._connections.note(chunk.source.nbytes)
         self._scattering.append((chunk, inputs, buffer, self._in_flight, time.perf_counter()))
-        chunk.works = self._wires.post(shares, inputs, _SCATTER, chunk.connection)
+        send, receive = dict(enumerate(shares)), dict(enumerate(inputs))
+        if chunk.openers >> rank & 1:
+            send, chunk.works, self._own_opening = {}, self._own_opening, []
+        for peer in self._peers if chunk.openers and shares[rank].nbytes else ():
+            if chunk.openers >> peer & 1:
+                self._await_openings([peer])
+                inputs[peer] = self._openings[peer][: receive.pop(peer).nbytes]
+                chunk.works += self._next_openings.pop(peer)
+        chunk.works += self._wires.post(send, receive, _SCATTER, chunk.connection)
 
     def _combine(
         self, chunk: _Chunk, inputs: list[Tensor], buffer: Tensor, in_flight: int, began: float
@@ -140,7 +185,8 @@ class Reductions:
         self._spare_buffers.append(buffer)
         chunk.works = []
         if not self._is_pair:
-            chunk.works = wires.post([own] * wires.size, shares, _GATHER, chunk.connection)
+            send, receive = dict.fromkeys(self._peers, own), dict(enumerate(shares))
+            chunk.works = wires.post(send, receive, _GATHER, chunk.connection)
         self._gathering.append(chunk)
 
     def _shares(self, data: Tensor) -> list[Tensor]:
