@@ -69,7 +69,7 @@ class Pipeline:
                     self.network_calls += 1
                     engine = self._open_engine()
                     self.network_calls += 1
-                    self._relay.allow_openings(SLOT_BYTES)
+                    self._relay.allow_openings(SLOT_BYTES * engine.reductions.wants_openings)
                 transfer = Transfer([Item(*each) for each in items], dtype, op, openers)
                 self._run(engine, transfer, requests)
                 self._relay.finish_shipment()

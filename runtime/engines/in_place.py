@@ -67,7 +67,8 @@ class InPlaceEngine:
         from shoal.runtime.engines.reductions import Job
 
         reductions, loans = engine.reductions, self._loans
-        loans.allow_openings()
+        if reductions.wants_openings:
+            loans.allow_openings()
         while work is not None or not reductions.is_idle():
             if isinstance(work, _core.Loan):
                 source, target = (

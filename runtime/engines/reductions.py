@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shoal.runtime._core import OPENING_BYTES
-from shoal.runtime.engines.tuning import Connections, Window
+from shoal.runtime.engines.tuning import Connections, Window, is_worth_opening
 
 # What goes to one peer at a time. Less costs more calls, and more falls out of the cache.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 _MOST_CHUNK_BYTES = 16 << 20
 # No element of any dtype is cut at a multiple of this.
 _ALIGNMENT = 64
@@ -75,6 +75,7 @@ class Reductions:
     def __init__(self, wires: Wires, round_trip: float) -> None:
         self._wires = wires
         self._is_pair = wires.size == 2
+        self.wants_openings = is_worth_opening(round_trip)
         shares = 1 if self._is_pair else wires.size
         self._piece_bytes = _aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
         self._chunk_bytes = self._piece_bytes * shares
@@ -121,7 +122,7 @@ class Reductions:
             if chunk.is_last and chunk.job.on_done:
                 chunk.job.on_done()
         self._busy_seconds += time.perf_counter() - began
-        if self.is_idle():
+        if self.wants_openings and self.is_idle():
             # Only now. Gloo's word of a receive makes a peer that has left drop its unsent data.
             with contextlib.suppress(RuntimeError):  # It has left.
                 self._await_openings(self._peers)

@@ -8,6 +8,12 @@ _ENOUGH_FLOWS = 8
 _TRIAL_BYTES = 128 << 20
 # Less of a gain may be noise.
 _WORTHWHILE = 1.25
+# Below this round trip the peers share a machine, whose processors an opening would only cost.
+_FAR_SECONDS = 40e-6
+
+
+def is_worth_opening(round_trip: float) -> bool:
+    return round_trip >= _FAR_SECONDS
 
 
 class Window:

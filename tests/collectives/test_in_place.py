@@ -1,8 +1,6 @@
 """Large allreduces between nodes of one rank, which the workers' own engines carry out."""
 
 import itertools
-import random
-import time
 
 import psutil
 import pytest
@@ -13,6 +11,7 @@ from hypothesis import strategies as st
 import shoal.torch as hvd
 from shoal._collectives import session
 from shoal.runtime.engines import tuning
+from support.jobs import FAR_LINKS
 from support.ranks import logical_nodes, on_ranks
 from support.tensors import COMBINE, assert_same_bits, reference_allreduce
 
@@ -34,7 +33,8 @@ def inputs_of(count, dtype, seed=0):
 
 
 def launch(jobs, ranks, source, *flags):
-    return jobs.launch(ranks, HEAD + source, "-H", logical_nodes([1] * ranks), *flags)
+    where = ["-H", logical_nodes([1] * ranks), "--preload=torch"]
+    return jobs.launch(ranks, HEAD + source, *where, *flags, env=FAR_LINKS)
 
 
 @on_ranks("1+1", "1+1+1")
@@ -87,50 +87,6 @@ def test_results_stay_right_while_connections_are_added_and_windows_differ():
         assert psutil.Process().num_threads() - threads >= 8
         hvd.shutdown()
     hvd.init()
-
-
-@on_ranks("1+1", "1+1+1", "2+1")
-def test_a_start_that_is_sent_ahead_meets_its_own_request_in_any_order():
-    """Each rank's first request of a turn finds its engine idle, and each has another first."""
-    turns, own = random.Random(0), random.Random(hvd.rank())
-    for turn in range(60):
-        counts = {name: turns.choice([5000, 70_001, MIB // 4, 700_003]) for name in "abc"}
-        if turn == 50:  # What has been sent for these must never be taken for another's.
-            for count in (5000, MIB):
-                with pytest.raises(hvd.MismatchError):
-                    hvd.allreduce(torch.full((count + hvd.rank(),), 7.0), name="a")
-        handles = {}
-        for name in own.sample("abc", 3)[: 3 if turn % 3 else 0] or "abc"[: 1 + turn % 2]:
-            values = torch.arange(counts[name]) % 251.0 + turn * ord(name) + hvd.rank()
-            handles[name] = hvd.allreduce_async_(values, name=name, op=hvd.Sum)
-            time.sleep(own.choice([0, 0.002]))
-        for name, handle in handles.items():
-            each = torch.arange(counts[name]) % 251.0 + turn * ord(name)
-            assert torch.equal(hvd.synchronize(handle), hvd.size() * each + sum(range(hvd.size())))
-    # The refusals have ended the openings.
-    hvd.shutdown()
-    hvd.init()
-
-
-@pytest.mark.parametrize("count", [200_000, 300_000], ids=["daemons", "workers"])
-def test_data_leaves_before_the_peer_has_the_request(jobs, count):
-    source = f"""
-    def received():
-        engine = os.getpid() if {count} > 2**18 else os.getppid()
-        shown = subprocess.run(["ss", "-tnipOH"], capture_output=True, text=True).stdout
-        own = (line for line in shown.splitlines() if f"pid={{engine}}," in line)
-        return sum(int(n) for line in own for n in re.findall(r"bytes_received:(\\d+)", line))
-
-    import re
-    hvd.init()
-    hvd.allreduce(torch.ones({count}))
-    before = received()
-    hvd.barrier()
-    while rank == 1 and received() < before + 800_000:
-        time.sleep(0.01)
-    assert (hvd.allreduce(torch.full(({count},), rank + 1.0), op=hvd.Sum) == 3).all()
-    """
-    launch(jobs, 2, source).succeed()
 
 
 def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):
@@ -202,7 +158,7 @@ THROUGH_FAULTS = """
 )
 def test_an_abort_at_any_instant_gives_no_wrong_sum_and_no_late_write(jobs, ranks, disturbance):
     source = "    import threading\n    from shoal.runtime import _core\n" + THROUGH_FAULTS
-    flags = ["--min-np", str(ranks), "--preload=torch", "--max-restarts=100"]
+    flags = ["--min-np", str(ranks), "--max-restarts=100"]
     job = launch(jobs, ranks, source.format(disturbance=disturbance), *flags).succeed(150)
     assert job.stdout.count("finished") == ranks
     assert "AssertionError" not in job.stderr

@@ -16,6 +16,8 @@ CHECKOUT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 # Scripts use the NumPy plugin unless they test torch, since it imports ten times faster.
+FAR_LINKS = {"PYTHONPATH": str(CHECKOUT / "tests/support/far_links")}
+
 PRELUDE = """\
 import os, signal, subprocess, sys, time
 import numpy as np
