@@ -93,6 +93,16 @@ class Normalized(Plain):
     _reference = weights
 
 
+class Wide(Plain):
+    """One of its gradients has a MiB in float64."""
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        head = [nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)]
+        model = nn.Sequential(*list(bench.model.children())[:-3], *head)
+        bench.use(model.to(bench.data.tensors[0].dtype), momentum=0.5)
+
+
 class Sharded(Plain):
     def distribute(self) -> torch.optim.Optimizer:
         return hvd.ShardedOptimizer(self.bench.sgd, self.bench.model.named_parameters())
@@ -250,6 +260,7 @@ if __name__ == "__main__":
     kinds = {
         "allreduce": Plain,
         "batchnorm": Normalized,
+        "wide": Wide,
         "gossip": Gossip,
         "sharded": Sharded,
         "tables": Tables,

@@ -204,12 +204,13 @@ class Bridge:
             self.wake()
 
     def _watch_engine(self) -> None:
-        """Gloo does not wake a call whose connection breaks in the middle of a message."""
+        """Gloo may never return from a call during which a connection breaks."""
         now, pipeline = time.monotonic(), self._pipeline
         if now < (self._check_engine_at or now):
             return
         self._check_engine_at = None  # First, so that a transfer which begins now wakes this.
-        if self._relay.shipments > pipeline.exchanged and not self._abort_sent:
+        is_busy = pipeline.network_calls % 2 or self._relay.shipments > pipeline.exchanged
+        if is_busy and not self._abort_sent:
             earlier, self._engine_call = self._engine_call, pipeline.network_calls
             self._check_engine_at = now + PATIENCE
             if earlier % 2 and earlier == self._engine_call:

@@ -86,7 +86,10 @@ class Pipeline:
         """The relay has had the ranks put the first round into the first slot."""
         self._gateway.wait_until_run(opening.position)
         data = memoryview(self._gateway)[: aligned(opening.size)]
+        self.network_calls += 1
+        self._on_progress()
         engine.reductions.open(engine.view(data, "uint8"))
+        self.network_calls += 1
 
     def _run(self, engine: "GlooEngine", transfer: Transfer, requests: list[_core.Matched]) -> None:
         totals = [(sum(item.sizes), item.rows) for item in transfer.items]

@@ -4,6 +4,7 @@ Its own `abort` does nothing, but shutting its sockets down works.
 """
 
 import contextlib
+import ctypes
 import os
 import socket
 import struct
@@ -20,8 +21,8 @@ PATIENCE = 0.2
 # Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
 _FOREVER = 7 * 24 * 3600.0
 _LEAST_CALL_TIMEOUT = 120.0
-# Seconds for Gloo's threads to close what has been cut. One that has failed never does.
-_CLOSING_LIMIT = 10.0
+# A sockaddr of the family AF_UNSPEC, which Python's sockets do not take.
+_libc, _NO_ADDRESS = ctypes.CDLL(None), bytes(16)
 # Where Linux's tcp_info has the least round trip, in microseconds.
 _LEAST_ROUND_TRIP = struct.Struct("148xI")
 # Held while a group opens its listener, so that each can tell which is its own.
@@ -90,7 +91,7 @@ class GlooSockets:
         """Raises ConnectionError if a call may never return."""
         if self.lost_members():
             raise ConnectionError("a connection has broken")
-        if self._has_thread_failed():
+        if _core.contained_gloo_exceptions() > self._exceptions_before:
             raise ConnectionError("a thread of Gloo's has failed")
 
     def cut(self) -> None:
@@ -100,22 +101,21 @@ class GlooSockets:
             with contextlib.suppress(OSError):  # It has just broken.
                 each.shutdown(socket.SHUT_RDWR)
 
-    def wait_until_closed(self) -> None:
-        """After `cut`, until Gloo has read the last of that."""
-        began = time.monotonic()
-        while any(os.fstat(each.fileno()).st_ino in self._inodes for each in _tcp_sockets()):
-            if time.monotonic() - began > (
-                PATIENCE if self._has_thread_failed() else _CLOSING_LIMIT
-            ):
-                return
-            time.sleep(0.0005)
+    def discard_unread(self) -> None:
+        """After `cut`. Gloo then writes into no tensor, whatever state its threads are in."""
+        for each in _tcp_sockets():
+            if os.fstat(each.fileno()).st_ino not in self._inodes:
+                continue
+            # Connecting to no address empties a socket, once a read that is under way has ended.
+            if _libc.connect(each.fileno(), _NO_ADDRESS, len(_NO_ADDRESS)):
+                time.sleep(PATIENCE)  # Some sandboxes refuse that, so Gloo gets time to read it.
+            # This fails, but makes it readable again. Gloo would otherwise spin on it for good.
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def _require_whole(self) -> None:
         if self._is_cut:
             raise ConnectionAbortedError("the generation ended while its engines were connecting")
-
-    def _has_thread_failed(self) -> bool:
-        return _core.contained_gloo_exceptions() > self._exceptions_before
 
     def _connections(self) -> Iterator[tuple[socket.socket, bytes, bytes]]:
         """With the names of this end and the other."""

@@ -20,7 +20,7 @@ _LEAST_BYTES = 1 << 20
 # A peer's death breaks its connections too. Its daemon's word, which names the true cause, is
 # awaited for this many seconds.
 _NEWS_SECONDS = 0.25
-_STUCK_SECONDS = 0.05
+_CLOSING_SECONDS, _CLOSING_SECONDS_AFTER_FAULT = 2.0, 0.05
 
 
 class InPlaceEngine:
@@ -36,7 +36,7 @@ class InPlaceEngine:
         self._segment, self._loans = queue.segment, queue.lend_from(_LEAST_BYTES)
         self._sockets, self._open_engine, self._on_failure = sockets, open_engine, on_failure
         self._has_work, self._has_ended = threading.Event(), threading.Event()
-        self._was_cut = False
+        self._is_idle, self._turns = False, 0
         self._runner, self._closer = (
             start_thread(self._serve),
             start_thread(self._let_go_at_the_end),
@@ -45,7 +45,8 @@ class InPlaceEngine:
     def close(self) -> None:
         """Call this after the queue's `leave`. A thread that is stuck in Gloo is left behind."""
         self._closer.join()
-        self._runner.join(_STUCK_SECONDS if self._was_cut else None)
+        is_orderly = (self._segment.ending() or [None])[0] == _core.AbortCause.RANK_LEFT
+        self._runner.join(_CLOSING_SECONDS if is_orderly else _CLOSING_SECONDS_AFTER_FAULT)
 
     def _serve(self) -> None:
         if not (loan := self._loans.take(True)):
@@ -56,7 +57,8 @@ class InPlaceEngine:
             engine = self._open_engine()
             self._reduce(engine, loan)
         except Exception as error:
-            self._fail(error)
+            if not self._has_ended.wait(_NEWS_SECONDS):
+                self._on_failure(error)
         # Peers may still be finishing an earlier one.
         self._has_ended.wait()
         watch.join()
@@ -76,39 +78,41 @@ class InPlaceEngine:
                 )
                 combine = functools.partial(loans.combine, work)
                 reductions.add(Job(source, target, combine, work.openers, loans.give_back))
-                self._has_work.set()
             elif work is not None:
                 reductions.open(engine.view(work, "uint8"))
             else:
                 reductions.advance()
-            work = loans.take(reductions.is_idle())
+            work = self._take(reductions.is_idle())
+
+    def _take(self, is_idle: bool) -> _core.Loan | memoryview | None:
+        self._is_idle = is_idle
+        work = self._loans.take(is_idle)
+        self._is_idle, self._turns = False, self._turns + 1
+        if is_idle:
+            self._has_work.set()
+        return work
 
     def _watch_connections(self) -> None:
-        """Gloo does not wake a call whose connection breaks in the middle of a message."""
-        steps = 0
+        """Gloo may never return from a call during which a connection breaks."""
+        turns = -1
         while not self._has_ended.wait(PATIENCE):
             self._has_work.clear()
-            earlier, steps = steps, self._segment.loan_counts()[0]
-            if steps % 2 == 0 and not self._has_ended.is_set():
+            earlier, turns = turns, self._turns
+            if self._is_idle and not self._has_ended.is_set():
                 self._has_work.wait()
-            elif steps == earlier:
+            elif turns == earlier:
                 try:
                     self._sockets.check()
                 except ConnectionError as error:
                     self._on_failure(error)
                     return
 
-    def _fail(self, error: Exception) -> None:
-        if not self._has_ended.wait(_NEWS_SECONDS):
-            self._on_failure(error)
-
     def _let_go_at_the_end(self) -> None:
         self._segment.wait_for_abort()
-        self._was_cut = self._loans.close()
-        if self._was_cut:
-            # Gloo must neither write to what the script restores, nor send it to a peer.
+        # Gloo must neither write to what the script restores, nor send it to a peer.
+        if self._loans.close():
             self._sockets.cut()
-            self._sockets.wait_until_closed()
+            self._sockets.discard_unread()
         self._loans.recall()
         self._has_ended.set()
         self._has_work.set()

@@ -1,6 +1,9 @@
 """Large allreduces between nodes of one rank, which the workers' own engines carry out."""
 
+import contextlib
 import itertools
+import select
+import socket
 
 import psutil
 import pytest
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 import shoal.torch as hvd
 from shoal._collectives import session
 from shoal.runtime.engines import tuning
+from shoal.runtime.engines.gloo_sockets import GlooSockets
 from support.jobs import FAR_LINKS
 from support.ranks import logical_nodes, on_ranks
 from support.tensors import COMBINE, assert_same_bits, reference_allreduce
@@ -185,3 +189,25 @@ def test_the_window_grows_to_twice_what_the_link_holds(round_trip, chunks):
         sent = next(n for n in itertools.count() if not window.has_room(n, n * MIB, 1))
         window.note(sent * MIB, max(round_trip + chunk_seconds, sent * chunk_seconds))
     assert sent == pytest.approx(chunks, abs=1)
+
+
+def test_what_has_arrived_can_no_longer_be_read_once_it_is_discarded():
+    sockets = GlooSockets()
+    with sockets.noting_listener():
+        listener = socket.create_server(("127.0.0.1", 0))
+    with (
+        listener,
+        socket.create_connection(listener.getsockname()) as far,
+        listener.accept()[0] as near,
+    ):
+        sockets.adopt()
+        far.sendall(b"late")
+        assert near.recv(4, socket.MSG_PEEK) == b"late"
+        sockets.cut()
+        assert near.recv(4, socket.MSG_PEEK) == b"late"
+        sockets.discard_unread()
+        watcher = select.poll()
+        watcher.register(near)
+        assert watcher.poll(0)[0][1] & select.POLLIN
+        with contextlib.suppress(ConnectionResetError):
+            assert near.recv(4) == b""

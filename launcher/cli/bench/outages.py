@@ -45,12 +45,12 @@ def isolate() -> str:
 
 
 def reset_a_connection(job: Training, choices: random.Random) -> None:
-    """One between two daemons."""
-    daemons = {member["daemon"] for member in job.members()}
+    """One between two daemons, or two workers."""
+    processes = {member[key] for member in job.members() for key in ("daemon", "pid")}
     for _ in range(100):
         ends = [
             (each.laddr.port, each.raddr.port)
-            for pid in daemons
+            for pid in processes
             for each in psutil.Process(pid).net_connections("tcp")
             if each.status == psutil.CONN_ESTABLISHED and each.raddr
         ]

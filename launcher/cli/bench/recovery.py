@@ -112,7 +112,7 @@ def _chaos_lines(figures: dict[str, Any]) -> list[str]:
     if "faults" in figures:
         growth = ", ".join(f"{count:+} {name}" for name, count in figures["growth"].items())
         lines += [
-            "{faults} faults in {steps:,} steps on 3 nodes of 2 ranks".format(**figures),
+            "{faults} faults in {steps:,} steps on {ranks} ranks of 3 nodes".format(**figures),
             "  weights differ from one process's by {weight_difference:.1e}".format(**figures)
             if "weight_difference" in figures
             else "  accuracy is {accuracy_shortfall:.2%} below one process's".format(**figures),

@@ -19,11 +19,9 @@ from shoal.launcher.cli.bench import outages
 from shoal.launcher.cli.bench.training import LAUNCH, Event, Training
 
 _HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
-_SLOTS = 2
 # Time for the shares to change, and to begin to change back.
 _SLOW_SECONDS = 4
-_SIZE = _SLOTS * len(_HOSTS)
-TRAININGS = ("allreduce", "batchnorm", "gossip", "sharded", "tables")
+TRAININGS = ("allreduce", "batchnorm", "wide", "gossip", "sharded", "tables")
 # How a result is compared with one process's: the figure, its limit, and the complaint.
 _SAME_WEIGHTS = ("weight_difference", 1e-9, "the weights differ")
 _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
@@ -44,7 +42,10 @@ _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 class Soak:
     def __init__(self, folder: Path, training: str, seed: int, menu: list[str | float]) -> None:
         # Only replicas can be compared.
-        self._menu = [kind for kind in menu if kind != FLIP or training in TRAININGS[:2]]
+        self._menu = [kind for kind in menu if kind != FLIP or training in TRAININGS[:3]]
+        # With one rank on each node, the workers' own engines take the large gradients.
+        self._slots = 1 if training == "wide" else 2
+        self._size = self._slots * len(_HOSTS)
         self._folder = folder
         self._training = training
         self._random = random.Random(seed)
@@ -56,12 +57,12 @@ class Soak:
     def run(self, faults: int, seconds: float) -> dict[str, Any]:
         """Through so many faults, or else for so long."""
         self._list(_HOSTS)
-        flags = [f"-np={_SIZE}", "--min-np=1", "--preload=torch", "--network-interface=lo"]
+        flags = [f"-np={self._size}", "--min-np=1", "--preload=torch", "--network-interface=lo"]
         flags += ["--host-discovery-script", f"cat {shlex.quote(str(self._folder / 'hosts'))}"]
         flags += ["--blacklist-cooldown-range", "0.1", "0.1", "--commit-interval=1"]
         flags += ["--hang-timeout=5"]
         with Training(self._folder, LAUNCH + flags, "chaos.train", self._training) as self._job:
-            self._job.wait_for_size(_SIZE)
+            self._job.wait_for_size(self._size)
             started, kinds, number = time.monotonic(), self._kinds(0 if seconds else faults), 0
             before = None
             while (
@@ -87,7 +88,7 @@ class Soak:
         epochs = end["epochs"]
         print(f"training the same {epochs} epochs in one process", file=sys.stderr)
         with Training(self._folder, [], "chaos.compare", self._training, epochs) as reference:
-            reference.finish(extra_seconds=_SIZE * (time.monotonic() - started))
+            reference.finish(extra_seconds=self._size * (time.monotonic() - started))
             difference = reference.events("comparison")[0]["difference"]
         figure, limit, complaint = _SAME_ACCURACY if self._training == "gossip" else _SAME_WEIGHTS
         checks = {
@@ -98,6 +99,7 @@ class Soak:
         }
         return {
             "faults": number,
+            "ranks": self._size,
             "epochs": epochs,
             "steps": steps[-1]["step"],
             figure: difference,
@@ -124,8 +126,8 @@ class Soak:
         job.wait_until(lambda: not killed & {each["pid"] for each in job.members()}, "their loss")
         self._list(_HOSTS)
         if kind == "resize":
-            self._resize(_SIZE)
-        while (last := job.events("step")[-1])["size"] < _SIZE:
+            self._resize(self._size)
+        while (last := job.events("step")[-1])["size"] < self._size:
             self._note("join", last["generation"], began)
 
     def _suffer_outage(self, kind: str | float) -> None:
@@ -169,7 +171,7 @@ class Soak:
         if kind == "delist a host":
             self._list([host for host in _HOSTS if host != node["host"]])
         elif kind == "resize":
-            self._resize(_SIZE - 1)
+            self._resize(self._size - 1)
         return set() if kind == FLIP else set(victims)
 
     def _note(self, kind: str, generation: int, began: float) -> None:
@@ -184,7 +186,7 @@ class Soak:
 
     def _list(self, hosts: list[str] | tuple[str, ...]) -> None:
         draft = self._folder / "hosts.new"
-        draft.write_text("".join(f"{host}:{_SLOTS}\n" for host in hosts))
+        draft.write_text("".join(f"{host}:{self._slots}\n" for host in hosts))
         draft.replace(self._folder / "hosts")
 
     def _resize(self, size: int) -> None:
