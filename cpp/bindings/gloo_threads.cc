@@ -56,6 +56,7 @@ void contain_gloo_exceptions() {
   sigset_t mark;
   sigemptyset(&mark);
   sigaddset(&mark, marking_signal());
+  sigaddset(&mark, SIGPIPE);  // Gloo writes to broken sockets, and a script may not ignore that.
   pthread_sigmask(SIG_BLOCK, &mark, nullptr);
   if (std::get_terminate() != park_or_terminate) {
     containment().earlier = std::set_terminate(park_or_terminate);

@@ -37,10 +37,8 @@ class InPlaceEngine:
         self._sockets, self._open_engine, self._on_failure = sockets, open_engine, on_failure
         self._has_work, self._has_ended = threading.Event(), threading.Event()
         self._is_idle, self._turns = False, 0
-        self._runner, self._closer = (
-            start_thread(self._serve),
-            start_thread(self._let_go_at_the_end),
-        )
+        self._runner = start_thread(self._serve)
+        self._closer = start_thread(self._let_go_at_the_end)
 
     def close(self) -> None:
         """Call this after the queue's `leave`. A thread that is stuck in Gloo is left behind."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -80,7 +80,9 @@ class Reductions:
         self._piece_bytes = _aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
         self._chunk_bytes = self._piece_bytes * shares
         self._window, self._connections = Window(round_trip), Connections(wires.size - 1)
-        self._waiting: deque[_Chunk] = deque()
+        # The jobs that are still to start in full, and how much of the first has.
+        self._waiting: deque[Job] = deque()
+        self._offset = 0
         # With its inputs, their buffer, the bytes in flight after its start, and the time of that.
         self._scattering: deque[tuple[_Chunk, list[Tensor], Tensor, int, float]] = deque()
         self._gathering: deque[_Chunk] = deque()
@@ -99,7 +101,7 @@ class Reductions:
         self._own_opening = self._wires.post(shares, {}, _OPENING, 0)
 
     def add(self, job: Job) -> None:
-        self._waiting.extend(self._cut(job))
+        self._waiting.append(job)
 
     def is_idle(self) -> bool:
         return not (self._waiting or self._scattering or self._gathering)
@@ -113,7 +115,7 @@ class Reductions:
             self._busy_seconds = 0.0
         began = time.perf_counter()
         while self._can_scatter():
-            self._scatter(self._waiting.popleft())
+            self._scatter(self._next_chunk())
         if self._scattering:
             self._combine(*self._scattering.popleft())
         if self._is_pair or len(self._gathering) > len(self._scattering):
@@ -134,8 +136,11 @@ class Reductions:
             and self._window.has_room(len(scattering), self._in_flight, connections.count)
             and not connections.is_review_due()
             # Two would need the same buffers.
-            and not (self._waiting[0].openers and any(each[0].openers for each in scattering))
+            and not (self._is_opened_next() and any(each[0].openers for each in scattering))
         )
+
+    def _is_opened_next(self) -> bool:
+        return bool(self._waiting[0].openers and not self._offset)
 
     def _await_openings(self, peers: list[int]) -> None:
         for peer in peers:
@@ -143,14 +148,16 @@ class Reductions:
                 buffer = {peer: self._openings[peer]}
                 self._next_openings[peer] = self._wires.post({}, buffer, _OPENING, 0)
 
-    def _cut(self, job: Job) -> Iterator[_Chunk]:
-        first = OPENING_BYTES if job.openers else self._chunk_bytes
-        cuts = list(range(first, job.source.nbytes, self._chunk_bytes))
-        sources = job.source.tensor_split(cuts)
-        targets = sources if job.target is job.source else job.target.tensor_split(cuts)
-        for source, target in zip(sources, targets, strict=True):
-            openers = job.openers if source is sources[0] else 0
-            yield _Chunk(job, source, target, source is sources[-1], openers)
+    def _next_chunk(self) -> _Chunk:
+        """It is cut only now, when all members have the same number of connections."""
+        job, start = self._waiting[0], self._offset
+        openers, total = job.openers * self._is_opened_next(), job.source.nbytes
+        for_each = max(OPENING_BYTES, _aligned(-(-total // self._connections.count)))
+        end = start + (OPENING_BYTES if openers else min(self._chunk_bytes, for_each))
+        self._offset = end if end < total else 0
+        if not self._offset:
+            self._waiting.popleft()
+        return _Chunk(job, job.source[start:end], job.target[start:end], not self._offset, openers)
 
     def _scatter(self, chunk: _Chunk) -> None:
         rank = self._wires.rank

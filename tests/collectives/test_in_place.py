@@ -124,6 +124,7 @@ def test_ranks_may_leave_right_after_it_and_nothing_leaks(jobs):
 
 # Each rank overwrites its tensor as soon as it has the error, as a restore would.
 THROUGH_FAULTS = """
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     hvd.init()
     state = hvd.elastic.ObjectState(faults=0)
     random, tensor = np.random.default_rng(rank), torch.empty(4 << 20)
@@ -158,7 +159,15 @@ THROUGH_FAULTS = """
 
 @pytest.mark.parametrize(
     ("ranks", "disturbance"),
-    [(3, "session.queue.segment.abort(_core.AbortCause.MEMBER_LOST)"), (2, "os._exit(1)")],
+    [
+        pytest.param(
+            3,
+            "session.queue.segment.abort(_core.AbortCause.MEMBER_LOST)",
+            marks=pytest.mark.slow,
+            id="abort",
+        ),
+        pytest.param(2, "os._exit(1)", id="death"),
+    ],
 )
 def test_an_abort_at_any_instant_gives_no_wrong_sum_and_no_late_write(jobs, ranks, disturbance):
     source = "    import threading\n    from shoal.runtime import _core\n" + THROUGH_FAULTS

@@ -32,7 +32,9 @@ def test_data_leaves_before_the_peer_has_the_request(jobs):
     run(jobs, [1, 1], source)
 
 
-@pytest.mark.parametrize("slots", [[1, 1], [1, 1, 1], [2, 1]], ids=str)
+@pytest.mark.parametrize(
+    "slots", [[1, 1], pytest.param([1, 1, 1], marks=pytest.mark.slow), [2, 1]], ids=str
+)
 def test_it_meets_its_own_request_in_any_order_and_never_a_refused_ones(jobs, slots):
     source = """
         import pytest, random
