@@ -63,11 +63,11 @@ std::vector<Relay::Event> Relay::take_events() {
 std::optional<std::variant<Relay::Plan, Relay::Opening>> Relay::next_work() {
   std::unique_lock lock(mutex_);
   has_work_.wait(lock, [this] { return is_stopping_ || !work_.empty(); });
-  if (is_stopping_) {
-    return std::nullopt;
+  std::optional<std::variant<Plan, Opening>> next;
+  if (!is_stopping_) {
+    next.emplace(std::move(work_.front()));
+    work_.pop_front();
   }
-  auto next = std::move(work_.front());
-  work_.pop_front();
   return next;
 }
 

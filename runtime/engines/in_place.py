@@ -36,20 +36,21 @@ class InPlaceEngine:
         self._segment, self._loans = queue.segment, queue.lend_from(_LEAST_BYTES)
         self._sockets, self._open_engine, self._on_failure = sockets, open_engine, on_failure
         self._has_work, self._has_ended = threading.Event(), threading.Event()
-        self._is_idle, self._turns = False, 0
+        self._is_idle, self._turns = True, 0
+        self._watch = start_thread(self._watch_connections)
         self._runner = start_thread(self._serve)
         self._closer = start_thread(self._let_go_at_the_end)
 
     def close(self) -> None:
         """Call this after the queue's `leave`. A thread that is stuck in Gloo is left behind."""
         self._closer.join()
+        self._watch.join()
         is_orderly = (self._segment.ending() or [None])[0] == _core.AbortCause.RANK_LEFT
         self._runner.join(_CLOSING_SECONDS if is_orderly else _CLOSING_SECONDS_AFTER_FAULT)
 
     def _serve(self) -> None:
-        if not (loan := self._loans.take(True)):
+        if not (loan := self._take(is_idle=True)):
             return
-        watch = start_thread(self._watch_connections)
         engine = None
         try:
             engine = self._open_engine()
@@ -59,7 +60,6 @@ class InPlaceEngine:
                 self._on_failure(error)
         # Peers may still be finishing an earlier one.
         self._has_ended.wait()
-        watch.join()
         if engine:
             engine.close()
 
