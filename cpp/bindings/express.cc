@@ -24,7 +24,7 @@ py::object make_output(py::handle make, py::handle tensor, const Request& reques
   if (request.signature.kind != Kind::kReducescatter) {
     return make.is_none() ? py::reinterpret_borrow<py::object>(tensor) : make(tensor);
   }
-  py::tuple arguments(1 + shape.size());
+  const py::tuple arguments(1 + shape.size());
   arguments[0] = tensor;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     arguments[1 + axis] = shape[axis] / (axis == 0 ? ranks : 1);
@@ -70,7 +70,7 @@ py::object at_once(PythonQueue& queue, Arguments arguments) {
     request.name = name.cast<std::string>();
   }
   request.input = request.output = source->data;
-  py::object output = make_output(arguments[3], tensor, request, source->shape, ranks);
+  const py::object output = make_output(arguments[3], tensor, request, source->shape, ranks);
   if (!output.is(tensor)) {
     const TensorView target = view_tensor(output, true);
     if (target.bytes * (kKind == Kind::kReducescatter ? ranks : 1) != request.bytes) {

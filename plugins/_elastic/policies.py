@@ -108,9 +108,9 @@ class Replicated(Policy):
         checks = is_check_due and not has_joined and step and group.size() > 1
         if checks and (replicas := self._replicas()):
             check.run(group, replicas, step, self._journal.name)
+        if checks or not step:  # First, since a commit may be whole though a fault ends this call.
+            check.sound_commits.append(name)
         (self._write if cannot_lag else self._begin_lagging)(name, step)
-        if checks or not step:
-            check.sound_commit = name
 
     def resume(self, plan: Plan, standing: Standing) -> None:
         state, rank = self._state, self._group.rank()

@@ -1,7 +1,7 @@
 """Finds a rank whose weights have been corrupted in silence, by comparing digests."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import Any, NamedTuple
 
 from shoal._elastic import arrays
@@ -39,8 +39,8 @@ class ReplicaCheck:
         self._due_at = 0.0
         # The checks in a row that have found a difference, and all that first found no majority.
         self._failures = self._ties = 0
-        # The last commit that is known to be free of such damage.
-        self.sound_commit: Name | None = None
+        # The last commits that are known to be free of such damage. Some may have been cut short.
+        self.sound_commits: deque[Name] = deque(maxlen=8)
 
     @property
     def is_due(self) -> bool:
@@ -51,7 +51,7 @@ class ReplicaCheck:
         digests = {name: digest(each) for name, each in replicas.items()}
         self._due_at = started + (time.monotonic() - started) / _TIME_SHARE
         own = _Report(
-            digests, self._failures, self._ties, self.sound_commit == last_commit, group.host()
+            digests, self._failures, self._ties, last_commit in self.sound_commits, group.host()
         )
         reports = group.gather(own, "elastic digests")
         common = [name for name in digests if all(name in each.digests for each in reports)]

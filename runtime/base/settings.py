@@ -157,8 +157,6 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     But for the state directory: to go on without it would lose the job's work.
     """
     fields = {}
-    # Each recovery reads them, and os.environ is slow to miss.
-    environment = {name: environment[name] for name in environment if name.startswith(PREFIXES)}
     for prefix in reversed(PREFIXES):
         for suffix, (field, parse) in _VARIABLES.items():
             if prefix + suffix == "HOROVOD_TIMELINE":

@@ -5,7 +5,6 @@ import itertools
 import select
 import socket
 
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -73,24 +72,20 @@ def test_a_mismatch_and_a_join_leave_it_in_step():
     assert loans() - before == hvd.size() - 1
 
 
-@on_ranks("1+1", "1+1+1")
-def test_results_stay_right_while_connections_are_added_and_windows_differ():
-    hvd.allreduce(torch.ones(MIB))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "_TRIAL_BYTES", 5 * MIB)
-        patch.setattr(tuning, "_WORTHWHILE", 0.001)
-        patch.setattr(tuning, "_LEAST_CHUNKS", 1 + 2 * hvd.rank())
-        hvd.shutdown()
-        hvd.init()
-        threads = psutil.Process().num_threads()
-        for seed in range(6):
-            inputs = inputs_of(MIB + 3 * seed, torch.float64, seed)
-            total = hvd.allreduce(inputs[hvd.rank()], op=hvd.Sum)
-            assert_same_bits(total, reference_allreduce(inputs, hvd.Sum))
-        # Each of Gloo's groups has two.
-        assert psutil.Process().num_threads() - threads >= 8
-        hvd.shutdown()
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_results_stay_right_while_connections_are_added_and_windows_differ(jobs, ranks):
+    source = """
+    from shoal.runtime.engines import tuning
+    tuning._TRIAL_BYTES, tuning._WORTHWHILE, tuning._LEAST_CHUNKS = 5 << 20, 0.001, 1 + 2 * rank
     hvd.init()
+    threads, size = psutil.Process().num_threads(), hvd.size()
+    for turn in range(6):
+        values = torch.arange(2**20 + 3 * turn, dtype=torch.float64) + turn
+        total = hvd.allreduce(values + rank, op=hvd.Sum)
+        assert torch.equal(total, size * values + sum(range(size)))
+    assert psutil.Process().num_threads() - threads >= 8  # Each of Gloo's four groups has two.
+    """
+    launch(jobs, ranks, source).succeed()
 
 
 def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):

@@ -32,7 +32,8 @@ def test_weights_are_one_processs_through_faults_slow_ranks_and_flipped_bits(mon
     plug_in_shards(monkeypatch)
     plug_in_training(monkeypatch)
     flips = slowed = 0
-    for seed in range(SCHEDULES // 4):
+    # In 81, a kill falls at the end of a commit that a later flip must roll back to.
+    for seed in {81, *range(SCHEDULES // 4)}:
         try:
             simulation = TrainingSimulation(seed)
             if simulation.run() == "trained on" and (slowdown := simulation.slowdown()):

@@ -133,6 +133,7 @@ def test_a_rank_with_a_flipped_bit_is_named_and_its_gradients_are_undone(jobs):
     assert origins(job) == ["the last commit, since the ranks differed"]
 
 
+@pytest.mark.slow
 def test_a_large_state_reaches_a_new_node_with_no_commit_and_can_then_roll_back(jobs, discovery):
     source = """
         import torch

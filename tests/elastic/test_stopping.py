@@ -32,6 +32,7 @@ def stop_when_stuck(training, flags, *files, **options):
     return job
 
 
+@pytest.mark.slow
 def test_the_last_finished_step_is_saved_though_the_next_never_ends(training, jobs):
     job = stop_when_stuck(training, f"-np 2 {FLAGS} --event-log log", width=WIDE)
     assert job.wait() == 75

@@ -87,6 +87,7 @@ def test_each_step_has_the_starting_sizes_batches(first, count, accumulate, star
         assert sorted(numbers) == list(range(within[0] * start_size, (within[-1] + 1) * start_size))
 
 
+@pytest.mark.slow
 def test_a_default_trainer_matches_torchrun_through_kills_and_joins(jobs):
     options = {"epochs": 9, "evaluates": True}
     reference = Run(jobs, "reference", "", **options)

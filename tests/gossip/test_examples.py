@@ -5,6 +5,7 @@ import pytest
 from support.jobs import CHECKOUT
 
 
+@pytest.mark.slow
 def test_consensus_and_least_squares_reach_the_central_answer(jobs):
     for name in ("consensus", "least_squares"):
         job = jobs.start("launch", "-np", "8", "python", CHECKOUT / f"examples/{name}.py").succeed()

@@ -233,6 +233,7 @@ def test_a_signal_to_one_launcher_gives_every_worker_time_to_save(
 C10D = ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:{port}", "--rdzv-id=job"]
 
 
+@pytest.mark.slow
 def test_c10d_nodes_come_and_go_between_min_and_max(jobs, node):
     script, starts = jobs.script(ON_TORCH), Starts(jobs.folder)
     flags = [*C10D, "--nnodes=1:2", "--rdzv-conf=last_call_timeout=0", "--max-restarts=1"]

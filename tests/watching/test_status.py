@@ -107,6 +107,7 @@ def test_only_the_owner_is_answered(jobs):
     job.wait()
 
 
+@pytest.mark.slow
 def test_an_elastic_jobs_log_and_timeline_tell_of_each_fault(training, jobs):
     log = training.folder / "events.jsonl"
     flags = f"-H {logical_nodes([2, 1])} --min-np 1 --event-log {log} --timeline-filename trace"

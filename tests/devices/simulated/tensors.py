@@ -258,5 +258,11 @@ def install():
     # The core asks DLPack, which would say "cuda".
     is_plain = _core.is_plain_and_real
     _core.is_plain_and_real = lambda tensor: not tensor.is_cuda and is_plain(tensor)
+    for name in ("allreduce_at_once", "alltoall_at_once", "reducescatter_at_once"):
+        setattr(_core.Queue, name, _only_on_the_host(getattr(_core.Queue, name)))
     threading.Thread._bootstrap_inner = _run_with_gpu
     torch._C._push_on_torch_dispatch_stack(_Gpu())
+
+
+def _only_on_the_host(at_once):
+    return lambda queue, tensor, *rest: None if tensor.is_cuda else at_once(queue, tensor, *rest)
