@@ -8,8 +8,8 @@ These uses cannot be wrapped, and stay where they are:
   `_meshes` and `_fsdp` rewrite their attributes and caches, on the releases that `_meshes` names.
 - SyncBatchNorm extends `_BatchNorm`, by which the samplers also know batch-norm layers.
 - The optimizers define `_step_supports_amp_scaling`, which GradScaler reads.
-- `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's groups, and
-  takes the stores from `torch._C`.
+- `shoal.runtime.engines` cannot import this. It sets the private options of Gloo's groups,
+  takes the stores from `torch._C`, and aborts sends and receives through their C++ symbols.
 """
 
 import operator

@@ -35,7 +35,6 @@ class GlooEngine(Engine):
         _stop_preempting()
         _core.contain_gloo_exceptions()
         self._store, self._address, self._sockets = store, address, sockets
-        self._timeout = timedelta(seconds=sockets.call_timeout)
         self._peers = [(rank + distance) % size for distance in range(1, size)]
         # Each has one connection to each peer.
         self._groups: list[Any] = []
@@ -57,9 +56,15 @@ class GlooEngine(Engine):
         self.wait(self.post(dict.fromkeys(shares, shares[self.rank]), shares, 0, 0))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = root, self._timeout
-        self._groups[0].broadcast([_bytes(tensor)], options).wait()
+        """The members that have it double with each round. Gloo's own could not be aborted."""
+        data, size, place = _bytes(tensor), self.size, (self.rank - root) % self.size
+        spans = [1 << power for power in range(size.bit_length())]
+        if place:
+            self.wait(
+                self.post({}, {(self.rank - spans[place.bit_length() - 1]) % size: data}, 0, 0)
+            )
+        later = [(self.rank + span) % size for span in spans if place < span < size - place]
+        self.wait(self.post(dict.fromkeys(later, data), {}, 0, 0))
 
     def close(self) -> None:
         del self.reductions
@@ -83,8 +88,7 @@ class GlooEngine(Engine):
         ]
 
     def wait(self, works: list[Any]) -> None:
-        for work in works:
-            work.wait(self._timeout)
+        self._sockets.wait(works)
 
     def longest(self, seconds: float) -> float:
         self.allgather(

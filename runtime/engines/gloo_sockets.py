@@ -11,9 +11,12 @@ import struct
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
 
 from shoal.runtime import _core
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.engines import gloo_works
 from shoal.runtime.transport.sockets import KEEPALIVE_SECONDS
 
 # A call that lasts this many seconds is checked for a broken connection.
@@ -40,9 +43,10 @@ class GlooSockets:
         # To the farthest peer, in seconds.
         self.round_trip = 0.0
         self._timeout = elastic.heartbeat_timeout if elastic else 0
-        # Nothing else frees a thread whose connection broke in the middle of a message.
+        # The last resort for a thread that `cut` cannot free.
         wanted = max(elastic.elastic_timeout, _LEAST_CALL_TIMEOUT) if elastic else _FOREVER
-        self.call_timeout = min(wanted, _FOREVER)
+        self._call_timeout = timedelta(seconds=min(wanted, _FOREVER))
+        self._awaited: list[Any] = []
         self._peers: set[bytes] = set()
         # The member at the far end of each connection.
         self._members: dict[bytes, int] = {}
@@ -81,6 +85,15 @@ class GlooSockets:
         found = {far: owners[far] for _, _, far in self._connections() if far in owners}
         self._members = self._members | found
 
+    def wait(self, works: list[Any]) -> None:
+        """For Gloo's sends and receives. It raises once `cut` is called."""
+        self._awaited = works
+        try:
+            if self._is_cut or not all(work.wait(self._call_timeout) for work in works):
+                raise RuntimeError("the generation ended during a transfer")
+        finally:
+            self._awaited = []
+
     def lost_members(self) -> list[int]:
         """Those whose connections with this one have broken."""
         members = self._members
@@ -100,6 +113,8 @@ class GlooSockets:
         for each, _, _ in self._connections():
             with contextlib.suppress(OSError):  # It has just broken.
                 each.shutdown(socket.SHUT_RDWR)
+        if awaited := self._awaited:
+            gloo_works.abort(awaited)
 
     def discard_unread(self) -> None:
         """After `cut`. Gloo then writes into no tensor, whatever state its threads are in."""
