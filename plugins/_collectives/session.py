@@ -105,8 +105,9 @@ def rendezvous() -> None:
     """Joins the next generation. Until that succeeds, the rank functions stay as they are."""
     global _runtime, _position, _has_joined, queue, engine_devices, host_uses_queue, is_express
     with _lock:
+        lasting = settings()
         _leave()
-        _runtime, _has_joined = Runtime(note_urgency), True
+        _runtime, _has_joined = Runtime(lasting, note_urgency), True
         _position, queue = _runtime.position, _runtime.queue
         engine_devices = _runtime.engine_devices
         host_uses_queue = "cpu" not in engine_devices

@@ -15,7 +15,7 @@ from shoal.runtime import _core
 from shoal.runtime.base.errors import MismatchError
 
 
-class _Standing(NamedTuple):
+class WindowStanding(NamedTuple):
     is_survivor: bool
     has_totals: bool
     fits: tuple[bool, bool]
@@ -53,20 +53,18 @@ class Resizer:
             mass[window.name] = _totals(window, takes_part=True)
         self._mass = mass
 
-    def begin(self, is_survivor: bool) -> None:
+    def standing(self, is_survivor: bool) -> WindowStanding:
+        """What `begin` needs of each rank. This alone is not collective."""
+        names = [window.name for window in self._windows()]
+        return WindowStanding(is_survivor, bool(self._mass), self._topologies.fits(), names)
+
+    def begin(self, everyone: list[WindowStanding]) -> None:
         """Call this first in a new generation."""
         for window in list(windows.by_name.values()):
             window.settle()
             if window not in self._lasting:
                 windows.drop(window)
         windows.forget_transfers()
-        own = _Standing(
-            is_survivor,
-            bool(self._mass),
-            self._topologies.fits(),
-            [w.name for w in self._windows()],
-        )
-        everyone = allgather_object(own, "elastic windows")
         for rank, theirs in enumerate(everyone):
             if theirs.windows != everyone[0].windows:
                 raise MismatchError(

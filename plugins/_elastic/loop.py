@@ -5,13 +5,13 @@ import functools
 import sys
 import time
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar, cast
 
 from shoal._collectives import naming, session, timeline
 from shoal._collectives.meeting import meet
 from shoal._collectives.objects import allgather_object
 from shoal._collectives.uneven import after_join
-from shoal._decentralized.resizing import Resizer
+from shoal._decentralized.resizing import Resizer, WindowStanding
 from shoal._elastic import termination
 from shoal._elastic.replicas import Diverged
 from shoal._elastic.resume import Standing
@@ -19,7 +19,7 @@ from shoal._elastic.state import ResizeAfterCommit, Resumed, State
 from shoal.runtime.base.errors import HostsUpdatedInterrupt, MismatchError, PeerLost, StateError
 from shoal.runtime.protocol.elastic import UNFINISHED
 from shoal.runtime.protocol.inspection import Recovered, describe_cause
-from shoal.runtime.protocol.stdio import Notice
+from shoal.runtime.protocol.requests import Announcement
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +28,13 @@ S = TypeVar("S", bound=State)
 # How many loops the job has finished, as far as this rank knows.
 _finished_loops = 0
 _is_running = False
+
+
+class _Entry(NamedTuple):
+    finished_loops: int
+    has_ended: bool
+    has_regrouped: bool
+    windows: WindowStanding
 
 
 def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
@@ -172,10 +179,14 @@ class Loop:
             raise SystemExit(UNFINISHED)
 
     def _attempt(self) -> bool:
-        left_at = time.monotonic() if self._must_join else None
-        if (self._must_join and not self._rendezvous()) or self._have_others_finished():
+        left_at = time.monotonic()
+        if (self._must_join and not self._rendezvous()) or not (entries := self._enter()):
             return False
-        self._resume_state(left_at)
+        # A rank that finished its last loop only after the fault has regrouped in that one.
+        if has_regrouped := any(each.has_regrouped for each in entries):
+            self._rewind_names()
+            self._resizer.begin([each.windows for each in entries])
+        self._resume_state(left_at if has_regrouped else None)
         self._start_training()
         return True
 
@@ -189,27 +200,26 @@ class Loop:
                 return False
             raise
         self._close_rescue(is_leaving=False)
-        self._rewind_names()
         return True
 
-    def _have_others_finished(self) -> bool:
-        """A fault in the last barrier may have let only some ranks through."""
+    def _enter(self) -> list[_Entry] | None:
+        """None if others have finished. A fault in the last barrier may let only some through."""
         global _finished_loops
+        windows = self._resizer.standing(self._standing.is_survivor or self._standing.is_ahead)
         while True:
-            ranks = allgather_object((_finished_loops, self._has_ended), "elastic entry")
-            most = max(loops for loops, _ in ranks)
+            own = _Entry(_finished_loops, self._has_ended, self._must_join, windows)
+            entries = allgather_object(own, "elastic entry")
+            most = max(each.finished_loops for each in entries)
             if self._has_ended and _finished_loops < most:
-                return True
-            if not any(has_ended and loops < most for loops, has_ended in ranks):
+                return None
+            if not any(each.has_ended and each.finished_loops < most for each in entries):
                 _finished_loops = most
-                return False
+                return entries
 
     def _resume_state(self, left_at: float | None) -> None:
         state, own, joined_at = self._state, self._standing, time.monotonic()
         self._has_ended, state._pacer = False, state._new_pacer()
         has_trained = own.is_survivor or own.is_ahead
-        if left_at:
-            self._resizer.begin(has_trained)
         with timeline.span("elastic", "TRANSFER"):
             load = state._fetch(own, has_regrouped=left_at is not None)
         fetched_at, committed_at = time.monotonic(), state._committed_at
@@ -271,7 +281,8 @@ def _announce(
     cause, drained = session.cause_of_generation()
     # A drain that cannot wait for the end of the step rolls back too.
     cause = "fault" if has_faulted and cause != "drain" else cause
-    session.commits().tell(Recovered(cause, session.size(), *times, rolled_back, drained))
+    recovered = Recovered(cause, session.size(), *times, rolled_back, drained)
     ranks = f"{session.size()} rank{'s' * (session.size() > 1)}"
     what = f"training on {ranks} after {describe_cause(cause, drained)}"
-    session.commits().tell(Notice(f"{what}{', ' * bool(resumed.origin)}{resumed.origin}: {phases}"))
+    text = f"{what}{', ' * bool(resumed.origin)}{resumed.origin}: {phases}"
+    session.commits().announce(Announcement(recovered, text))

@@ -265,6 +265,7 @@ class ObjectState(State):
             position=records.last_step.prove(),
             doubt=records.last_step.doubt,
             has_own_values=bool(self._declared.per_rank),
+            has_reset_hooks=self._has_reset_hooks(),
             seats=records.own.numbers,
             seeds=records.own.seeds,
         )

@@ -46,6 +46,9 @@ class Policy:
 
     def sync(self) -> None:
         state, values, group = self._state, self._values, self._group
+        if state._has_common_values:
+            self._records.roots.forget()
+            return
         packed = values.pack(values.shared())
         shared = share(
             *(group, packed, 0, state._finished_steps),
@@ -124,16 +127,17 @@ class Replicated(Policy):
             (state.restore if standing.is_survivor else self._load_commit)()
             self._follow_generators(plan, self._records.own.loaded)
         # All ranks now hold the same bulk, unless a callback changes it.
-        may_change = state._reset_callbacks or type(state).reset is not State.reset
+        may_change = state._has_reset_hooks()
         before = self._bulk_versions() if may_change else None
         if standing.is_survivor:
             state.on_reset()
         is_unchanged = not may_change or before == self._bulk_versions()
         state._has_common_bulk = plan.source is not Source.START and is_unchanged
+        state._has_common_values = plan.is_sync_redundant
         try:
             state.sync()
         finally:
-            state._has_common_bulk = False
+            state._has_common_bulk = state._has_common_values = False
         if plan.source is Source.START:
             self._inherit(plan, b"")
         if plan.must_commit:

@@ -37,6 +37,7 @@ class Standing(NamedTuple):
     # Whether the script wants the commit, and whether it has values that no other rank could give.
     wants_rollback: bool = False
     has_own_values: bool = False
+    has_reset_hooks: bool = False
     # Its seats in the last commits, and its generators' seeds.
     seats: Mapping[Name, int] = {}
     seeds: Mapping[str, int | None] = {}
@@ -75,6 +76,8 @@ class Plan:
     rewinding: frozenset[int] = frozenset()
     leader: int = 0
     steps: int = 0
+    # Whether all others take the leader's values, and nothing changes them before `sync`.
+    is_sync_redundant: bool = False
     # Whether no node that stays has the newest commit.
     must_commit: bool = False
     # The seat that each newcomer takes, if the commit has so many.
@@ -114,7 +117,11 @@ def plan(standings: Sequence[Standing], is_decentralized: bool) -> Plan:
         is_newest = best and best.name >= max(each.commit for each in standings)
         is_kept = is_newest and any(not nodes[rank].is_leaving for rank in holders)
         live = replace(common, source=Source.LIVE, keeping=keeping, rewinding=keeping - intact)
-        return replace(live, leader=min(keeping), must_commit=not is_kept)
+        has_hooks = any(each.has_reset_hooks for each in standings)
+        is_final = len(keeping) == len(live.rewinding) == 1 and not has_hooks
+        return replace(
+            live, leader=min(keeping), is_sync_redundant=is_final, must_commit=not is_kept
+        )
     if best is None:
         return Plan(Source.START, None)
     return replace(

@@ -58,6 +58,9 @@ def share(
 
     message = group.share_bytes(describe if is_root else None, root, "elastic state")
     roots = msgspec.msgpack.decode(message, type=_Outline)
+    same = own.objects, own_data, []
+    if (roots.objects, roots.small_data, roots.sent) == same and roots.header == layout.header():
+        return Shared(own, roots.step, set(), roots.has_common_bulk)
     theirs, sent, by_gpu = Layout.parse(roots.header), set(roots.sent), set(roots.by_gpu)
     bulk: dict[str, Any] = {}
     # An attribute with a large array that only the root has, and does not send, stays as it is.

@@ -41,6 +41,8 @@ class State:
     _has_joined = False
     # Set while it resumes with the same large arrays on all ranks, which `sync` then need not send.
     _has_common_bulk = False
+    # Set while it resumes with all values the same, so that `sync` need not compare them.
+    _has_common_values = False
     _committed_at = 0.0
     # Set during a commit that may finish behind the next step.
     _may_lag = False
@@ -104,6 +106,14 @@ class State:
 
     def reset(self) -> None:
         pass
+
+    def _has_reset_hooks(self) -> bool:
+        """Whether the script's code runs between the transfer of a state and its `sync`."""
+        kind = type(self)
+        is_stock = (kind.reset, kind.on_reset) == (State.reset, State.on_reset)
+        return bool(self._reset_callbacks) or not (
+            is_stock and kind.sync.__module__.startswith("shoal.")
+        )
 
     def _new_pacer(self) -> Pacer:
         return Pacer()

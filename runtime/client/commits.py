@@ -17,8 +17,8 @@ from shoal.runtime.base.errors import HorovodInternalError, MismatchError, PeerL
 from shoal.runtime.base.settings import Settings
 from shoal.runtime.protocol.commits import CommitRequest, Denied, Held, Name
 from shoal.runtime.protocol.control import Refusal
-from shoal.runtime.protocol.inspection import Delay, Recovered
-from shoal.runtime.protocol.requests import Reply, Stage, WorkerRequest
+from shoal.runtime.protocol.inspection import Delay
+from shoal.runtime.protocol.requests import Announcement, Reply, Stage, WorkerRequest
 from shoal.runtime.protocol.stdio import Notice
 from shoal.runtime.protocol.tables import (
     ListTables,
@@ -96,9 +96,14 @@ class CommitClient:
         assert isinstance(reply, ShardListing)
         return dict(reply.shards)
 
-    def tell(self, message: Stage | Notice | Recovered | Delay) -> None:
+    def tell(self, message: Stage | Notice | Delay) -> None:
         if self.daemon_address:
             self._exchange(message)
+
+    def announce(self, announcement: Announcement) -> None:
+        if self.daemon_address:
+            with self._turn:
+                self._daemon().tell(announcement)
 
     def close(self) -> None:
         if self._link:
@@ -140,11 +145,14 @@ class CommitClient:
             os.dup(self._store.checkpoints.descriptors[buffer])
         ]
 
-    def _ask_daemon(self, request: WorkerRequest) -> tuple[Reply, list[int]]:
+    def _daemon(self) -> DaemonLink:
         assert self.daemon_address
         self._link = self._link or DaemonLink(self.daemon_address, rank=-1)
+        return self._link
+
+    def _ask_daemon(self, request: WorkerRequest) -> tuple[Reply, list[int]]:
         try:
-            return self._link.ask(request)
+            return self._daemon().ask(request)
         except BaseException:
             self.close()  # Or the next request would get this one's answer.
             raise

@@ -15,7 +15,7 @@ from shoal.runtime import _core
 from shoal.runtime.base import foreign
 from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.ranks import Position, RankTable
-from shoal.runtime.base.settings import read_settings
+from shoal.runtime.base.settings import Settings
 from shoal.runtime.client import stacks
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.engines.gloo_sockets import GlooSockets
@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 class Runtime:
     """Joining waits for every rank. With no launcher, the job is this process alone."""
 
-    def __init__(self, on_urgency: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, on_urgency: Callable[[], None]) -> None:
         """`on_urgency` is called on a thread, when the node is about to go."""
         self._on_urgency = on_urgency
-        self.settings = read_settings(os.environ)
+        self.settings = settings
         self._link = DaemonLink.from_environment()
         self._attachment = None
         self._engines: WorkerEngines | None = None

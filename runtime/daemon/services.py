@@ -188,7 +188,10 @@ class NodeServices:
                 self._ask_checkpoints(client, request)
             case requests.Allocate() | OpenTable() | ListTables():
                 self._memory.answer(client, request)
-            case requests.Stage() | Notice() | Recovered():
+            case requests.Announcement(recovered, text):
+                self._on_event(recovered)
+                self._on_event(Notice(text))
+            case requests.Stage() | Notice():
                 self._on_event(request)
                 client.send(Held())
             case _:

@@ -69,6 +69,13 @@ class Stage(Message, frozen=True):
     mark: int = 0
 
 
+class Announcement(Message, frozen=True):
+    """For the event log, and in words for the user. It has no reply, so training need not wait."""
+
+    recovered: Recovered
+    text: str
+
+
 # All that passes on a worker's socket, in each direction.
 WorkerRequest = (
     RegisterWorker
@@ -84,7 +91,7 @@ WorkerRequest = (
     | Stack
     | Share
     | Delay
-    | Recovered
+    | Announcement
 )
 Reply = (
     Generation

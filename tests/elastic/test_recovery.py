@@ -303,3 +303,32 @@ def test_a_users_own_state_is_rolled_back_and_given_to_a_newcomer(jobs):
     """
     job = jobs.launch(2, source, "--min-np=2", "--preload=torch").succeed()
     assert job.stdout.count("[1, 1]") == 2
+
+
+def test_a_rank_that_a_fault_kept_in_the_last_barrier_meets_the_others_in_the_next_loop(jobs):
+    source = """
+        from shoal._elastic import loop
+        sh.init()
+
+        def meet_too_late(name, meet=loop.meet):
+            loop.meet = meet
+            meet(name)
+            sh.allreduce(np.ones(1), name="until the fault")
+
+        @sh.elastic.run
+        def train(state):
+            state.loops += 1
+
+        state = sh.elastic.ObjectState(loops=0)
+        if rank == 1:
+            loop.meet = meet_too_late
+        train(state)
+        if rank == 2:
+            from shoal._collectives import session
+            session.report("entered")
+            os.kill(os.getpid(), signal.SIGKILL)
+        train(state)
+        print("loops", state.loops)
+    """
+    flags = ["--min-np=2", "--stall-check-shutdown-time-seconds=20"]
+    assert jobs.launch(3, source, *flags).succeed().stdout.count("loops 2") == 2

@@ -83,26 +83,27 @@ class ModuleWatch:
     def capture_at(self, mark: _ModuleMark) -> dict[str, Any]:
         entries = self._module.state_dict()
         for views, concatenated in zip(self._copied, mark.copies, strict=True):
-            copies = concatenated.split([len(each) for each in views.values()])
-            for name, copy in zip(views, copies, strict=True):
+            for name, copy in zip(views, _split(concatenated, views), strict=True):
                 entries[name] = copy.view(entries[name].shape)
         if hasattr(entries, "__dict__"):
             setattr(entries, EXTRAS, self._extras.changes(mark.look))
         return entries
 
     def undo(self, mark: _ModuleMark) -> bool:
-        """Most faults come before the update, when many models have gained only gradients."""
-        now = self.mark()
-        copies, marked = ([*each.copies, *each.look.buffers.values()] for each in (now, mark))
-        if (
-            now.look.are_trained == mark.look.are_trained
-            and all(map(_same_objects, now.look.attributes, mark.look.attributes))
-            and now.look.buffers.keys() == mark.look.buffers.keys()
-            and all(map(_same_bits, copies, marked))
+        """Most models have changed only in tensors that the mark has copied."""
+        now, loose, marked = self._extras.look(), self._extras.buffers(), mark.look.buffers
+        if not (
+            now.are_trained == mark.look.are_trained
+            and all(map(_same_objects, now.attributes, mark.look.attributes))
+            and loose.keys() == marked.keys()
+            and all(_same_bits(each, marked[name]) for name, each in loose.items())
         ):
-            self._module.zero_grad()
-            return True
-        return False
+            return False
+        for views, concatenated in zip(self._copied, mark.copies, strict=True):
+            for view, copy in zip(views.values(), _split(concatenated, views), strict=True):
+                view.copy_(copy)
+        self._module.zero_grad()
+        return True
 
     def close(self) -> None:
         pass
@@ -245,9 +246,15 @@ def _concatenated(groups: list[dict[str, Tensor]]) -> list[Tensor]:
     return [torch.cat(list(views.values())) for views in groups]
 
 
+def _split(concatenated: Tensor, views: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    return concatenated.split_with_sizes([len(each) for each in views.values()])
+
+
 def _same_objects(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return first.keys() == second.keys() and all(each is second[key] for key, each in first.items())
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (first, second)))
+    return torch.equal(
+        *(each.detach().contiguous().view(-1).view(torch.uint8) for each in (first, second))
+    )
