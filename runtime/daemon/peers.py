@@ -1,6 +1,7 @@
 """A daemon's standing among the other nodes, which lasts from one generation to the next."""
 
 import asyncio
+import gc
 import importlib
 import sys
 import threading
@@ -108,6 +109,8 @@ class Peers:
 
 
 def _import_gloo() -> None:
+    # torch's objects last for good, and each pass over them would pause the daemon's threads.
+    gc.disable()
     try:
         load_torch_libraries()
         importlib.import_module("shoal.runtime.engines.gloo")
@@ -115,3 +118,6 @@ def _import_gloo() -> None:
         raise DaemonFailure(
             f"{sys.executable} cannot import torch, which moves tensors between nodes: {error!r}"
         ) from None
+    finally:
+        gc.freeze()
+        gc.enable()
