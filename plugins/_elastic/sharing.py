@@ -58,8 +58,8 @@ def share(
 
     message = group.share_bytes(describe if is_root else None, root, "elastic state")
     roots = msgspec.msgpack.decode(message, type=_Outline)
-    same = own.objects, own_data, []
-    if (roots.objects, roots.small_data, roots.sent) == same and roots.header == layout.header():
+    is_alike = (roots.objects, roots.small_data) == (own.objects, own_data)
+    if is_alike and not roots.sent and roots.header == layout.header():
         return Shared(own, roots.step, set(), roots.has_common_bulk)
     theirs, sent, by_gpu = Layout.parse(roots.header), set(roots.sent), set(roots.by_gpu)
     bulk: dict[str, Any] = {}

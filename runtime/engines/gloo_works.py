@@ -21,7 +21,7 @@ def abort(works: list[Any]) -> None:
         # pybind11 keeps the C++ object's address right behind Python's header.
         native = _word_at(id(work) + object.__basicsize__)
         for name in _CLASSES:
-            table = getattr(library, f"_ZTVN{name}E", None)
+            table = getattr(library, f"_ZTVN{name}E", 0)
             if _word_at(native) - _TABLE_HEADER_BYTES == ctypes.cast(table, ctypes.c_void_p).value:
                 library[f"_ZN{name}5abortEv"](ctypes.c_void_p(native))
 
