@@ -2,10 +2,11 @@
 
 import asyncio
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from shoal.runtime.base.threads import start_thread
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ class BlockingThread:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, daemon=True).start()
+        start_thread(self._serve)
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         result: Future[T] = Future()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from shoal._collectives import session
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.protocol.commits import Hurry
 
 is_requested = False
@@ -64,7 +65,7 @@ def _shield_child() -> None:
                 signal.raise_signal(signal.SIGTERM)
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
-    threading.Thread(target=pass_on, daemon=True).start()
+    start_thread(pass_on)
 
 
 os.register_at_fork(after_in_child=_shield_child)

@@ -4,6 +4,6 @@ import threading
 from collections.abc import Callable
 
 
-def start_thread(function: Callable[[], object]) -> threading.Thread:
-    (thread := threading.Thread(target=function, daemon=True)).start()
+def start_thread(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    (thread := threading.Thread(target=function, args=arguments, daemon=True)).start()
     return thread

@@ -16,6 +16,7 @@ from shoal.runtime.base import foreign
 from shoal.runtime.base.errors import PeerLost
 from shoal.runtime.base.ranks import Position, RankTable
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.client import stacks
 from shoal.runtime.client.attach import Attachment
 from shoal.runtime.engines.gloo_sockets import GlooSockets
@@ -72,8 +73,7 @@ class Runtime:
             slot = expected_position().local_rank  # It picks the GPU, so it never changes.
             self.position = msgspec.structs.replace(self.position, local_rank=slot)
         if self._link:
-            self._watcher = threading.Thread(target=self._watch_daemon, daemon=True)
-            self._watcher.start()
+            self._watcher = start_thread(self._watch_daemon)
         # The device types whose tensors an engine in each worker moves.
         self.engine_devices = self._choose_engines(is_mpi=bool(job and job.is_mpi))
         # Loading torch for this alone would cost more than it gains.

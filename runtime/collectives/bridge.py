@@ -1,6 +1,5 @@
 """Joins one node's queue to the other nodes', for one generation."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
 from shoal.runtime.base.doorbell import Doorbell
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.collectives.pipeline import Pipeline
 from shoal.runtime.engines.gloo_sockets import PATIENCE
@@ -102,8 +102,7 @@ class Bridge:
             self._note_progress,
             self._fail,
         )
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._serve)
 
     def wake(self) -> None:
         """Call this after aborting the segment."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.runtime import _core
+from shoal.runtime.protocol.collectives import ALIGNMENT, aligned
 
 # A transfer moves in rounds, each through one slot. While one slot is on the network, the ranks
 # fill the next and empty the last. Larger slots mean fewer pauses on the link, but a longer wait
@@ -14,8 +15,6 @@ SLOT_BYTES = 4 << 20
 # The first is for a request that is opened, and the others take turns.
 SLOTS = 4
 EXCHANGE_BYTES = SLOTS * SLOT_BYTES + _core.INBOX_BYTES
-
-_ALIGNMENT = 64
 
 
 class Item(NamedTuple):
@@ -63,7 +62,7 @@ def rounds(transfer: Transfer, node: int, slot_bytes: int = SLOT_BYTES) -> Itera
     senders = [index for index, column in enumerate(zip(*sizes, strict=True)) if any(column)]
     # Engines gather equal shares from all nodes, so one sender alone is better off broadcasting.
     senders = senders if len(senders) == 1 else list(range(len(sizes[0])))
-    share = slot_bytes // len(senders) // _ALIGNMENT * _ALIGNMENT
+    share = slot_bytes // len(senders) // ALIGNMENT * ALIGNMENT
     streams = [_cut([each[sender] for each in sizes], share) for sender in senders]
     starts = [list(itertools.accumulate(each, initial=0)) for each in sizes]
     while any(cuts := [next(stream, []) for stream in streams]):
@@ -95,7 +94,3 @@ def _cut(sizes: list[int], capacity: int) -> Iterator[list[Piece]]:
 
 def _end(pieces: list[Piece]) -> int:
     return aligned(pieces[-1].in_slot + pieces[-1].size)
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

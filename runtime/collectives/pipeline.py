@@ -4,11 +4,11 @@ The ranks do the first and the last as records in their log, so the log never wa
 """
 
 import itertools
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.collectives.exchange import (
     SLOT_BYTES,
     SLOTS,
@@ -16,9 +16,9 @@ from shoal.runtime.collectives.exchange import (
     Piece,
     Transfer,
     TransferRound,
-    aligned,
     rounds,
 )
+from shoal.runtime.protocol.collectives import aligned
 
 if TYPE_CHECKING:
     from shoal.runtime.engines.gloo import GlooEngine
@@ -52,7 +52,7 @@ class Pipeline:
         self.exchanged = self.delivered = 0
         # Odd while the thread waits for other nodes.
         self.network_calls = 0
-        threading.Thread(target=self._serve, daemon=True).start()
+        start_thread(self._serve)
 
     def _serve(self) -> None:
         """It closes the engine last, which frees peers that wait in theirs."""

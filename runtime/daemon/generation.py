@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import msgspec
 
 from shoal.runtime import _core
 from shoal.runtime._core import AbortCause
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.collectives.bridge import Bridge, BridgeHooks
 from shoal.runtime.collectives.exchange import EXCHANGE_BYTES
 from shoal.runtime.daemon.clients import Client
@@ -132,7 +132,7 @@ class NodeGeneration:
                 report(rank)
 
         for place, rank in enumerate(self.ranks):
-            threading.Thread(target=watch, args=(self.segment, place, rank), daemon=True).start()
+            start_thread(watch, self.segment, place, rank)
 
     def share(self, entry: Set) -> None:
         (self._links.bridge.send_to_hub if self._links else self.key_values.put)(entry)

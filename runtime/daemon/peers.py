@@ -12,6 +12,7 @@ import msgspec
 import zmq
 
 from shoal.runtime.base.failures import DaemonFailure
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.engines.torch_libraries import load_torch_libraries
 from shoal.runtime.protocol.control import Bootstrap, Contact
@@ -75,8 +76,7 @@ class Peers:
             then()
 
         if self._loading is None:
-            self._loading = threading.Thread(target=load, daemon=True)
-            self._loading.start()
+            self._loading = start_thread(load)
 
     def new_engine(
         self, store_at: tuple[str, int], node: int, address: str

@@ -5,13 +5,13 @@ import contextlib
 import email.utils
 import json
 import socket
-import threading
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.protocol.stdio import Notice
 
 _POLL_SECONDS = 1.0
@@ -56,7 +56,7 @@ def watch(
 
     # A thread each, so that one which fails or is stuck does not hide another's notice.
     for each in cloud.requests().items():
-        threading.Thread(target=poll, args=each, daemon=True).start()
+        start_thread(poll, *each)
 
 
 class _Cloud:

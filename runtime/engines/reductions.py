@@ -12,12 +12,11 @@ from torch import Tensor
 
 from shoal.runtime._core import OPENING_BYTES
 from shoal.runtime.engines.tuning import Connections, Window, is_worth_opening
+from shoal.runtime.protocol.collectives import aligned
 
 # What goes to one peer at a time. Less costs more calls, and more falls out of the cache.
 _PIECE_BYTES = 2 << 20
 _MOST_CHUNK_BYTES = 16 << 20
-# No element of any dtype is cut at a multiple of this.
-_ALIGNMENT = 64
 _SCATTER, _GATHER, _OPENING = 1, 2, 3
 
 
@@ -77,7 +76,7 @@ class Reductions:
         self._is_pair = wires.size == 2
         self.wants_openings = is_worth_opening(round_trip)
         shares = 1 if self._is_pair else wires.size
-        self._piece_bytes = _aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
+        self._piece_bytes = aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
         self._chunk_bytes = self._piece_bytes * shares
         self._window, self._connections = Window(round_trip), Connections(wires.size - 1)
         # The jobs that are still to start in full, and how much of the first has.
@@ -152,7 +151,7 @@ class Reductions:
         """It is cut only now, when all members have the same number of connections."""
         job, start = self._waiting[0], self._offset
         openers, total = job.openers * self._is_opened_next(), job.source.nbytes
-        for_each = max(OPENING_BYTES, _aligned(-(-total // self._connections.count)))
+        for_each = max(OPENING_BYTES, aligned(-(-total // self._connections.count)))
         end = start + (OPENING_BYTES if openers else min(self._chunk_bytes, for_each))
         self._offset = end if end < total else 0
         if not self._offset:
@@ -201,13 +200,9 @@ class Reductions:
         if self._is_pair:
             return [data, data]
         size = self._wires.size
-        width = _aligned(-(-data.nbytes // size))
+        width = aligned(-(-data.nbytes // size))
         return list(data.tensor_split(list(range(width, size * width, width))))
 
     def _new_buffer(self) -> Tensor:
         shape = (self._wires.size - 1, self._piece_bytes)
         return torch.empty(shape, dtype=torch.uint8, device="cpu")
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

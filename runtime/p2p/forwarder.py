@@ -1,12 +1,12 @@
 """Joins one node's point-to-point messages to the other nodes', for one generation."""
 
-import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from shoal.runtime import _core
 from shoal.runtime.base.doorbell import Doorbell
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.p2p.table_service import TableService
 from shoal.runtime.p2p.window_service import WindowService
 from shoal.runtime.protocol.collectives import Departed
@@ -65,8 +65,7 @@ class Forwarder:
         self._leavers: deque[int] = deque()
         self._departures: deque[Departed] = deque()
         self._stopping = False
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._serve)
 
     def note_leaver(self, rank: int) -> None:
         """One of this node's ranks has gone. Any thread may call the public methods."""
@@ -89,7 +88,7 @@ class Forwarder:
         # Unmapping the tables and windows takes time that grows with them.
         services = [self._windows, self._tables]
         del self._windows, self._tables
-        threading.Thread(target=services.clear, daemon=True).start()
+        start_thread(services.clear)
 
     def _serve(self) -> None:
         try:

@@ -19,6 +19,10 @@ def allreduce_named(name: str) -> str:
     return f'allreduce "{name}"'
 
 
+# No element of any dtype is cut at a multiple of this.
+ALIGNMENT = 64
+
+
 class Stall(NamedTuple):
     """A wait. Its identity lasts as long as it does, and only a request has a key."""
 
@@ -53,3 +57,7 @@ class Dismissed(Message, frozen=True):
 
 
 HubMessage = Waiting | Set | Aborted | Departed | Dismissed
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT

@@ -9,6 +9,7 @@ import psutil
 
 from shoal.runtime import _core
 from shoal.runtime.base.machine import memory_file
+from shoal.runtime.base.threads import start_thread
 
 
 class SharedArena:
@@ -39,7 +40,7 @@ class SharedArena:
                 _core.punch_hole(self.descriptor, *allocation)
 
         if later and allocations:
-            threading.Thread(target=punch_holes, args=[mappings], daemon=True).start()
+            start_thread(punch_holes, mappings)
         else:
             punch_holes(mappings)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from shoal.runtime.base.errors import MismatchError
 from shoal.runtime.base.machine import available_memory, memory_file
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.protocol.commits import Commit, Name, Reserve, Written
 
 _WORTH_WARMING = 16 << 20
@@ -101,7 +102,7 @@ class InMemoryCheckpoints:
         for descriptor in self.descriptors[:2]:
             if os.fstat(descriptor).st_size < size:
                 os.ftruncate(descriptor, size)
-                threading.Thread(target=_warm, args=(descriptor, size), daemon=True).start()
+                start_thread(_warm, descriptor, size)
 
     def _grow(self, buffer: int, size: int) -> None:
         if size <= os.fstat(self.descriptors[buffer]).st_size:

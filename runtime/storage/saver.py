@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.protocol.commits import NO_COMMIT, Commit, Load, Name, Saved
 from shoal.runtime.storage.checkpoints import InMemoryCheckpoints
 from shoal.runtime.storage.directory import Directory
@@ -61,8 +62,8 @@ class Saver:
         self._pruning_problem = ""
         self.saved: Saved | None = None
         self.directory = directory = Directory(settings, warn)
-        threading.Thread(target=self._save_states, daemon=True).start()
-        threading.Thread(target=directory.renew_claim, args=(checkpoints,), daemon=True).start()
+        start_thread(self._save_states)
+        start_thread(directory.renew_claim, checkpoints)
 
     @property
     def problem(self) -> str:
@@ -90,9 +91,7 @@ class Saver:
             self._shard_store.settle(commit, rolls_back)
             if commit and commit.snapshot_id and commit.shards and not rolls_back:
                 self._tables.commit = commit
-                threading.Thread(
-                    target=self._save_tables, args=(commit, held.pop_all()), daemon=True
-                ).start()
+                start_thread(self._save_tables, commit, held.pop_all())
             elif commit != self._tables.commit:
                 self._tables.commit = None  # Training does not wait for storage that has failed.
         self.wake()

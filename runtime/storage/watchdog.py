@@ -1,11 +1,11 @@
 """Says what is being waited for, on behalf of threads that are blocked in a call to storage."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.storage.files import Progress
 
 _LOOK_INTERVAL = 1.0
@@ -25,7 +25,7 @@ class Watchdog:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._waits: set[_Wait] = set()
-        threading.Thread(target=self._watch, daemon=True).start()
+        start_thread(self._watch)
 
     @contextlib.contextmanager
     def watching(
