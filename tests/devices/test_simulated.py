@@ -67,6 +67,7 @@ def test_an_engines_own_error_is_shown_and_not_retried(tmp_path):
 
 def test_gpu_check_fails_with_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("PYTHON", raising=False)
     done = subprocess.run(CHECKOUT / "scripts/gpu-check", capture_output=True, text=True)
     assert done.returncode == 1
     assert "no GPU" in done.stderr
