@@ -4,6 +4,7 @@ That is when the node must go before the step ends, or the job takes long to reg
 state any one rank's finished step is everyone's, so the first rank of each node commits its own.
 """
 
+import _thread
 import contextlib
 import threading
 import time
@@ -79,9 +80,12 @@ class Rescue:
             self._is_closed = True
 
     def _commit_soon(self) -> None:
-        timer = threading.Timer(_PATIENCE, self._commit_bookmark)
-        timer.daemon = True
-        timer.start()
+        def wait_and_commit() -> None:
+            time.sleep(_PATIENCE)
+            self._commit_bookmark()
+
+        # `threading` would wait until the thread runs, and hold up the job's regrouping.
+        _thread.start_new_thread(wait_and_commit, ())
 
     def _commit_bookmark(self) -> None:
         with self._lock, self._as_best_effort():
