@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -38,6 +38,7 @@ class GlooEngine(Engine):
         self._peers = [(rank + distance) % size for distance in range(1, size)]
         # Each has one connection to each peer.
         self._groups: list[Any] = []
+        self._is_in_call = False
         try:
             self.widen(1)
         except BaseException:
@@ -48,23 +49,24 @@ class GlooEngine(Engine):
     def allreduce(self, tensor: Tensor, op: int, openers: int = 0) -> None:
         data, dtype = _bytes(tensor), str(tensor.dtype).removeprefix("torch.")
         self.reductions.add(Job(data, data, functools.partial(_core.combine, dtype, op), openers))
-        while not self.reductions.is_idle():
-            self.reductions.advance()
+        with self._in_call():
+            while not self.reductions.is_idle():
+                self.reductions.advance()
 
     def allgather(self, tensor: Tensor) -> None:
         shares = dict(enumerate(_bytes(tensor).view(self.size, -1)))
-        self.wait(self.post(dict.fromkeys(shares, shares[self.rank]), shares, 0, 0))
+        with self._in_call():
+            self.wait(self.post(dict.fromkeys(shares, shares[self.rank]), shares, 0, 0))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         """The members that have it double with each round. Gloo's own could not be aborted."""
         data, size, place = _bytes(tensor), self.size, (self.rank - root) % self.size
         spans = [1 << power for power in range(size.bit_length())]
-        if place:
-            self.wait(
-                self.post({}, {(self.rank - spans[place.bit_length() - 1]) % size: data}, 0, 0)
-            )
+        earlier = [(self.rank - spans[place.bit_length() - 1]) % size] if place else []
         later = [(self.rank + span) % size for span in spans if place < span < size - place]
-        self.wait(self.post(dict.fromkeys(later, data), {}, 0, 0))
+        with self._in_call():
+            self.wait(self.post({}, dict.fromkeys(earlier, data), 0, 0))
+            self.wait(self.post(dict.fromkeys(later, data), {}, 0, 0))
 
     def close(self) -> None:
         del self.reductions
@@ -73,6 +75,9 @@ class GlooEngine(Engine):
 
     def abort(self) -> None:
         self._sockets.cut()
+        # Otherwise peers may still need what this member has sent last.
+        if self._is_in_call:
+            self._sockets.sever()
 
     def post(
         self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], tag: int, connection: int
@@ -99,6 +104,14 @@ class GlooEngine(Engine):
     def widen(self, connections: int) -> None:
         while len(self._groups) < connections:
             self._groups.append(self._connect(PrefixStore(str(len(self._groups)), self._store)))
+
+    @contextlib.contextmanager
+    def _in_call(self) -> Iterator[None]:
+        """One that has failed stays under way, since Gloo may still hold its tensors."""
+        self._is_in_call = True
+        self.wait([])  # It raises if an abort has come too early to see the flag.
+        yield
+        self._is_in_call = False
 
     def _connect(self, store: Any) -> Any:
         sockets, members = self._sockets, range(self.size)

@@ -1,6 +1,6 @@
 """Watches and ends a Gloo group's connections.
 
-Its own `abort` does nothing, but shutting its sockets down works.
+Its own `abort` does nothing, so this works on its sockets, and on each send and receive.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 
 from shoal.runtime import _core
 from shoal.runtime.base.settings import Settings
+from shoal.runtime.base.threads import start_thread
 from shoal.runtime.engines import gloo_works
 from shoal.runtime.transport.sockets import KEEPALIVE_SECONDS
 
@@ -24,6 +25,7 @@ PATIENCE = 0.2
 # Shoal has its own stall warning and limit, and a peer's death is noticed without a timeout.
 _FOREVER = 7 * 24 * 3600.0
 _LEAST_CALL_TIMEOUT = 120.0
+_LINGER_SECONDS = 0.3
 # A sockaddr of the family AF_UNSPEC, which Python's sockets do not take.
 _libc, _NO_ADDRESS = ctypes.CDLL(None), bytes(16)
 # Where Linux's tcp_info has the least round trip, in microseconds.
@@ -86,7 +88,7 @@ class GlooSockets:
         self._members = self._members | found
 
     def wait(self, works: list[Any]) -> None:
-        """For Gloo's sends and receives. It raises once `cut` is called."""
+        """For Gloo's sends and receives. It raises after `cut` or `sever`."""
         self._awaited = works
         try:
             if self._is_cut or not all(work.wait(self._call_timeout) for work in works):
@@ -108,25 +110,34 @@ class GlooSockets:
             raise ConnectionError("a thread of Gloo's has failed")
 
     def cut(self) -> None:
-        """Nothing more is sent. Gloo may still read what has arrived."""
+        """Ends the waits at once, and the connections a little later, even if Gloo closes them.
+
+        A write that fails can deadlock Gloo for good, so all members first get time to stop.
+        """
+        kept = [_duplicate(each.fileno()) for each, _, _ in self._connections()]
+        self._end_waits()
+        if kept:
+            start_thread(_end_later, kept)
+
+    def sever(self) -> None:
+        """As `cut`, but Gloo then touches no tensor, whatever state its threads are in."""
+        self._end_waits()
+        is_refused = False
+        for each in _tcp_sockets():
+            if os.fstat(each.fileno()).st_ino in self._inodes:
+                # Connecting to no address empties a socket, once a read under way has ended.
+                is_refused |= bool(_libc.connect(each.fileno(), _NO_ADDRESS, len(_NO_ADDRESS)))
+                # This fails, but makes it readable again. Gloo would otherwise spin on it for good.
+                _shut_down(each)
+        for each, _, _ in self._connections():  # Those that are still being set up.
+            _shut_down(each)
+        if is_refused:  # As in some sandboxes. Gloo gets time to read what has arrived.
+            time.sleep(PATIENCE)
+
+    def _end_waits(self) -> None:
         self._is_cut = True
-        for each, _, _ in self._connections():
-            with contextlib.suppress(OSError):  # It has just broken.
-                each.shutdown(socket.SHUT_RDWR)
         if awaited := self._awaited:
             gloo_works.abort(awaited)
-
-    def discard_unread(self) -> None:
-        """After `cut`. Gloo then writes into no tensor, whatever state its threads are in."""
-        for each in _tcp_sockets():
-            if os.fstat(each.fileno()).st_ino not in self._inodes:
-                continue
-            # Connecting to no address empties a socket, once a read that is under way has ended.
-            if _libc.connect(each.fileno(), _NO_ADDRESS, len(_NO_ADDRESS)):
-                time.sleep(PATIENCE)  # Some sandboxes refuse that, so Gloo gets time to read it.
-            # This fails, but makes it readable again. Gloo would otherwise spin on it for good.
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
 
     def _require_whole(self) -> None:
         if self._is_cut:
@@ -141,6 +152,28 @@ class GlooSockets:
                 continue
             if near in self.listeners or far in self._peers:
                 yield each, near, far
+
+
+def _end_later(connections: list[socket.socket]) -> None:
+    time.sleep(_LINGER_SECONDS)
+    for each in connections:
+        with each:
+            _shut_down(each)
+
+
+def _shut_down(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # It has broken already.
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _duplicate(number: int) -> socket.socket:
+    descriptor = os.dup(number)
+    try:
+        # With this flag, Python leaves the shared blocking mode as it is.
+        return socket.socket(-1, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, -1, descriptor)
+    except OSError:
+        os.close(descriptor)
+        raise
 
 
 def _round_trip(connection: socket.socket) -> float:
@@ -169,14 +202,8 @@ def _tcp_sockets() -> Iterator[socket.socket]:
             # Closing a duplicate of a file would drop the process's locks on it.
             if not os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
                 continue
-            descriptor = os.dup(int(number))
+            each = _duplicate(int(number))
         except OSError:
-            continue
-        try:
-            # With this flag, Python leaves the shared blocking mode as it is.
-            each = socket.socket(-1, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, -1, descriptor)
-        except OSError:
-            os.close(descriptor)
             continue
         with each:
             if each.family in (socket.AF_INET, socket.AF_INET6):

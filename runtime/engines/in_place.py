@@ -109,8 +109,7 @@ class InPlaceEngine:
         self._segment.wait_for_abort()
         # Gloo must neither write to what the script restores, nor send it to a peer.
         if self._loans.close():
-            self._sockets.cut()
-            self._sockets.discard_unread()
+            self._sockets.sever()
         self._loans.recall()
         self._has_ended.set()
         self._has_work.set()

@@ -1,14 +1,18 @@
 """Gloo's engines on threads of one process, with real connections."""
 
+import contextlib
 import random
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from shoal.runtime.engines import gloo_sockets
 from shoal.runtime.engines.gloo import GlooEngine
 from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.torch import Sum
@@ -44,8 +48,9 @@ def test_a_broadcast_reaches_every_member_from_any_root(size):
         engine.close()
 
 
+@pytest.mark.parametrize("ending", [GlooEngine.abort, lambda engine: engine._sockets.cut()])
 @pytest.mark.parametrize(("call", "argument"), [("allreduce", Sum), ("broadcast", 0)])
-def test_an_abort_frees_threads_in_the_middle_of_a_message(call, argument):
+def test_an_abort_frees_threads_in_the_middle_of_a_message(call, argument, ending):
     def repeat(engine):
         tensor = torch.zeros(1 << 21)
         try:
@@ -62,7 +67,23 @@ def test_an_abort_frees_threads_in_the_middle_of_a_message(call, argument):
             thread.start()
         time.sleep(pauses.uniform(0.005, 0.02))
         for engine in engines:
-            engine.abort()
+            ending(engine)
         for thread in threads:
             thread.join(30)
             assert not thread.is_alive()
+
+
+def test_a_cut_connection_takes_a_peers_writes_for_a_while_and_then_ends(monkeypatch):
+    has_lingered = threading.Event()
+    monkeypatch.setattr(gloo_sockets, "time", SimpleNamespace(sleep=lambda _: has_lingered.wait()))
+    sockets = GlooSockets()
+    with sockets.noting_listener():
+        listener = socket.create_server(("127.0.0.1", 0))
+    with listener, socket.create_connection(listener.getsockname()) as far:
+        with listener.accept()[0]:
+            sockets.cut()
+        for _ in range(3):
+            far.sendall(b"late")
+        has_lingered.set()
+        with contextlib.suppress(ConnectionResetError):
+            assert far.recv(1) == b""

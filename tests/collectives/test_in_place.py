@@ -207,9 +207,7 @@ def test_what_has_arrived_can_no_longer_be_read_once_it_is_discarded():
         sockets.adopt()
         far.sendall(b"late")
         assert near.recv(4, socket.MSG_PEEK) == b"late"
-        sockets.cut()
-        assert near.recv(4, socket.MSG_PEEK) == b"late"
-        sockets.discard_unread()
+        sockets.sever()
         watcher = select.poll()
         watcher.register(near)
         assert watcher.poll(0)[0][1] & select.POLLIN
