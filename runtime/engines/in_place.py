@@ -5,6 +5,7 @@ There is then nothing to reduce within a node, so copies to and from its daemon 
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ _LEAST_BYTES = 1 << 20
 # A peer's death breaks its connections too. Its daemon's word, which names the true cause, is
 # awaited for this many seconds.
 _NEWS_SECONDS = 0.25
+# For peers to stop too, before their connections are reset. A write that fails can deadlock Gloo.
+_SETTLING_SECONDS = 0.01
 _CLOSING_SECONDS, _CLOSING_SECONDS_AFTER_FAULT = 2.0, 0.05
 
 
@@ -109,6 +112,8 @@ class InPlaceEngine:
         self._segment.wait_for_abort()
         # Gloo must neither write to what the script restores, nor send it to a peer.
         if self._loans.close():
+            self._sockets.cut()
+            time.sleep(_SETTLING_SECONDS + self._sockets.round_trip)
             self._sockets.sever()
         self._loans.recall()
         self._has_ended.set()
