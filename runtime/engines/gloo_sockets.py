@@ -88,7 +88,7 @@ class GlooSockets:
         self._members = self._members | found
 
     def wait(self, works: list[Any]) -> None:
-        """For Gloo's sends and receives. It raises after `cut` or `sever`."""
+        """For Gloo's sends and receives. It raises after `cut`."""
         self._awaited = works
         try:
             if self._is_cut or not all(work.wait(self._call_timeout) for work in works):
@@ -115,13 +115,14 @@ class GlooSockets:
         A write that fails can deadlock Gloo for good, so all members first get time to stop.
         """
         kept = [_duplicate(each.fileno()) for each, _, _ in self._connections()]
-        self._end_waits()
+        self._is_cut = True
+        if awaited := self._awaited:
+            gloo_works.abort(awaited)
         if kept:
             start_thread(_end_later, kept)
 
     def sever(self) -> None:
-        """As `cut`, but Gloo then touches no tensor, whatever state its threads are in."""
-        self._end_waits()
+        """After `cut`. Gloo then touches no tensor, whatever state its threads are in."""
         is_refused = False
         for each in _tcp_sockets():
             if os.fstat(each.fileno()).st_ino in self._inodes:
@@ -133,11 +134,6 @@ class GlooSockets:
             _shut_down(each)
         if is_refused:  # As in some sandboxes. Gloo gets time to read what has arrived.
             time.sleep(PATIENCE)
-
-    def _end_waits(self) -> None:
-        self._is_cut = True
-        if awaited := self._awaited:
-            gloo_works.abort(awaited)
 
     def _require_whole(self) -> None:
         if self._is_cut:

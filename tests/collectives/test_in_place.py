@@ -207,6 +207,8 @@ def test_what_has_arrived_can_no_longer_be_read_once_it_is_discarded():
         sockets.adopt()
         far.sendall(b"late")
         assert near.recv(4, socket.MSG_PEEK) == b"late"
+        sockets.cut()
+        assert near.recv(4, socket.MSG_PEEK) == b"late"
         sockets.sever()
         watcher = select.poll()
         watcher.register(near)
