@@ -67,7 +67,7 @@ if(PYTHON_HEADERS)
   set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP services)
   set_source_files_properties(
     bindings/express.cc bindings/module.cc bindings/python_queue.cc bindings/rounds.cc
-    bindings/tensor_view.cc PROPERTIES UNITY_GROUP queue)
+    bindings/shortcut.cc bindings/tensor_view.cc PROPERTIES UNITY_GROUP queue)
 endif()
 
 if(BUILD_TESTING)

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// The part of the DLPack 1.x binary interface that Shoal reads.
+// The part of the DLPack 1.x binary interface that Shoal uses.
 // https://dmlc.github.io/dlpack/latest/c_api.html
 
 namespace shoal::dlpack {
@@ -34,6 +34,16 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
+// A tensor with its owner.
+struct ManagedTensor {
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* context;
+  void (*free)(ManagedTensor* self);
+  uint64_t flags;
+  Tensor tensor;
+};
+
 // A tensor type's `__dlpack_c_exchange_api__` is a capsule that points to this table.
 struct ExchangeApi {
   uint32_t major_version;
@@ -41,7 +51,8 @@ struct ExchangeApi {
   const ExchangeApi* older;
   void* allocate;
   void* export_owned;
-  void* import_owned;
+  // Makes a tensor of that type, which takes the memory over. It may set a Python exception.
+  int (*import_owned)(ManagedTensor* managed, void** tensor);
   // Describes the tensor without allocating. Optional. On failure it sets a Python exception.
   int (*borrow)(void* tensor, Tensor* description);
   void* current_stream;

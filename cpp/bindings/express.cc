@@ -1,121 +1,104 @@
 // The smallest blocking calls, bound without pybind11, whose dispatch would be a third of each.
 
-#include <exception>
-#include <optional>
-#include <span>
-#include <stdexcept>
-#include <string>
-#include <utility>
+#include <pybind11/pybind11.h>
+#include <structmember.h>
 
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include "bindings/fast_call.h"
 #include "bindings/parts.h"
 #include "bindings/python_queue.h"
-#include "bindings/tensor_view.h"
+#include "bindings/shortcut.h"
 
 namespace py = pybind11;
 
 namespace shoal {
 namespace {
 
-using Arguments = std::span<PyObject* const>;
+// Passes for a function: it takes attributes, binds as a method, and is pickled by its name.
+struct ShortcutObject {
+  PyObject head;
+  vectorcallfunc call;
+  PyObject* attributes;
+  const Shortcut* shortcut;
+};
 
-// As the output of a reducescatter, or else like the tensor.
-py::object make_output(py::handle make, py::handle tensor, const Request& request,
-                       std::span<const int64_t> shape, int ranks) {
-  if (request.signature.kind != Kind::kReducescatter) {
-    return make.is_none() ? py::reinterpret_borrow<py::object>(tensor) : make(tensor);
-  }
-  const py::tuple arguments(1 + shape.size());
-  arguments[0] = tensor;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    arguments[1 + axis] = shape[axis] / (axis == 0 ? ranks : 1);
-  }
-  return make(*arguments);
+ShortcutObject& unpack(PyObject* self) { return *reinterpret_cast<ShortcutObject*>(self); }
+
+PyObject* call_shortcut(PyObject* self, PyObject* const* arguments, size_t count,
+                        PyObject* keywords) {
+  const Shortcut& shortcut = *unpack(self).shortcut;
+  PyObject* result = result_or_exception(
+      [&] { return shortcut.attempt(arguments, PyVectorcall_NARGS(count), keywords); });
+  return result != nullptr || PyErr_Occurred() != nullptr
+             ? result
+             : PyObject_Vectorcall(shortcut.general(), arguments, count, keywords);
 }
 
-// Takes the tensor, the op, the name, and None or what makes the output. Returns that, or None if
-// the request has not been started. An allreduce that is too large for the lane takes the queue.
-template <Kind kKind>
-py::object at_once(PythonQueue& queue, Arguments arguments) {
-  if (arguments.size() != 4) {
-    throw py::type_error("expected four arguments");
-  }
-  const py::handle tensor = arguments[0];
-  const py::handle name = arguments[2];
-  const auto op = PyLong_CheckExact(arguments[1]) != 0 ? PyLong_AsLong(arguments[1]) : -1;
-  const int ranks = queue.segment().ranks();
-  const auto source = current_timeline() ? std::nullopt : view_if_plain_and_real(tensor);
-  if (!source || !std::in_range<uint8_t>(op) || name_of(static_cast<ReduceOp>(op)).empty() ||
-      (!name.is_none() && PyUnicode_AsUTF8(name.ptr()) == nullptr) ||
-      (kKind != Kind::kAllreduce && (source->shape.empty() || source->shape[0] % ranks != 0))) {
-    PyErr_Clear();
+PyObject* new_shortcut(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/) {
+  return result_or_exception([&] {
+    auto shortcut = std::make_unique<Shortcut>(py::handle(arguments)[py::int_(0)]);
+    py::object self = owned(PyType_GenericAlloc(type, 0));
+    unpack(self.ptr()).call = call_shortcut;
+    unpack(self.ptr()).shortcut = shortcut.release();
+    return self;
+  });
+}
+
+void free_shortcut(PyObject* self) {
+  const py::handle type = py::type::handle_of(self);
+  delete unpack(self).shortcut;
+  Py_XDECREF(unpack(self).attributes);
+  PyObject_Free(self);
+  type.dec_ref();
+}
+
+PyObject* bind_shortcut(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr ? Py_NewRef(self) : PyMethod_New(self, instance);
+}
+
+PyObject* reduce_shortcut(PyObject* self, PyObject* /*none*/) {
+  return PyObject_GetAttrString(self, "__qualname__");
+}
+
+py::object make_shortcut_type() {
+  static std::array<PyMemberDef, 3> members{
+      {{"__vectorcalloffset__", T_PYSSIZET, offsetof(ShortcutObject, call), READONLY, nullptr},
+       {"__dictoffset__", T_PYSSIZET, offsetof(ShortcutObject, attributes), READONLY, nullptr}}};
+  static std::array<PyGetSetDef, 2> properties{
+      {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}}};
+  static std::array<PyMethodDef, 2> methods{
+      {{"__reduce__", reduce_shortcut, METH_NOARGS, nullptr}}};
+  std::array<PyType_Slot, 8> slots{{{Py_tp_new, reinterpret_cast<void*>(new_shortcut)},
+                                    {Py_tp_dealloc, reinterpret_cast<void*>(free_shortcut)},
+                                    {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                    {Py_tp_descr_get, reinterpret_cast<void*>(bind_shortcut)},
+                                    {Py_tp_members, members.data()},
+                                    {Py_tp_getset, properties.data()},
+                                    {Py_tp_methods, methods.data()}}};
+  PyType_Spec spec{"shoal.runtime._core.Shortcut", sizeof(ShortcutObject), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE,
+                   slots.data()};
+  return owned(PyType_FromSpec(&spec));
+}
+
+PyObject* call_barrier(PyObject* self, PyObject* /*none*/) {
+  return result_or_exception([&] {
+    py::handle(self).cast<PythonQueue&>().barrier();
     return py::none();
-  }
-  Request request;
-  request.bytes = source->bytes;
-  if (!queue.queue().may_go_express(request)) {
-    if (kKind != Kind::kAllreduce) {
-      return py::none();
-    }
-    const py::object output = make_output(arguments[3], tensor, request, {}, ranks);
-    return queue.allreduce(tensor, output, static_cast<int>(op), 1, 1,
-                           {name, py::none(), py::none(), true});
-  }
-  request.signature.kind = kKind;
-  request.signature.op = static_cast<ReduceOp>(op);
-  request.signature.dtype = source->dtype;
-  for (const int64_t extent : source->shape) {
-    request.signature.shape.append(extent);
-  }
-  if (!name.is_none()) {
-    request.name = name.cast<std::string>();
-  }
-  request.input = request.output = source->data;
-  const py::object output = make_output(arguments[3], tensor, request, source->shape, ranks);
-  if (!output.is(tensor)) {
-    const TensorView target = view_tensor(output, true);
-    if (target.bytes * (kKind == Kind::kReducescatter ? ranks : 1) != request.bytes) {
-      throw std::invalid_argument("the output has the wrong size");
-    }
-    request.output = target.data;
-  }
-  return queue.queue().try_express(request) ? output : py::none();
-}
-
-py::object barrier(PythonQueue& queue, Arguments /*none*/) {
-  queue.barrier();
-  return py::none();
-}
-
-template <py::object (*kFunction)(PythonQueue&, Arguments)>
-PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    auto& queue = py::handle(self).cast<PythonQueue&>();
-    return kFunction(queue, {arguments, static_cast<size_t>(count)}).release().ptr();
-  } catch (const std::exception&) {
-    // Only a function of pybind11's own turns it into Python's.
-    const py::cpp_function rethrow(
-        [thrown = std::current_exception()] { std::rethrow_exception(thrown); });
-    return PyObject_CallNoArgs(rethrow.ptr());
-  }
-}
-
-template <py::object (*kFunction)(PythonQueue&, Arguments)>
-void define(py::handle type, const char* name) {
-  static PyMethodDef method{
-      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<kFunction>)),
-      METH_FASTCALL, nullptr};
-  type.attr(name) = py::reinterpret_steal<py::object>(
-      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method));
+  });
 }
 
 }  // namespace
 
 void bind_express(const py::module_& module) {
-  const py::object type = module.attr("Queue");
-  define<at_once<Kind::kAllreduce>>(type, "allreduce_at_once");
-  define<at_once<Kind::kAlltoall>>(type, "alltoall_at_once");
-  define<at_once<Kind::kReducescatter>>(type, "reducescatter_at_once");
-  define<barrier>(type, "barrier");
+  static PyMethodDef barrier{"barrier", call_barrier, METH_NOARGS, nullptr};
+  const py::object queue = module.attr("Queue");
+  queue.attr("barrier") =
+      owned(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(queue.ptr()), &barrier));
+  module.attr("Shortcut") = make_shortcut_type();
 }
 
 }  // namespace shoal

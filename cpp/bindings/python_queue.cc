@@ -62,21 +62,6 @@ ReduceOp op_of(int number) {
   return static_cast<ReduceOp>(number);
 }
 
-// Returns allgather's rows, of which a scalar counts as one.
-size_t set_shape(Signature& signature, std::span<const int64_t> shape) {
-  size_t rows = 0;
-  if (signature.kind == Kind::kAllgather || signature.kind == Kind::kNeighborAllgather ||
-      signature.kind == Kind::kAlltoall) {
-    rows = shape.empty() ? 1 : static_cast<size_t>(shape.front());
-    shape = shape.subspan(shape.empty() ? 0 : 1);
-    signature.shape.append(Shape::kAny);
-  }
-  for (const int64_t extent : shape) {
-    signature.shape.append(extent);
-  }
-  return rows;
-}
-
 // Process-wide, so that a handle from before `shutdown()` never names a later request.
 int64_t next_handle() {
   static int64_t last = 0;

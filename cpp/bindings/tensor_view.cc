@@ -1,5 +1,8 @@
 #include "bindings/tensor_view.h"
 
+#include <algorithm>
+#include <array>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -149,6 +152,13 @@ const dlpack::ExchangeApi* exchange_api(py::handle type) {
   return last_api;
 }
 
+struct Adopted {
+  dlpack::ManagedTensor managed;
+  Block block;
+  std::array<int64_t, kMostAdoptedAxes> shape;
+  std::array<int64_t, kMostAdoptedAxes> strides;
+};
+
 }  // namespace
 
 std::optional<TensorView> view_if_plain_and_real(py::handle tensor) {
@@ -185,6 +195,38 @@ TensorView view_tensor(py::handle tensor, bool writable) {
     throw py::error_already_set();
   }
   return from_dlpack(*static_cast<const dlpack::Tensor*>(description), std::move(capsule));
+}
+
+py::object adopt_rows(Block block, size_t rows, py::handle like) {
+  const auto* api = exchange_api(py::type::handle_of(like));
+  auto adopted = std::make_unique<Adopted>();
+  dlpack::Tensor& tensor = adopted->managed.tensor;
+  if (api->borrow(like.ptr(), &tensor) != 0) {
+    throw py::error_already_set();
+  }
+  tensor.ndim = std::max(tensor.ndim, 1);
+  int64_t stride = 1;
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
+    adopted->shape.at(axis) = axis == 0 ? static_cast<int64_t>(rows) : tensor.shape[axis];
+    adopted->strides.at(axis) = stride;
+    stride *= adopted->shape.at(axis);
+  }
+  tensor.data = block.data();
+  tensor.byte_offset = 0;
+  tensor.device_type = dlpack::kCpu;
+  tensor.shape = adopted->shape.data();
+  tensor.strides = adopted->strides.data();
+  adopted->block = std::move(block);
+  adopted->managed.major_version = dlpack::kMajorVersion;
+  adopted->managed.context = adopted.get();
+  adopted->managed.free = [](dlpack::ManagedTensor* self) {
+    delete static_cast<Adopted*>(self->context);
+  };
+  void* result = nullptr;
+  if (api->import_owned(&adopted.release()->managed, &result) != 0) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(result));
 }
 
 Operands::Operands(std::span<const py::handle> source_tensors, py::handle output_tensor)

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/block.h"
 #include "kernels/types.h"
 
 namespace shoal {
@@ -29,6 +30,12 @@ TensorView view_tensor(pybind11::handle tensor, bool writable);
 
 // A quick way that most tensors can take: those that are not complex or empty, and raise nothing.
 std::optional<TensorView> view_if_plain_and_real(pybind11::handle tensor);
+
+constexpr size_t kMostAdoptedAxes = 8;
+
+// A tensor that owns the block, and but for its rows is like one that `view_if_plain_and_real` has
+// taken. This is quicker than the framework's own allocation, but the storage cannot be resized.
+pybind11::object adopt_rows(Block block, size_t rows, pybind11::handle like);
 
 // The memory of some tensors, and of one as long that gets their combination.
 struct Operands {

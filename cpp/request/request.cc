@@ -60,6 +60,20 @@ uint64_t Signature::digest() const {
       .low;
 }
 
+size_t set_shape(Signature& signature, std::span<const int64_t> shape) {
+  size_t rows = 0;
+  if (signature.kind == Kind::kAllgather || signature.kind == Kind::kNeighborAllgather ||
+      signature.kind == Kind::kAlltoall) {
+    rows = shape.empty() ? 1 : static_cast<size_t>(shape.front());
+    shape = shape.subspan(shape.empty() ? 0 : 1);
+    signature.shape.append(Shape::kAny);
+  }
+  for (const int64_t extent : shape) {
+    signature.shape.append(extent);
+  }
+  return rows;
+}
+
 void validate(const Signature& signature, int job_ranks) {
   if (is_complex(signature.dtype) &&
       (signature.op == ReduceOp::kMin || signature.op == ReduceOp::kMax)) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -75,6 +76,9 @@ struct Signature {
 
   [[nodiscard]] uint64_t digest() const;
 };
+
+// For a signature that has its kind. Returns allgather's rows, of which a scalar counts as one.
+size_t set_shape(Signature& signature, std::span<const int64_t> shape);
 
 // The collective, or the dtype, has no such reduction.
 class UnsupportedOp : public std::invalid_argument {

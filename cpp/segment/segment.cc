@@ -18,7 +18,7 @@ namespace shoal {
 namespace {
 
 // Raise the last byte with any change to layout.h, so that mixed installations refuse each other.
-constexpr uint64_t kFormat = 0x53484F414C000004;
+constexpr uint64_t kFormat = 0x53484F414C000005;
 constexpr size_t kPage = 4 * kKiB;
 
 [[noreturn]] void throw_errno(const char* action) {

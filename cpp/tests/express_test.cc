@@ -1,5 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <atomic>
+#include <functional>
+#include <numeric>
 #include <random>
+#include <span>
 #include <thread>
 
 #include "base/errors.h"
@@ -65,6 +70,61 @@ TEST_CASE("ranks agree on the way that each request takes, however their timing 
       rounds_in_lane += count / ranks;
     }
     CHECK((ranks > 1 || rounds_in_lane > kRounds / 2));
+  }
+}
+
+// Ranks differ in their rows for an allgather, and one has none.
+std::vector<int32_t> input_of(Kind kind, int rank, int ranks, int round) {
+  std::vector<int32_t> values(kind == Kind::kAllgather ? rank * 3 : ranks * (1 + (round % 7)));
+  std::iota(values.begin(), values.end(), (1000 * rank) + round);
+  return values;
+}
+
+std::vector<int32_t> expected_of(Kind kind, int rank, int ranks, int round) {
+  if (kind == Kind::kBroadcast) {
+    return input_of(kind, round % ranks, ranks, round);
+  }
+  std::vector<int32_t> expected;
+  for (int peer = 0; peer < ranks; ++peer) {
+    const auto input = input_of(kind, peer, ranks, round);
+    std::span part(input);
+    if (kind == Kind::kAlltoall || kind == Kind::kReducescatter) {
+      part = part.subspan(rank * (part.size() / ranks), part.size() / ranks);
+    }
+    if (peer > 0 && (kind == Kind::kAllreduce || kind == Kind::kReducescatter)) {
+      std::ranges::transform(expected, part, expected.begin(), std::plus());
+    } else {
+      expected.insert(expected.end(), part.begin(), part.end());
+    }
+  }
+  return expected;
+}
+
+std::vector<int32_t> through_lane(Express& lane, Kind kind, int rank, int ranks, int round) {
+  Tensor tensor(kind, std::nullopt, input_of(kind, rank, ranks, round));
+  tensor.request.signature.root = kind == Kind::kBroadcast ? round % ranks : 0;
+  const bool is_in_place = round % 2 == 0 && kind < Kind::kAllgather;
+  std::vector<int32_t> output(tensor.values.size() / (kind == Kind::kReducescatter ? ranks : 1));
+  if (!is_in_place) {
+    tensor.request.output = reinterpret_cast<std::byte*>(output.data());
+  }
+  REQUIRE(lane.run(tensor.request));
+  return is_in_place || kind == Kind::kAllgather ? tensor.result() : output;
+}
+
+TEST_CASE("each kind gives the right result in the lane, with more ranks than cores too") {
+  constexpr std::array kKinds{Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
+                              Kind::kReducescatter};
+  for (const int ranks : {2, 3, 4}) {
+    Node node(uncrowded(ranks));
+    node.on_every_rank([&](int rank) {
+      Express patient(node.segment(), rank, /*polls=*/uint64_t{1} << 30U);
+      for (int round = 0; round < 70; ++round) {
+        const Kind kind = kKinds.at(round % kKinds.size());
+        CHECK(through_lane(patient, kind, rank, ranks, round) ==
+              expected_of(kind, rank, ranks, round));
+      }
+    });
   }
 }
 

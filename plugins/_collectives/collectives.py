@@ -10,16 +10,15 @@ from typing import Any, Generic
 
 from shoal._collectives import adasum, handles, session, timeline
 from shoal._collectives.framework import Framework, T, framework_of
-from shoal._collectives.ops import Adasum, Average, Reducing, resolve_op
+from shoal._collectives.ops import Adasum, Reducing, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
 from shoal._collectives.team import team_of
 from shoal.runtime._core import Kind
 
 
 class Collectives(Generic[T]):
-    def __init__(self, framework: Framework[T], express_type: type | None = None) -> None:
-        """Tensors of exactly that type have `is_neg`, and the core may try them unchecked."""
-        self._framework, self._express_type = framework, express_type
+    def __init__(self, framework: Framework[T]) -> None:
+        self._framework = framework
         self._is_direct = framework.is_direct
 
     def allreduce(
@@ -66,16 +65,6 @@ class Collectives(Generic[T]):
         is_hierarchical_local: bool = False,
     ) -> T:
         """As `allreduce`, but overwrites the tensor and returns it."""
-        if (
-            type(tensor) is self._express_type
-            and session.is_express
-            and average is None
-            and process_set is global_process_set
-            and prescale_factor == 1 == postscale_factor
-            and not (is_hierarchical_local or tensor.is_neg())  # type: ignore[attr-defined]
-            and session.queue.allreduce_at_once(tensor, op or Average, name, None) is not None
-        ):
-            return tensor
         result: T = self._reduce(
             tensor,
             average,

@@ -9,12 +9,13 @@ from torch import Tensor
 from shoal._collectives import dealing, handles, session
 from shoal._collectives.ops import Average, Reducing, Sum, resolve_op
 from shoal._collectives.process_sets import ProcessSet, global_process_set, members_of
+from shoal.runtime._core import Kind
 from shoal.torch import _grouped
 from shoal.torch._compression import Compression, Compressor
+from shoal.torch._shortcuts import with_shortcut
 from shoal.torch._tensors import collectives
 
 _Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-_new_empty = Tensor.new_empty
 
 
 class _Collective(torch.autograd.Function):
@@ -49,6 +50,7 @@ def _apply(
     ]
 
 
+@with_shortcut(Kind.ALLREDUCE, torch.empty_like)
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -71,13 +73,6 @@ def allreduce(
         compression = Compression.none
     how = (resolve_op(average, op), prescale_factor, postscale_factor, process_set)
     if compression is Compression.none and not getattr(tensor, "requires_grad", False):
-        is_usual = how[1:] == (1, 1, global_process_set) and not is_hierarchical_local
-        if is_usual and _is_express(tensor):
-            quick: Tensor | None = session.queue.allreduce_at_once(
-                tensor, how[0], name, torch.empty_like
-            )
-            if quick is not None:
-                return quick
         return collectives.allreduce(
             tensor, None, name, *how, is_hierarchical_local=is_hierarchical_local
         )
@@ -130,6 +125,7 @@ def broadcast(
     )[0]
 
 
+@with_shortcut(Kind.ALLGATHER)
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
@@ -155,6 +151,7 @@ def grouped_allgather(
     return tuple(_apply(tensors, forward, _own_rows(tensors, process_set)))
 
 
+@with_shortcut(Kind.ALLTOALL)
 def alltoall(
     tensor: Tensor,
     splits: Any = None,
@@ -166,10 +163,6 @@ def alltoall(
     With `splits`, it also returns how many rows came from each member.
     """
     if splits is None and not getattr(tensor, "requires_grad", False):
-        if process_set is global_process_set and _is_express(tensor):
-            result = session.queue.alltoall_at_once(tensor, Sum, name, torch.empty_like)
-            if result is not None:
-                return result
         return dealing.deal(tensor, None, name, process_set, blocking=True)[0]
     received: list[Tensor] = []
 
@@ -190,6 +183,7 @@ def alltoall(
     return output if splits is None else (output, received[0])
 
 
+@with_shortcut(Kind.REDUCESCATTER, Tensor.new_empty)
 def reducescatter(
     tensor: Tensor,
     name: str | None = None,
@@ -200,14 +194,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Returns this rank's share of the reduced rows. The first ranks get what is left over."""
-    is_plain = compression is Compression.none and not getattr(tensor, "requires_grad", False)
-    is_usual = process_set is global_process_set and prescale_factor == 1 == postscale_factor
-    if is_plain and is_usual and op in (Average, Sum) and _is_express(tensor):
-        quick: Tensor | None = session.queue.reducescatter_at_once(tensor, op, name, _new_empty)
-        if quick is not None:
-            return quick
     how = Reducing(op, prescale_factor, postscale_factor)
-    if is_plain:
+    if compression is Compression.none and not getattr(tensor, "requires_grad", False):
         result: Tensor = dealing.scatter(tensor, name, how, process_set, blocking=True)
         return result
     return _apply(
@@ -233,10 +221,6 @@ def grouped_reducescatter(
         return handles.wait(_grouped.grouped_reducescatter_async(values, name, *how))
 
     return _apply(tensors, forward, _gathered(*how), compression)
-
-
-def _is_express(tensor: object) -> bool:
-    return session.is_express and type(tensor) is Tensor and not tensor.is_neg()
 
 
 def _own_rows(tensors: Sequence[Tensor], process_set: ProcessSet) -> _Map:

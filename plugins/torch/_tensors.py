@@ -143,5 +143,5 @@ def _stage_quantized(tensor: Tensor) -> Staged[Tensor]:
     )
 
 
-collectives = Collectives(Tensors(), Tensor)
+collectives = Collectives(Tensors())
 frameworks.insert(0, (Tensor, Tensors()))

@@ -5,6 +5,7 @@ from shoal._collectives.dealing import alltoall_async as alltoall_async
 from shoal._collectives.dealing import reducescatter_async as reducescatter_async
 from shoal._decentralized.api import *  # noqa: F403
 from shoal._joining import init as init
+from shoal.runtime._core import Kind as _Kind
 from shoal.torch._autograd import allgather as allgather
 from shoal.torch._autograd import allreduce as allreduce
 from shoal.torch._autograd import alltoall as alltoall
@@ -20,9 +21,10 @@ from shoal.torch._grouped import grouped_allreduce_async as grouped_allreduce_as
 from shoal.torch._grouped import grouped_allreduce_async_ as grouped_allreduce_async_
 from shoal.torch._grouped import grouped_reducescatter_async as grouped_reducescatter_async
 from shoal.torch._grouped import sparse_allreduce_async as sparse_allreduce_async
+from shoal.torch._shortcuts import with_shortcut as _with_shortcut
 from shoal.torch._tensors import collectives as _collectives
 
-allreduce_ = _collectives.allreduce_
+allreduce_ = _with_shortcut(_Kind.ALLREDUCE)(_collectives.allreduce_)
 allreduce_async = allreduce_nonblocking = _collectives.allreduce_async
 allreduce_async_ = allreduce_nonblocking_ = _collectives.allreduce_async_
 broadcast_ = _collectives.broadcast_

@@ -1,7 +1,6 @@
 """Every kind of torch tensor."""
 
 import math
-import time
 
 import psutil
 import pytest
@@ -154,41 +153,3 @@ def test_a_tensor_above_2_gib():
     assert gathered[probes + 1].tolist() == [8] * 4
     # Everything streamed through buffers that were there already.
     assert psutil.Process().memory_info().shared - shared_before < 32 << 20
-
-
-@on_ranks(2, 3)
-def test_small_parts_are_dealt_alike_whether_or_not_ranks_come_together():
-    """Those that come together take the express lane, if each has a core."""
-    size, rank = hvd.size(), hvd.rank()
-    for turn in range(300):
-        everyones = [
-            torch.arange(2.0 * size * (turn % 5 + 1)).view(-1, 2) * r + turn for r in range(size)
-        ]
-        parts = [each.chunk(size)[rank] for each in everyones]
-        time.sleep(0.001 * (turn % 50 == rank))
-        assert torch.equal(hvd.alltoall(everyones[rank]), torch.cat(parts))
-        assert torch.equal(hvd.reducescatter(everyones[rank], op=hvd.Sum), sum(parts))
-        assert torch.equal(hvd.reducescatter(everyones[rank]), sum(parts) / size)
-    for _ in range(20):
-        with pytest.raises(hvd.MismatchError):
-            hvd.reducescatter(torch.ones(size * (1 + rank)))
-
-
-@on_ranks(2, 3)
-def test_small_allreduces_are_alike_whichever_way_each_rank_takes():
-    size, rank = hvd.size(), hvd.rank()
-    for turn in range(300):
-        own, name = torch.full((turn % 7 + 1,), float(rank + turn)), [None, "a\0b"][turn % 2]
-        op, total = [None, hvd.Sum][turn % 4 // 2], sum(range(size)) + size * turn
-        # The last two are kept from the short way, and the first of them only looks positive.
-        tensor = [own, own, torch._neg_view(-own), torch.nn.Parameter(own, False)][
-            (turn + rank) % 4
-        ]
-        reduce = hvd.allreduce_ if (turn + rank) % 3 else hvd.allreduce
-        result = reduce(tensor, name=name, op=op)
-        assert (result is tensor) == (reduce == hvd.allreduce_)
-        assert torch.equal(result, torch.full_like(own, total if op else total / size))
-    with pytest.raises(TypeError, match="name must be a string"):
-        hvd.allreduce_(own, name=3)
-    with pytest.raises(ValueError, match="op must be"):
-        hvd.allreduce_(own, op=2**20)
