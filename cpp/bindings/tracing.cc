@@ -1,15 +1,36 @@
 #include "bindings/tracing.h"
 
-#include <algorithm>
-#include <cctype>
 #include <utility>
 #include <vector>
 
+#include "bindings/fast_call.h"
 #include "bindings/parts.h"
 
 namespace py = pybind11;
 
 namespace shoal {
+namespace {
+
+std::string_view bytes_in(PyObject* bytes) {
+  return {PyBytes_AS_STRING(bytes), static_cast<size_t>(PyBytes_GET_SIZE(bytes))};
+}
+
+// It runs between layers, where the caches are cold and pybind11's dispatch takes microseconds.
+PyObject* switch_activity(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  return result_or_exception([&] {
+    if (count != 3 || PyBytes_CheckExact(arguments[0]) == 0 ||
+        PyBytes_CheckExact(arguments[2]) == 0) {
+      throw py::type_error("expected bytes, a bool and bytes");
+    }
+    if (const auto& timeline = current_timeline()) {
+      timeline->switch_rows(bytes_in(arguments[0]), arguments[1] == Py_True,
+                            bytes_in(arguments[2]));
+    }
+    return py::none();
+  });
+}
+
+}  // namespace
 
 std::shared_ptr<Timeline>& current_timeline() {
   // Never destroyed: a forked child has no writer to join.
@@ -20,24 +41,21 @@ std::shared_ptr<Timeline>& current_timeline() {
 RequestTrace::RequestTrace(std::shared_ptr<Timeline> timeline, Request& request, int64_t handle)
     : timeline_(std::move(timeline)),
       request_(request),
-      row_(name_of(request.signature.kind)),
-      operation_(row_) {
-  std::ranges::replace(row_, '_', '.');
-  row_ += "." + request.name.value_or("noname." + std::to_string(handle));
-  std::ranges::transform(operation_, operation_.begin(), [](char c) { return std::toupper(c); });
+      kind_(name_of(request.signature.kind)),
+      name_(request.name ? *request.name : "noname." + std::to_string(handle)) {
   request.is_timed = true;
-  timeline_->begin(row_, "ENQUEUE_" + operation_, thread_, submitted_at_);
+  timeline_->begin_request(kind_, name_, thread_, submitted_at_);
 }
 
 RequestTrace::~RequestTrace() {
-  const bool has_run = request_.finished() && request_.finished_at != Clock::time_point();
-  if (has_run) {
-    timeline_->add_run(
-        row_, operation_,
+  if (request_.finished() && request_.finished_at != Clock::time_point()) {
+    timeline_->end_request(
+        kind_, name_, thread_,
         {.submitted_at = submitted_at_, .started_at = request_.started_at, .fused = request_.fused},
         request_.finished_at);
+  } else {
+    timeline_->end_request(kind_, name_, thread_, {}, Clock::now());
   }
-  timeline_->end(row_, thread_, has_run ? request_.finished_at : Clock::now());
 }
 
 void bind_timeline(py::module_& module) {
@@ -66,19 +84,11 @@ void bind_timeline(py::module_& module) {
       timeline->begin(row, activity, Timeline::this_thread(), Clock::now());
     }
   });
-  module.def("switch_activity", [](const py::list& rows, bool ends, std::string_view next) {
-    const auto& timeline = current_timeline();
-    const auto now = Clock::now();
-    for (size_t i = 0; timeline && i < rows.size(); ++i) {
-      const auto row = rows[i].cast<std::string>();
-      if (ends) {
-        timeline->end(row, Timeline::this_thread(), now);
-      }
-      if (!next.empty()) {
-        timeline->begin(row, next, Timeline::this_thread(), now);
-      }
-    }
-  });
+  static PyMethodDef switching{
+      "switch_activity",
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(switch_activity)), METH_FASTCALL,
+      nullptr};
+  module.attr("switch_activity") = owned(PyCFunction_New(&switching, nullptr));
   module.def("end_activity", [](std::string_view row) {
     if (const auto& timeline = current_timeline()) {
       timeline->end(row, Timeline::this_thread(), Clock::now());

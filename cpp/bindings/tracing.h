@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "request/request.h"
 #include "trace/timeline.h"
@@ -27,8 +28,8 @@ class RequestTrace {
   const Request& request_;
   uint64_t thread_ = Timeline::this_thread();
   Clock::time_point submitted_at_ = Clock::now();
-  std::string row_;
-  std::string operation_;
+  std::string_view kind_;
+  std::string name_;
 };
 
 }  // namespace shoal

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <cstdio>
+#include <iterator>
 #include <system_error>
 #include <utility>
 
@@ -37,6 +39,13 @@ void append_json(std::string& json, std::string_view text) {
     }
   }
   json += '"';
+}
+
+// The same moments for all ranks of a machine. Where cores are full a write delays its rank, and so
+// every rank; writes that coincide do that once.
+Clock::time_point next_write_time() {
+  const auto now = Clock::now();
+  return now + kWriteInterval - (now.time_since_epoch() % kWriteInterval);
 }
 
 void say(const std::string& what) { std::fputs(("shoal: " + what + "\n").c_str(), stderr); }
@@ -81,9 +90,18 @@ void Timeline::end(std::string_view row, uint64_t thread, Clock::time_point at) 
   add(Type::kEnd, row, {}, thread, at, {});
 }
 
-void Timeline::add_run(std::string_view row, std::string_view operation, const Run& run,
-                       Clock::time_point end) {
-  add(Type::kRun, row, operation, kExecutor, end, run);
+void Timeline::switch_rows(std::string_view rows, bool ends, std::string_view next) {
+  add(ends ? Type::kSwitchEach : Type::kBeginEach, rows, next, this_thread(), Clock::now(), {});
+}
+
+void Timeline::begin_request(std::string_view kind, std::string_view name, uint64_t thread,
+                             Clock::time_point at) {
+  add(Type::kBeginRequest, name, kind, thread, at, {});
+}
+
+void Timeline::end_request(std::string_view kind, std::string_view name, uint64_t thread,
+                           const Run& run, Clock::time_point at) {
+  add(Type::kEndRequest, name, kind, thread, at, run);
 }
 
 void Timeline::note(std::string_view name, std::string_view arguments) {
@@ -121,7 +139,7 @@ void Timeline::write_until_stopped() {
   text_ = "[\n";
   std::unique_lock lock(mutex_);
   while (!is_stopping_ || written_ < added_) {
-    changed_.wait_for(lock, kWriteInterval, [this] {
+    changed_.wait_until(lock, next_write_time(), [this] {
       return is_stopping_ || written_ < wanted_ || added_ - written_ > kMostEvents / 2;
     });
     const uint64_t end = added_;
@@ -165,19 +183,48 @@ void Timeline::format(const Event& event, std::string_view row, std::string_view
   if (event.type == Type::kNote) {
     append_json(text_.append(R"({"name": )"), row);
     text_.append(R"(, "ph": "M", "pid": 0, "args": )").append(activity).append("},\n");
-    return;
-  }
-  const size_t number = number_row(row);
-  if (event.type == Type::kRun) {
-    format_run(event, number, activity);
-    return;
-  }
-  if (event.type == Type::kBegin) {
-    append_json(text_.append(R"({"ph": "B", "name": )"), activity);
+  } else if (event.type == Type::kBeginRequest || event.type == Type::kEndRequest) {
+    format_request(event, row, activity);
+  } else if (event.type == Type::kBegin) {
+    format_edges(event, row, false, activity);
+  } else if (event.type == Type::kEnd) {
+    format_edges(event, row, true, std::nullopt);
   } else {
-    text_.append(kEnd);
+    for (size_t end = 0; (end = row.find('\xFF')) != std::string_view::npos;) {
+      format_edges(event, row.substr(0, end), event.type == Type::kSwitchEach,
+                   activity.empty() ? std::nullopt : std::optional(activity));
+      row.remove_prefix(end + 1);
+    }
   }
-  text_.append(place(number, event.thread, event.at));
+}
+
+void Timeline::format_edges(const Event& event, std::string_view row, bool ends,
+                            std::optional<std::string_view> next) {
+  const std::string_view where = place(number_row(row), event.thread, event.at);
+  if (ends) {
+    text_.append(kEnd).append(where);
+  }
+  if (next) {
+    append_json(text_.append(R"({"ph": "B", "name": )"), *next);
+    text_.append(where);
+  }
+}
+
+void Timeline::format_request(const Event& event, std::string_view name, std::string_view kind) {
+  constexpr std::string_view kPrefix = "ENQUEUE_";
+  std::ranges::replace(request_row_.assign(kind), '_', '.');
+  request_row_.append(".").append(name);
+  std::ranges::transform(kind, std::back_inserter(operation_.assign(kPrefix)),
+                         [](char letter) { return static_cast<char>(std::toupper(letter)); });
+  if (event.type == Type::kBeginRequest) {
+    format_edges(event, request_row_, false, operation_);
+    return;
+  }
+  if (event.run.submitted_at != Clock::time_point()) {
+    format_run(event, number_row(request_row_),
+               std::string_view(operation_).substr(kPrefix.size()));
+  }
+  format_edges(event, request_row_, true, std::nullopt);
 }
 
 // The names are Horovod's and BlueFog's, whose scripts search for them.

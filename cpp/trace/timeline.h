@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -48,8 +49,15 @@ class Timeline {
              Clock::time_point at);
   // Ends the row's innermost activity on that thread.
   void end(std::string_view row, uint64_t thread, Clock::time_point at);
-  void add_run(std::string_view row, std::string_view operation, const Run& run,
-               Clock::time_point end);
+  // In each row, ends an activity if `ends`, and begins the next if it has a name. The byte 0xFF,
+  // which no text has, follows each row.
+  void switch_rows(std::string_view rows, bool ends, std::string_view next);
+  // The row and the activities are named after the request's kind, such as "neighbor_allreduce".
+  void begin_request(std::string_view kind, std::string_view name, uint64_t thread,
+                     Clock::time_point at);
+  // `run` has no times if it did not run.
+  void end_request(std::string_view kind, std::string_view name, uint64_t thread, const Run& run,
+                   Clock::time_point at);
   // Metadata. `arguments` is a JSON object.
   void note(std::string_view name, std::string_view arguments);
 
@@ -59,7 +67,15 @@ class Timeline {
   void close();
 
  private:
-  enum class Type : uint8_t { kBegin, kEnd, kRun, kNote };
+  enum class Type : uint8_t {
+    kBegin,
+    kEnd,
+    kBeginEach,
+    kSwitchEach,
+    kBeginRequest,
+    kEndRequest,
+    kNote
+  };
   // Its row and its activity follow those of the event before, in the batch's text.
   struct Event {
     Type type = Type::kBegin;
@@ -79,6 +95,9 @@ class Timeline {
   void wait_until_written(std::unique_lock<std::mutex>& lock, uint64_t count);
   void write_until_stopped();
   void format(const Event& event, std::string_view row, std::string_view activity);
+  void format_edges(const Event& event, std::string_view row, bool ends,
+                    std::optional<std::string_view> next);
+  void format_request(const Event& event, std::string_view name, std::string_view kind);
   void format_run(const Event& event, size_t row, std::string_view operation);
   size_t number_row(std::string_view row);
   // The fields that end a line. It is valid until the next call.
@@ -102,6 +121,8 @@ class Timeline {
   std::string text_;
   std::string place_;
   std::string row_;
+  std::string request_row_;
+  std::string operation_;
   bool has_failed_ = false;
   std::unordered_map<std::string, size_t> rows_;
   size_t rows_made_ = 0;

@@ -22,7 +22,8 @@ from shoal.torch import elastic
 
 BATCH = 64
 _CHECKPOINT_SECONDS = 1.0
-_RUN_STEPS = 25
+_WARM_UP_STEPS = 16
+_RUN_STEPS = 32
 
 
 class Bench:
@@ -156,6 +157,15 @@ def time_watching(bench: Bench, rounds: str) -> None:
     tables = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
     hooks = [dict(each) for each in tables]
     images, labels, _ = bench.data[hvd.rank() : BATCH : hvd.size()]
+
+    def time_steps(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            optimizer.zero_grad()
+            bench.loss(images, labels).backward()
+            optimizer.step()
+        return (time.perf_counter() - started) / count
+
     for number in range(3 * int(rounds)):
         kind = list(seconds)[(number + number // 3) % 3]
         for table, usual in zip(tables, hooks, strict=True):
@@ -164,12 +174,9 @@ def time_watching(bench: Bench, rounds: str) -> None:
         if kind == "timeline":
             timeline._start(str(bench.folder / f"trace{hvd.rank()}.json"), hvd.rank(), False, False)
         hvd.barrier()
-        started = time.perf_counter()
-        for _ in range(_RUN_STEPS):
-            optimizer.zero_grad()
-            bench.loss(images, labels).backward()
-            optimizer.step()
-        seconds[kind].append((time.perf_counter() - started) / _RUN_STEPS)
+        # A job starts its trace once. What these steps leave unwritten is written in the timed ones.
+        time_steps(_WARM_UP_STEPS)
+        seconds[kind].append(time_steps(_RUN_STEPS))
         hvd.stop_timeline()
     ratios = {
         kind: statistics.median(a / b for a, b in zip(seconds[kind], seconds["bare"], strict=True))

@@ -40,7 +40,7 @@ class _Layer:
     """Its parameters share their hooks, each of which costs a step some microseconds."""
 
     def __init__(self, rows: list[str]) -> None:
-        self._rows = rows
+        self._rows = b"".join(row.encode() + b"\xff" for row in rows)
         self._is_open = False
         # Kept, since a tracer may be removed after the modules have been cleared at exit.
         self._switch = _core.switch_activity
@@ -50,13 +50,13 @@ class _Layer:
         return _Layer, ([],)
 
     def before_forward(self, *_: object) -> None:
-        self._switch(self._rows, self._is_open, "FORWARD")
+        self._switch(self._rows, self._is_open, b"FORWARD")
         self._is_open = True
 
     def after_forward(self, *_: object) -> None:
         was_open, self._is_open = self._is_open, torch.is_grad_enabled()
-        self._switch(self._rows, was_open, "GRADIENT COMPT." if self._is_open else "")
+        self._switch(self._rows, was_open, b"GRADIENT COMPT." if self._is_open else b"")
 
     def close(self, *_: object) -> None:
-        self._switch(self._rows, self._is_open, "")
+        self._switch(self._rows, self._is_open, b"")
         self._is_open = False
