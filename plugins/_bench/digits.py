@@ -174,7 +174,7 @@ def time_watching(bench: Bench, rounds: str) -> None:
         if kind == "timeline":
             timeline._start(str(bench.folder / f"trace{hvd.rank()}.json"), hvd.rank(), False, False)
         hvd.barrier()
-        # A job starts its trace once. What these steps leave unwritten is written in the timed ones.
+        # A job starts its trace once. These steps' events are written during the timed ones.
         time_steps(_WARM_UP_STEPS)
         seconds[kind].append(time_steps(_RUN_STEPS))
         hvd.stop_timeline()
