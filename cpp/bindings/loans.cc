@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <span>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -29,15 +30,20 @@ py::object take_next(Loans& loans, bool waits) {
   if (!next) {
     return py::none();
   }
+  if (const auto* deal = std::get_if<Deal>(&*next)) {
+    return py::cast(*deal);
+  }
   const auto* opening = std::get_if<Loans::Opening>(&*next);
   return opening != nullptr ? writable_view(*opening) : py::cast(std::get<Loans::Loan>(*next));
 }
 
-void combine_lent(Loans& loans, const Loans::Loan& loan, const std::vector<py::handle>& sources,
+bool reduces(const Deal& deal) { return deal.signature.kind == Kind::kReducescatter; }
+
+void combine_lent(Loans& loans, const Signature& signature, const std::vector<py::handle>& sources,
                   py::handle output) {
   const Operands operands(sources, output);
   const py::gil_scoped_release released;
-  loans.combine(loan.signature, operands.sources, operands.output.data, operands.output.bytes);
+  loans.combine(signature, operands.sources, operands.output.data, operands.output.bytes);
 }
 
 }  // namespace
@@ -48,10 +54,41 @@ void bind_loans(const py::module_& module) {
       .def("output", [](const Loans::Loan& loan) { return writable_view(loan.output); })
       .def_readonly("openers", &Loans::Loan::openers);
 
+  py::class_<Deal>(module, "DealLoan")
+      .def("parts",
+           [](const Deal& deal) {
+             py::list views;
+             for (const auto part : deal.parts) {
+               views.append(writable_view(part));
+             }
+             return views;
+           })
+      .def("output",
+           [](const Deal& deal) -> py::object {
+             return deal.output ? py::object(writable_view(*deal.output)) : py::none();
+           })
+      .def_readonly("rows", &Deal::rows)
+      .def_property_readonly(
+          "fingerprint",
+          [](const Deal& deal) { return static_cast<int64_t>(deal.signature.digest()); })
+      .def_property_readonly("reduces", reduces);
+
   py::class_<Loans>(module, "Loans")
       .def("allow_openings", &Loans::allow_openings)
       .def("take", take_next)
-      .def("combine", combine_lent)
+      .def("accept_deal",
+           [](Loans& loans, size_t bytes, std::vector<size_t> rows) {
+             return writable_view(loans.accept_deal(bytes, std::move(rows)));
+           })
+      .def("combine",
+           [](Loans& loans, const Loans::Loan& loan, const std::vector<py::handle>& sources,
+              py::handle output) { combine_lent(loans, loan.signature, sources, output); })
+      // A sum of bytes from one source is a copy.
+      .def("combine",
+           [](Loans& loans, const Deal& deal, const std::vector<py::handle>& sources,
+              py::handle output) {
+             combine_lent(loans, reduces(deal) ? deal.signature : Signature{}, sources, output);
+           })
       .def("give_back", &Loans::give_back)
       .def("close", &Loans::close)
       .def("recall", &Loans::recall, py::call_guard<py::gil_scoped_release>());

@@ -152,8 +152,24 @@ py::object PythonQueue::p2p(const P2pCall& p2p_call, const Call& call) {
     operation->edges = describe(Kind::kAllgather, p2p_call.edges, py::none(),
                                 {name, py::none(), py::none(), false});
     spec.edges = &operation->edges->request;
+    offer_deal(*operation, spec.rounds);
   }
   return start(std::move(operation), call.blocking);
+}
+
+void PythonQueue::offer_deal(const Operation& operation, std::span<const Round> rounds) const {
+  Operation& roll_call = *operation.edges;
+  if (rounds.size() == 1 && roll_call.request.bytes == 0 && least_lent_bytes_ != SIZE_MAX) {
+    roll_call.deal = as_deal(rounds.front(), operation.request.signature,
+                             segment().rank(local_rank_).global_rank,
+                             segment().geometry().job_ranks, least_lent_bytes_);
+  }
+  if (roll_call.deal) {
+    roll_call.request.deal = &*roll_call.deal;
+    roll_call.request.is_lendable = true;
+    roll_call.request.is_timed = current_timeline() != nullptr;
+    roll_call.owners = operation.owners;  // After an interrupt it may outlive the operation.
+  }
 }
 
 bool PythonQueue::has_finished(const Operation& operation) {

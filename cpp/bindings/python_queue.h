@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -73,7 +74,7 @@ class PythonQueue {
                         std::optional<uint64_t> ticket, pybind11::handle finish);
   [[nodiscard]] Queue& queue() { return queue_; }
 
-  // From now on, allreduces of at least this size may be lent. After an abort, the caller must
+  // From now on, allreduces and deals of this size may be lent. After an abort, the caller must
   // close and recall them.
   Loans& lend_from(size_t bytes) {
     least_lent_bytes_ = bytes;
@@ -125,6 +126,7 @@ class PythonQueue {
     std::optional<Messenger::Spec> spec;
     std::vector<pybind11::object> owners;
     std::unique_ptr<Operation> edges;
+    std::optional<Deal> deal;  // Only for such edges.
     std::optional<RequestTrace> trace;
   };
   using Operations = std::unordered_map<int64_t, std::unique_ptr<Operation>>;
@@ -132,6 +134,7 @@ class PythonQueue {
   static std::unique_ptr<Operation> begin(Kind kind, const Call& call);
   static std::unique_ptr<Operation> describe(Kind kind, pybind11::handle input,
                                              pybind11::handle output, const Call& call);
+  void offer_deal(const Operation& operation, std::span<const Round> rounds) const;
   static pybind11::object result_of(Operation& operation);
   pybind11::object start(std::unique_ptr<Operation> operation, bool blocking);
   pybind11::object run(std::unique_ptr<Operation> operation, bool tries_express);

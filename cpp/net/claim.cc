@@ -62,7 +62,9 @@ Claim Claim::join(std::span<Claim> parts) {
     // An opening by a worker's engine is of no use to the daemons'.
     all.openers =
         (all.route >= part.route ? all.openers : 0) | (part.route >= all.route ? part.openers : 0);
-    all.route = std::max(all.route, part.route);
+    // A roll call has no data of its own, and is eager unless all would lend it.
+    const auto [least, most] = std::minmax(all.route, part.route);
+    all.route = !all.reduces() && most == Route::kLent ? least : most;
     all.rows += part.rows;
     if (!all.reduces()) {
       all.sizes.insert(all.sizes.end(), part.sizes.begin(), part.sizes.end());

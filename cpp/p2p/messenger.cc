@@ -7,6 +7,7 @@
 #include "base/errors.h"
 #include "base/threads.h"
 #include "p2p/edges.h"
+#include "request/deal.h"
 
 namespace shoal {
 namespace {
@@ -221,9 +222,8 @@ void Messenger::open_operations() {
       ++next;
       continue;
     }
-    const auto verdict = entry.edges == nullptr ? Request::Status::kDone : check_edges(entry);
-    if (verdict != Request::Status::kDone) {
-      finish(entry, verdict);
+    if (const auto outcome = entry.edges == nullptr ? std::nullopt : check_edges(entry)) {
+      finish(entry, *outcome);
     } else if (entry.operation.open(endpoint_, matcher_, entry.first_serial)) {
       entry.is_open = true;
       make_ready(entry);
@@ -234,20 +234,29 @@ void Messenger::open_operations() {
   }
 }
 
-Request::Status Messenger::check_edges(Entry& entry) {
-  const Request& edges = *std::exchange(entry.edges, nullptr);
+// Nothing, if the operation is to run.
+std::optional<Request::Status> Messenger::check_edges(Entry& entry) {
+  Request& edges = *std::exchange(entry.edges, nullptr);
   --unchecked_;
   Request& request = entry.operation.request();
   if (edges.status.load() != Request::Status::kDone) {
     request.failure = request.describe() + " cannot start: " + edges.failure;
     return edges.status.load();
   }
+  if (edges.deal != nullptr && edges.deal->is_done) {
+    request.gathered = std::move(edges.gathered);
+    request.gathered_rows = edges.gathered_rows;
+    request.rows_by_source = std::move(edges.rows_by_source);
+    request.started_at = edges.started_at;
+    request.finished_at = edges.finished_at;
+    return Request::Status::kDone;
+  }
   const auto* gathered = reinterpret_cast<const Edge*>(edges.gathered.data());
   if (const auto unpaired = find_unpaired_edge({gathered, edges.gathered.size() / sizeof(Edge)})) {
     request.failure = "ranks disagree about " + request.describe() + ": " + *unpaired;
     return Request::Status::kMismatch;
   }
-  return Request::Status::kDone;
+  return std::nullopt;
 }
 
 Messenger::Entry* Messenger::next_entry() {

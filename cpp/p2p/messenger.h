@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -32,8 +33,8 @@ class Messenger {
     // Requests on different channels never pair up.
     std::string_view channel;
     // If set, an allgather of every rank's Edges, which is in the queue. Nothing is sent unless
-    // they fit together. The caller keeps it alive as it does the request.
-    const Request* edges = nullptr;
+    // they fit together. Nor is anything if it has had a Deal done. The caller keeps it alive.
+    Request* edges = nullptr;
   };
 
   // `doorbell` is as for the queue, but wakes the daemon's endpoint.
@@ -67,7 +68,7 @@ class Messenger {
 
     P2pOperation operation;
     uint64_t first_serial;
-    const Request* edges;
+    Request* edges;
     bool is_long;
     bool is_open = false;
     bool is_ready = false;
@@ -79,7 +80,7 @@ class Messenger {
   bool advance();
   void take_in_chunks();
   void open_operations();
-  Request::Status check_edges(Entry& entry);
+  std::optional<Request::Status> check_edges(Entry& entry);
   Entry* next_entry();
   void make_ready(Entry& entry);
   void finish(Entry& entry, Request::Status status);

@@ -3,12 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "kernels/kernels.h"
 #include "p2p/chunk.h"
 #include "p2p/matcher.h"
+#include "request/deal.h"
 
 namespace shoal {
 
@@ -54,5 +56,10 @@ struct Round {
   std::byte* output = nullptr;
   size_t output_bytes = 0;
 };
+
+// Nothing unless an engine could do the same: one part for each rank of the job and one from each,
+// in their order, with at least so many bytes to send, none of which the result overwrites.
+std::optional<Deal> as_deal(const Round& round, const Signature& signature, int own_rank,
+                            int job_ranks, size_t least_bytes);
 
 }  // namespace shoal

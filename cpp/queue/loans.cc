@@ -1,6 +1,9 @@
 #include "queue/loans.h"
 
 #include <algorithm>
+#include <new>
+#include <numeric>
+#include <utility>
 
 #include "base/errors.h"
 #include "kernels/kernels.h"
@@ -33,20 +36,46 @@ void Loans::lend(Request& request, Openers openers) {
   }
   requests_.lend(request);
   lent_.push_back(&request);
-  untaken_.emplace_back(Loan{
-      request.signature, {request.input, request.bytes}, {request.output, request.bytes}, openers});
+  if (request.deal != nullptr) {
+    request.gathered = Block(0);  // The roll call's own result.
+    untaken_.emplace_back(*request.deal);
+  } else {
+    untaken_.emplace_back(Loan{request.signature,
+                               {request.input, request.bytes},
+                               {request.output, request.bytes},
+                               openers});
+  }
   note_change();
 }
 
-std::optional<std::variant<Loans::Loan, Loans::Opening>> Loans::take(bool waits) {
+std::optional<Loans::Work> Loans::take(bool waits) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return !waits || is_closed_ || !untaken_.empty(); });
   if (is_closed_ || untaken_.empty()) {
     return std::nullopt;
   }
-  const auto next = untaken_.front();
+  Work next = std::move(untaken_.front());
   untaken_.pop_front();
   return next;
+}
+
+std::span<std::byte> Loans::accept_deal(size_t bytes, std::vector<size_t> rows_by_source) {
+  const std::scoped_lock lock(mutex_);
+  if (is_recalled_) {
+    throw PeerLost(segment_.abort_reason());
+  }
+  Request& request = *lent_.front();
+  request.deal->is_done = true;
+  if (request.deal->output) {
+    return *request.deal->output;
+  }
+  request.gathered = Block(bytes);
+  if (request.gathered.data() == nullptr) {
+    throw std::bad_alloc();
+  }
+  request.gathered_rows = std::reduce(rows_by_source.begin(), rows_by_source.end());
+  request.rows_by_source = std::move(rows_by_source);
+  return {request.gathered.data(), bytes};
 }
 
 void Loans::combine(const Signature& signature, std::span<const std::byte* const> sources,

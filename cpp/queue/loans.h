@@ -10,12 +10,13 @@
 #include <vector>
 
 #include "queue/request_table.h"
+#include "request/deal.h"
 #include "request/request.h"
 #include "segment/segment.h"
 
 namespace shoal {
 
-// Lends ordered allreduces to an engine in this process, which works on their memory where it lies.
+// Lends ordered allreduces and deals to this process's engine, which uses their memory in place.
 // An abort does not finish a lent request: only `give_back` and `recall` do.
 class Loans {
  public:
@@ -31,6 +32,7 @@ class Loans {
   };
   // A copy of the start of a request that is being ordered. It lasts until that is given back.
   using Opening = std::span<std::byte>;
+  using Work = std::variant<Loan, Deal, Opening>;
 
   // Once the engine has connected.
   void allow_openings();
@@ -39,7 +41,11 @@ class Loans {
   void lend(Request& request, Openers openers);
 
   // The oldest that has not been taken, if there is one. `close` ends the wait for it.
-  std::optional<std::variant<Loan, Opening>> take(bool waits);
+  std::optional<Work> take(bool waits);
+
+  // The oldest is a deal that the engine will do, and that brings so much from the ranks. Returns
+  // the place for its result. Throws PeerLost after a recall.
+  std::span<std::byte> accept_deal(size_t bytes, std::vector<size_t> rows_by_source);
 
   // Reduces one part of a lent request, from every rank's input. Throws PeerLost after a recall.
   void combine(const Signature& signature, std::span<const std::byte* const> sources,
@@ -66,7 +72,7 @@ class Loans {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Request*> lent_;
-  std::deque<std::variant<Loan, Opening>> untaken_;
+  std::deque<Work> untaken_;
   std::vector<std::byte> opening_;
   bool may_open_ = false;
   bool is_closed_ = false;

@@ -97,6 +97,8 @@ Properties properties_of(const Signature& signature);
 std::string describe_mismatch(const std::string& request, const Properties& first, int first_rank,
                               const Properties& second, int second_rank);
 
+struct Deal;
+
 // One rank's part in a collective. From submission until `finished()`, the caller keeps it and the
 // memory that it points to alive and unchanged.
 struct Request {
@@ -116,6 +118,7 @@ struct Request {
   // Whether an engine in this process could work on its memory. It does if that is so on all ranks.
   bool is_lendable = false;
   bool is_opened = false;
+  Deal* deal = nullptr;  // What a lendable roll call would have that engine do.
 
   Block gathered;
   size_t gathered_rows = 0;

@@ -62,7 +62,7 @@ struct Geometry {
 // How a record in the log is carried out. Where ranks submit different routes, the later one wins.
 enum class Route : uint8_t {
   kEager,
-  kLent,  // An engine in each worker reduces it where it lies. Each is alone on its node.
+  kLent,  // An engine in each worker uses it where it lies. Each is alone on its node.
   kStreamed,
   kDelegated,  // Only ordered here. An engine in each worker moves the data.
   kMismatch,

@@ -216,6 +216,21 @@ TEST_CASE("a request is lent only if every node can lend it") {
   }
 }
 
+TEST_CASE("a roll call is lent only if every node offers a deal, and is otherwise eager") {
+  for (const int unable : {-1, 0, 3, 17}) {
+    Job job(20);
+    for (int node = 0; node < 20; ++node) {
+      job.announce(
+          claim_of(node, "a", Kind::kAllgather, node == unable ? Route::kEager : Route::kLent));
+    }
+    job.carry();
+    for (const auto& member : job.members) {
+      REQUIRE(member.events ==
+              decltype(member.events){{unable < 0 ? 'l' : 'd', Digest{}.add("a").low}});
+    }
+  }
+}
+
 TEST_CASE("all learn which nodes have opened a request, which then goes alone") {
   Job job(20, 0, 1000);
   for (unsigned node = 0; node < 20; ++node) {

@@ -94,13 +94,28 @@ class Normalized(Plain):
 
 
 class Wide(Plain):
-    """One of its gradients has a MiB in float64."""
+    """One of its gradients has a MiB in float64, and each step checks two deals of that size."""
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench)
         head = [nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)]
         model = nn.Sequential(*list(bench.model.children())[:-3], *head)
         bench.use(model.to(bench.data.tensors[0].dtype), momentum=0.5)
+
+    def step(self, optimizer: Any) -> None:
+        size, rank = hvd.size(), hvd.rank()
+        # Row r of plane s is what rank s has for rank r.
+        parts = torch.arange(size * size, dtype=torch.float64).view(size, size, 1)
+        parts = parts + torch.arange(2**17 // size + 1)
+        if not (
+            torch.equal(hvd.alltoall(parts[rank]), parts[:, rank])
+            and torch.equal(hvd.reducescatter(parts[rank], op=hvd.Sum)[0], parts[:, rank].sum(0))
+        ):
+            (self.bench.folder / "misdealt").touch()
+        optimizer.step()
+
+    def miscounted(self, epochs: int) -> int:
+        return int((self.bench.folder / "misdealt").exists())
 
 
 class Sharded(Plain):

@@ -1,4 +1,4 @@
-"""Reduces large host tensors where they lie, when every node has one rank.
+"""Reduces and deals large host tensors where they lie, when every node has one rank.
 
 There is then nothing to reduce within a node, so copies to and from its daemon would be pure cost.
 """
@@ -24,6 +24,8 @@ _NEWS_SECONDS = 0.25
 # For peers to stop too, before their connections are reset. A write that fails can deadlock Gloo.
 _SETTLING_SECONDS = 0.01
 _CLOSING_SECONDS, _CLOSING_SECONDS_AFTER_FAULT = 2.0, 0.05
+
+_Work = _core.Loan | _core.DealLoan | memoryview | None
 
 
 class InPlaceEngine:
@@ -66,10 +68,12 @@ class InPlaceEngine:
         if engine:
             engine.close()
 
-    def _reduce(self, engine: "GlooEngine", work: _core.Loan | memoryview | None) -> None:
+    def _reduce(self, engine: "GlooEngine", work: _Work) -> None:
+        from shoal.runtime.engines.deals import Deals
         from shoal.runtime.engines.reductions import Job
 
         reductions, loans = engine.reductions, self._loans
+        deals = Deals(engine, loans)
         if reductions.wants_openings:
             loans.allow_openings()
         while work is not None or not reductions.is_idle():
@@ -79,13 +83,18 @@ class InPlaceEngine:
                 )
                 combine = functools.partial(loans.combine, work)
                 reductions.add(Job(source, target, combine, work.openers, loans.give_back))
+            elif isinstance(work, _core.DealLoan):
+                # Loans are given back in order.
+                while not reductions.is_idle():
+                    reductions.advance()
+                deals.run(work)
             elif work is not None:
                 reductions.open(engine.view(work, "uint8"))
             else:
                 reductions.advance()
             work = self._take(reductions.is_idle())
 
-    def _take(self, is_idle: bool) -> _core.Loan | memoryview | None:
+    def _take(self, is_idle: bool) -> _Work:
         self._is_idle = is_idle
         work = self._loans.take(is_idle)
         self._is_idle, self._turns = False, self._turns + 1

@@ -17,7 +17,11 @@ from shoal.runtime.protocol.collectives import aligned
 # What goes to one peer at a time. Less costs more calls, and more falls out of the cache.
 _PIECE_BYTES = 2 << 20
 _MOST_CHUNK_BYTES = 16 << 20
-_SCATTER, _GATHER, _OPENING = 1, 2, 3
+_SCATTER, _GATHER, _OPENING, DEAL_TAG = 1, 2, 3, 4
+
+
+def piece_bytes(shares: int) -> int:
+    return aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
 
 
 class Job(NamedTuple):
@@ -76,7 +80,7 @@ class Reductions:
         self._is_pair = wires.size == 2
         self.wants_openings = is_worth_opening(round_trip)
         shares = 1 if self._is_pair else wires.size
-        self._piece_bytes = aligned(min(_PIECE_BYTES, _MOST_CHUNK_BYTES // shares))
+        self._piece_bytes = piece_bytes(shares)
         self._chunk_bytes = self._piece_bytes * shares
         self._window, self._connections = Window(round_trip), Connections(wires.size - 1)
         # The jobs that are still to start in full, and how much of the first has.

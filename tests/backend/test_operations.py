@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import shoal.torch as hvd
 from backend.groups import backends
+from shoal._collectives import session
 from support.jobs import wait_until
 from support.ranks import on_ranks
 
@@ -85,6 +86,24 @@ def test_collectives_match_gloos():
         for pair in pairs if dist.get_rank() in (0, 2) else pairs[:1]:
             for case in [(3, torch.int64), (50_000, torch.float32)]:
                 assert_close(*(list(run_everything(group, *case)) for group in pair))
+
+
+@on_ranks("1+1")
+def test_large_collectives_between_nodes_of_one_rank_match_gloos():
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        for width in (3, 300_000):
+            assert_close(*(list(run_everything(each, width, torch.float32)) for each in backends()))
+    rank, before = dist.get_rank(), session.queue.segment.loan_counts()[1]
+    # The output is this rank's own part of the input, and then a peer's.
+    for place in (rank, 1 - rank):
+        whole = torch.arange(600_000.0).view(2, -1) + rank
+        expected = 2 * (whole[rank] - rank) + 1
+        dist.reduce_scatter_tensor(whole[place : place + 1], whole)
+        assert torch.equal(whole[place], expected)
+    assert session.queue.segment.loan_counts()[1] == before + 1
+    # Only the rank whose output is too short can tell.
+    with pytest.raises(hvd.MismatchError) if rank else contextlib.nullcontext():
+        dist.all_to_all_single(torch.empty(600_000 - 2 * rank), torch.ones(600_000))
 
 
 @on_ranks(3, "2+1")

@@ -107,6 +107,7 @@ def test_ranks_may_leave_right_after_it_and_nothing_leaks(jobs):
     for round in range(15):
         hvd.init()
         assert (hvd.allreduce(torch.ones(2 * 10**6), op=hvd.Sum) == 3).all()
+        assert round % 2 or (hvd.alltoall(torch.ones(3 * 10**6)) == 1).all()
         hvd.shutdown()
         usage.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
     assert (np.min(usage[-4:], axis=0) <= np.max(usage[1:5], axis=0)).all(), usage
@@ -142,6 +143,9 @@ THROUGH_FAULTS = """
             while True:
                 hvd.allreduce_(tensor.fill_(1), op=hvd.Sum)
                 assert (tensor == size).all()
+                parts = tensor[: len(tensor) // size * size]
+                assert (hvd.alltoall(parts) == size).all()
+                assert (hvd.reducescatter(parts) == size).all()
         except hvd.PeerLost:
             tensor.fill_(-100)
             time.sleep(0.02)

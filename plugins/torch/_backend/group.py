@@ -175,10 +175,8 @@ class Group(_Base):  # type: ignore[misc]
     ) -> Work:
         _require_like(output[:0], tensor[:0])
         self._rows_for_each(output, received)
-        handle = self._routes().team.alltoall(
-            tensor, self._rows_for_each(tensor, sent), None, False, output
-        )
-        return self._work([Started(handle)], [output])
+        started = self._routes().alltoall(tensor, self._rows_for_each(tensor, sent), output)
+        return self._work([started], [output])
 
     @profiled("all_to_all", inputs_at=1)
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:

@@ -44,6 +44,9 @@ class Routes:
         self._is_everyone = list(ranks) == list(range(session.size()))
         nodes = len(session.nodes().nodes)
         self._ranks_per_link = session.size() / nodes if nodes > 1 else 0
+        # Nodes of one rank move large parts with their own engines, if they have called the roll.
+        self._is_spread = self._is_everyone and self._ranks_per_link == 1
+        self._dealer = Team(ranks, f"group {name}", calls_roll=self._is_spread)
         self._names = (f"call {number} in group {name}" for number in itertools.count(1))
 
     def allreduce(self, tensor: Tensor, op: Any) -> Started:
@@ -62,7 +65,7 @@ class Routes:
     def allgather(self, tensor: Tensor, output: Tensor | None) -> Started:
         """Without `output`, the request's result is the flat tensors, concatenated."""
         flat = tensor.detach().reshape(-1)
-        if not self._prefers_queue(tensor, from_ranks=2):
+        if not self._prefers_queue(tensor, from_ranks=1):
             return Started(self.team.allgather(flat, None, False, output))
         handle = collectives.allgather_async(flat, next(self._names))
         if output is None:
@@ -76,12 +79,22 @@ class Routes:
             return self._fold(flat, _BITWISE[op.op], output, own)
         how = _reducing(op, tensor)
         if not self._prefers_queue(tensor, from_ranks=3):
-            return Started(self.team.reducescatter(flat, counts, how, None, False, output))
+            name = self._name_for_dealer()
+            return Started(self._dealer.reducescatter(flat, counts, how, name, False, output))
         handle = collectives.allreduce_async(flat, None, next(self._names), *how)
         return Started(handle, lambda total: output.copy_(total[own].view(output.shape)))
 
+    def alltoall(self, tensor: Tensor, counts: list[int], output: Tensor) -> Started:
+        return Started(
+            self._dealer.alltoall(tensor, counts, self._name_for_dealer(), False, output)
+        )
+
+    def _name_for_dealer(self) -> str | None:
+        """An unnamed roll call would count among the script's own requests."""
+        return next(self._names) if self._is_spread else None
+
     def _prefers_queue(self, tensor: Tensor, from_ranks: int) -> bool:
-        """With so many ranks on each node, point-to-point messages would cross the network more."""
+        """With so many ranks on each of several nodes, point-to-point messages are slower."""
         has_engine = tensor.device.type in session.engine_devices
         return self._is_everyone and (has_engine or self._ranks_per_link >= from_ranks)
 
