@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <optional>
 #include <span>
 #include <utility>
 #include <variant>
@@ -37,13 +38,18 @@ py::object take_next(Loans& loans, bool waits) {
   return opening != nullptr ? writable_view(*opening) : py::cast(std::get<Loans::Loan>(*next));
 }
 
-bool reduces(const Deal& deal) { return deal.signature.kind == Kind::kReducescatter; }
+bool reduces(const Signature& signature) {
+  return signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter;
+}
 
-void combine_lent(Loans& loans, const Signature& signature, const std::vector<py::handle>& sources,
+// For what does not reduce, this copies the one source.
+template <typename Lent>
+void combine_lent(Loans& loans, const Lent& lent, const std::vector<py::handle>& sources,
                   py::handle output) {
   const Operands operands(sources, output);
   const py::gil_scoped_release released;
-  loans.combine(signature, operands.sources, operands.output.data, operands.output.bytes);
+  loans.combine(reduces(lent.signature) ? lent.signature : Signature{}, operands.sources,
+                operands.output.data, operands.output.bytes);
 }
 
 }  // namespace
@@ -52,6 +58,12 @@ void bind_loans(const py::module_& module) {
   py::class_<Loans::Loan>(module, "Loan")
       .def("input", [](const Loans::Loan& loan) { return writable_view(loan.input); })
       .def("output", [](const Loans::Loan& loan) { return writable_view(loan.output); })
+      .def_property_readonly("root",
+                             [](const Loans::Loan& loan) {
+                               return loan.signature.kind == Kind::kBroadcast
+                                          ? std::optional(loan.signature.root)
+                                          : std::nullopt;
+                             })
       .def_readonly("openers", &Loans::Loan::openers);
 
   py::class_<Deal>(module, "DealLoan")
@@ -71,7 +83,7 @@ void bind_loans(const py::module_& module) {
       .def_property_readonly(
           "fingerprint",
           [](const Deal& deal) { return static_cast<int64_t>(deal.signature.digest()); })
-      .def_property_readonly("reduces", reduces);
+      .def_property_readonly("reduces", [](const Deal& deal) { return reduces(deal.signature); });
 
   py::class_<Loans>(module, "Loans")
       .def("allow_openings", &Loans::allow_openings)
@@ -80,15 +92,8 @@ void bind_loans(const py::module_& module) {
            [](Loans& loans, size_t bytes, std::vector<size_t> rows) {
              return writable_view(loans.accept_deal(bytes, std::move(rows)));
            })
-      .def("combine",
-           [](Loans& loans, const Loans::Loan& loan, const std::vector<py::handle>& sources,
-              py::handle output) { combine_lent(loans, loan.signature, sources, output); })
-      // A sum of bytes from one source is a copy.
-      .def("combine",
-           [](Loans& loans, const Deal& deal, const std::vector<py::handle>& sources,
-              py::handle output) {
-             combine_lent(loans, reduces(deal) ? deal.signature : Signature{}, sources, output);
-           })
+      .def("combine", combine_lent<Loans::Loan>)
+      .def("combine", combine_lent<Deal>)
       .def("give_back", &Loans::give_back)
       .def("close", &Loans::close)
       .def("recall", &Loans::recall, py::call_guard<py::gil_scoped_release>());

@@ -303,10 +303,13 @@ py::object PythonQueue::result_of(Operation& operation) {
 py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blocking) {
   const int64_t handle = next_handle();
   Request& request = operation->request;
-  request.is_lendable = request.signature.kind == Kind::kAllreduce && !operation->spec &&
-                        request.bytes >= least_lent_bytes_;
+  const Kind kind = request.signature.kind;
+  // A daemon overlaps a broadcast's copies with the sending, which is as quick for smaller ones.
+  const size_t worth = kind == Kind::kBroadcast ? request.bytes / 4 : request.bytes;
+  request.is_lendable = (kind == Kind::kAllreduce || kind == Kind::kBroadcast) &&
+                        !operation->spec && worth >= least_lent_bytes_;
   // A window's own spans cover its requests.
-  if (current_timeline() && request.signature.kind != Kind::kWindow) {
+  if (current_timeline() && kind != Kind::kWindow) {
     operation->trace.emplace(current_timeline(), request, handle);
   }
   if (blocking) {

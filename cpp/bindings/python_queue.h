@@ -74,7 +74,7 @@ class PythonQueue {
                         std::optional<uint64_t> ticket, pybind11::handle finish);
   [[nodiscard]] Queue& queue() { return queue_; }
 
-  // From now on, allreduces and deals of this size may be lent. After an abort, the caller must
+  // From now on, requests of at least this size may be lent. After an abort, the caller must
   // close and recall them.
   Loans& lend_from(size_t bytes) {
     least_lent_bytes_ = bytes;

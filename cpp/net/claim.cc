@@ -26,6 +26,16 @@ bool find_refusal(std::span<Claim> parts) {
   return refused != parts.end() || other != parts.end();
 }
 
+// A request is lent only if all would lend it. The only such allgather is a deal's roll call, which
+// has no data.
+Route common_route(Kind kind, Route first, Route second) {
+  const auto [least, most] = std::minmax(first, second);
+  if (least == Route::kEager && most == Route::kLent) {
+    return kind == Kind::kAllgather ? Route::kEager : Route::kStreamed;
+  }
+  return most;
+}
+
 void reduce_payloads(std::span<Claim> parts) {
   Claim& first = parts.front();
   std::vector<const std::byte*> sources;
@@ -62,9 +72,7 @@ Claim Claim::join(std::span<Claim> parts) {
     // An opening by a worker's engine is of no use to the daemons'.
     all.openers =
         (all.route >= part.route ? all.openers : 0) | (part.route >= all.route ? part.openers : 0);
-    // A roll call has no data of its own, and is eager unless all would lend it.
-    const auto [least, most] = std::minmax(all.route, part.route);
-    all.route = !all.reduces() && most == Route::kLent ? least : most;
+    all.route = common_route(all.submission.signature.kind, all.route, part.route);
     all.rows += part.rows;
     if (!all.reduces()) {
       all.sizes.insert(all.sizes.end(), part.sizes.begin(), part.sizes.end());

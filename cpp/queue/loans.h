@@ -16,7 +16,7 @@
 
 namespace shoal {
 
-// Lends ordered allreduces and deals to this process's engine, which uses their memory in place.
+// Lends ordered requests to this process's engine, which uses their memory in place.
 // An abort does not finish a lent request: only `give_back` and `recall` do.
 class Loans {
  public:

@@ -106,7 +106,7 @@ void Queue::leave() {
 
 void Queue::enqueue(Request& request, bool caller_waits) {
   validate(request.signature, segment_.geometry().job_ranks);
-  if (request.is_lendable && request.deal == nullptr) {
+  if (request.is_lendable && request.signature.kind == Kind::kAllreduce) {
     loans_.try_to_open(request);
   }
   const Part part = admit(request);

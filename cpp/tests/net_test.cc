@@ -216,6 +216,16 @@ TEST_CASE("a request is lent only if every node can lend it") {
   }
 }
 
+TEST_CASE("a broadcast is streamed if a node that has nothing to send cannot lend it") {
+  Job job(3);
+  for (int node = 0; node < 3; ++node) {
+    job.announce(claim_of(node, "a", Kind::kBroadcast, node == 1 ? Route::kEager : Route::kLent));
+  }
+  job.carry();
+  job.ship_all();
+  CHECK(job.members[2].plans == std::vector<size_t>{1});
+}
+
 TEST_CASE("a roll call is lent only if every node offers a deal, and is otherwise eager") {
   for (const int unable : {-1, 0, 3, 17}) {
     Job job(20);

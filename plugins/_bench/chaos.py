@@ -94,7 +94,7 @@ class Normalized(Plain):
 
 
 class Wide(Plain):
-    """One of its gradients has a MiB in float64, and each step checks two deals of that size."""
+    """One of its gradients has a MiB in float64, and each step checks other such collectives."""
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench)
@@ -107,15 +107,18 @@ class Wide(Plain):
         # Row r of plane s is what rank s has for rank r.
         parts = torch.arange(size * size, dtype=torch.float64).view(size, size, 1)
         parts = parts + torch.arange(2**17 // size + 1)
-        if not (
-            torch.equal(hvd.alltoall(parts[rank]), parts[:, rank])
-            and torch.equal(hvd.reducescatter(parts[rank], op=hvd.Sum)[0], parts[:, rank].sum(0))
-        ):
-            (self.bench.folder / "misdealt").touch()
+        pairs = [
+            (hvd.alltoall(parts[rank]), parts[:, rank]),
+            (hvd.reducescatter(parts[rank], op=hvd.Sum)[0], parts[:, rank].sum(0)),
+            (hvd.broadcast(parts[rank].repeat(4, 1), 0), parts[0].repeat(4, 1)),
+        ]
+        if not all(torch.equal(*pair) for pair in pairs):
+            (self.bench.folder / "wrong").touch()
         optimizer.step()
 
     def miscounted(self, epochs: int) -> int:
-        return int((self.bench.folder / "misdealt").exists())
+        """A wrong result fails the run as a misused sample does."""
+        return int((self.bench.folder / "wrong").exists())
 
 
 class Sharded(Plain):

@@ -43,7 +43,6 @@ class Deals:
             )
             target = _bytes(self._loans.accept_deal(sum(incoming), rows))
             self._move(loan, parts, [target] * size if loan.reduces else target.split(incoming))
-        self._loans.give_back()
 
     def _gather(self, own: list[int]) -> Tensor:
         terms = torch.tensor(own, dtype=torch.int64, device="cpu").repeat(self._engine.size, 1)

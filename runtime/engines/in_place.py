@@ -1,4 +1,4 @@
-"""Reduces and deals large host tensors where they lie, when every node has one rank.
+"""Reduces and moves large host tensors where they lie, when every node has one rank.
 
 There is then nothing to reduce within a node, so copies to and from its daemon would be pure cost.
 """
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Smaller ones gain more from being fused, which the daemons do.
 _LEAST_BYTES = 1 << 20
+# At a time, so that the levels of the tree overlap.
+_BROADCAST_BYTES = 16 << 20
 # A peer's death breaks its connections too. Its daemon's word, which names the true cause, is
 # awaited for this many seconds.
 _NEWS_SECONDS = 0.25
@@ -59,7 +61,7 @@ class InPlaceEngine:
         engine = None
         try:
             engine = self._open_engine()
-            self._reduce(engine, loan)
+            self._run(engine, loan)
         except Exception as error:
             if not self._has_ended.wait(_NEWS_SECONDS):
                 self._on_failure(error)
@@ -68,7 +70,7 @@ class InPlaceEngine:
         if engine:
             engine.close()
 
-    def _reduce(self, engine: "GlooEngine", work: _Work) -> None:
+    def _run(self, engine: "GlooEngine", work: _Work) -> None:
         from shoal.runtime.engines.deals import Deals
         from shoal.runtime.engines.reductions import Job
 
@@ -77,22 +79,39 @@ class InPlaceEngine:
         if reductions.wants_openings:
             loans.allow_openings()
         while work is not None or not reductions.is_idle():
-            if isinstance(work, _core.Loan):
+            if isinstance(work, _core.Loan) and work.root is None:
                 source, target = (
                     engine.view(each(), "uint8") for each in (work.input, work.output)
                 )
                 combine = functools.partial(loans.combine, work)
                 reductions.add(Job(source, target, combine, work.openers, loans.give_back))
-            elif isinstance(work, _core.DealLoan):
+            elif isinstance(work, _core.Loan | _core.DealLoan):
                 # Loans are given back in order.
                 while not reductions.is_idle():
                     reductions.advance()
-                deals.run(work)
+                if isinstance(work, _core.DealLoan):
+                    deals.run(work)
+                else:
+                    self._broadcast(engine, work)
+                loans.give_back()
             elif work is not None:
                 reductions.open(engine.view(work, "uint8"))
             else:
                 reductions.advance()
             work = self._take(reductions.is_idle())
+
+    def _broadcast(self, engine: "GlooEngine", loan: _core.Loan) -> None:
+        assert loan.root is not None
+        sources, targets = (
+            engine.view(each(), "uint8").split(_BROADCAST_BYTES)
+            for each in (loan.input, loan.output)
+        )
+        is_root = loan.root == engine.rank
+        for source, target in zip(sources, targets, strict=True):
+            engine.broadcast(source if is_root else target, loan.root)
+            # Even a copy of nothing tells the daemon that the engine gets on.
+            copied = len(source) * (is_root and source.data_ptr() != target.data_ptr())
+            self._loans.combine(loan, [source[:copied]], target[:copied])
 
     def _take(self, is_idle: bool) -> _Work:
         self._is_idle = is_idle

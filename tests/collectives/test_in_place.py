@@ -1,4 +1,4 @@
-"""Large allreduces between nodes of one rank, which the workers' own engines carry out."""
+"""Large allreduces and broadcasts between nodes of one rank, in the workers' own engines."""
 
 import contextlib
 import itertools
@@ -61,6 +61,23 @@ def test_every_op_and_dtype_is_exact_whatever_the_length_and_order():
 
 
 @on_ranks("1+1", "1+1+1")
+def test_broadcasts_from_any_root_come_between_allreduces():
+    before, started = loans(), []
+    cases = list(itertools.product(range(hvd.size()), [4 * MIB + 2, 17 * MIB], [False, True]))
+    for index, (root, length, in_place) in enumerate(cases):
+        own = torch.arange(length // 2).to(torch.int16) + hvd.rank()
+        start = hvd.broadcast_async_ if in_place else hvd.broadcast_async
+        started.append((own, start(own, root), hvd.allreduce_async(torch.full((MIB,), index))))
+    for index, (root, length, in_place) in enumerate(cases):
+        own, handle, mean = started[index]
+        values = torch.arange(length // 2).to(torch.int16)
+        assert torch.equal(hvd.synchronize(handle), values + root)
+        assert torch.equal(own, values + (root if in_place else hvd.rank()))
+        assert (hvd.synchronize(mean) == index).all()
+    assert loans() - before == 2 * len(cases)
+
+
+@on_ranks("1+1", "1+1+1")
 def test_a_mismatch_and_a_join_leave_it_in_step():
     with pytest.raises(hvd.MismatchError, match="shape"):
         hvd.allreduce(torch.ones(MIB if hvd.rank() else 1))
@@ -95,6 +112,7 @@ def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):
         from shoal._collectives import session
         sh.init()
         assert (sh.allreduce(np.ones(10**6), op=sh.Sum) == 2).all()
+        assert all((sh.broadcast(np.full(10**6, rank), root) == root).all() for root in (0, 1))
         print(session.queue.segment.loan_counts()[1], "torch" in sys.modules)
     """
     job = jobs.launch(2, source, "-H", logical_nodes([1, 1])).succeed()
@@ -107,7 +125,8 @@ def test_ranks_may_leave_right_after_it_and_nothing_leaks(jobs):
     for round in range(15):
         hvd.init()
         assert (hvd.allreduce(torch.ones(2 * 10**6), op=hvd.Sum) == 3).all()
-        assert round % 2 or (hvd.alltoall(torch.ones(3 * 10**6)) == 1).all()
+        last = [hvd.allreduce, hvd.alltoall, lambda ones: hvd.broadcast(ones, round % 2)][round % 3]
+        assert (last(torch.ones(3 * 10**6)) == 1).all()
         hvd.shutdown()
         usage.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
     assert (np.min(usage[-4:], axis=0) <= np.max(usage[1:5], axis=0)).all(), usage
@@ -146,6 +165,7 @@ THROUGH_FAULTS = """
                 parts = tensor[: len(tensor) // size * size]
                 assert (hvd.alltoall(parts) == size).all()
                 assert (hvd.reducescatter(parts) == size).all()
+                assert (hvd.broadcast_(tensor.fill_(hvd.rank()), 1) == 1).all()
         except hvd.PeerLost:
             tensor.fill_(-100)
             time.sleep(0.02)
