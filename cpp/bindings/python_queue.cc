@@ -307,7 +307,7 @@ py::object PythonQueue::start(std::unique_ptr<Operation> operation, bool blockin
   // A daemon overlaps a broadcast's copies with the sending, which is as quick for smaller ones.
   const size_t worth = kind == Kind::kBroadcast ? request.bytes / 4 : request.bytes;
   request.is_lendable = (kind == Kind::kAllreduce || kind == Kind::kBroadcast) &&
-                        !operation->spec && worth >= least_lent_bytes_;
+                        !operation->spec && !request.ticket && worth >= least_lent_bytes_;
   // A window's own spans cover its requests.
   if (current_timeline() && kind != Kind::kWindow) {
     operation->trace.emplace(current_timeline(), request, handle);

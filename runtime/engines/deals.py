@@ -37,10 +37,7 @@ class Deals:
         room = _ANY_ROOM if output is None else output.nbytes
         terms = self._gather([loan.fingerprint, room, *map(len, parts), *loan.rows])
         if _fit_together(terms, loan.reduces):
-            incoming, rows = (
-                terms[:, _BYTES + rank].tolist(),
-                terms[:, _BYTES + size + rank].tolist(),
-            )
+            incoming, rows = terms[:, _BYTES + rank :: size].T.tolist()
             target = _bytes(self._loans.accept_deal(sum(incoming), rows))
             self._move(loan, parts, [target] * size if loan.reduces else target.split(incoming))
 

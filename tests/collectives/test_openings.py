@@ -55,3 +55,18 @@ def test_it_meets_its_own_request_in_any_order_and_never_a_refused_ones(jobs, sl
                 assert np.array_equal(sh.wait(handle), size * values[name] + sum(range(size)))
     """
     run(jobs, slots, source)
+
+
+def test_a_request_for_another_engine_has_no_data_here_to_open(jobs):
+    """As a GPU's allreduce after one of a large host tensor."""
+    source = """
+        from shoal._collectives import session
+        from shoal.runtime._core import Kind
+        sh.init()
+        for ticket in range(3):
+            assert (sh.allreduce(np.ones(2**18), op=sh.Sum) == 2).all()
+            how = (sh.Sum, 1.0, 1.0, 0, ticket, None, "float32 (cuda engine)", None, True)
+            session.queue.delegate(Kind.ALLREDUCE, [2**20], 2**22, *how)
+            assert session.queue.next_delegated() == ([ticket], True)
+    """
+    run(jobs, [1, 1], source)
