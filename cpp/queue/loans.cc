@@ -51,11 +51,11 @@ void Loans::lend(Request& request, Openers openers) {
 std::optional<Loans::Work> Loans::take(bool waits) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return !waits || is_closed_ || !untaken_.empty(); });
-  if (is_closed_ || untaken_.empty()) {
-    return std::nullopt;
+  std::optional<Work> next;
+  if (!is_closed_ && !untaken_.empty()) {
+    next.emplace(std::move(untaken_.front()));
+    untaken_.pop_front();
   }
-  Work next = std::move(untaken_.front());
-  untaken_.pop_front();
   return next;
 }
 

@@ -3,6 +3,8 @@
 An operation that must wait returns NaNs at once, and fills in its result when its turn comes.
 """
 
+import importlib
+import sys
 import threading
 import weakref
 
@@ -258,11 +260,18 @@ def install():
     # The core asks DLPack, which would say "cuda".
     is_plain = _core.is_plain_and_real
     _core.is_plain_and_real = lambda tensor: not tensor.is_cuda and is_plain(tensor)
-    for name in ("allreduce_at_once", "alltoall_at_once", "reducescatter_at_once"):
-        setattr(_core.Queue, name, _only_on_the_host(getattr(_core.Queue, name)))
+    importlib.import_module("shoal.torch")
+    for module in [each for name, each in sys.modules.items() if name.startswith("shoal.")]:
+        for name, value in list(vars(module).items()):
+            if type(value) is _core.Shortcut:
+                setattr(module, name, _only_on_the_host(value))
     threading.Thread._bootstrap_inner = _run_with_gpu
     torch._C._push_on_torch_dispatch_stack(_Gpu())
 
 
-def _only_on_the_host(at_once):
-    return lambda queue, tensor, *rest: None if tensor.is_cuda else at_once(queue, tensor, *rest)
+def _only_on_the_host(shortcut):
+    def call(tensor, *rest, **named):
+        is_on_gpu = getattr(tensor, "is_cuda", False)
+        return (shortcut.__wrapped__ if is_on_gpu else shortcut)(tensor, *rest, **named)
+
+    return call
