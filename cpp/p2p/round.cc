@@ -19,7 +19,8 @@ std::optional<Deal> as_deal(const Round& round, const Signature& signature, int 
   size_t bytes = 0;
   for (int rank = 0; rank < job_ranks; ++rank) {
     const Outgoing& part = round.messages[rank];
-    const bool is_overwritten = std::less()(part.data, round.output + round.output_bytes) &&
+    const bool is_overwritten = round.output != nullptr &&
+                                std::less()(part.data, round.output + round.output_bytes) &&
                                 std::less()(round.output, part.data + part.bytes);
     const bool is_reduced_in_place =
         rank == own_rank && round.mode == Round::Mode::kReduce && part.data == round.output;
