@@ -101,18 +101,21 @@ class Wide(Plain):
         head = [nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)]
         model = nn.Sequential(*list(bench.model.children())[:-3], *head)
         bench.use(model.to(bench.data.tensors[0].dtype), momentum=0.5)
+        # Kept, since malloc holds on to freed blocks of this size, which would look like a leak.
+        self._shared = torch.empty(1 << 20)
 
     def step(self, optimizer: Any) -> None:
         size, rank = hvd.size(), hvd.rank()
-        # Row r of plane s is what rank s has for rank r.
-        parts = torch.arange(size * size, dtype=torch.float64).view(size, size, 1)
-        parts = parts + torch.arange(2**17 // size + 1)
+        ranks = torch.arange(size, dtype=torch.float64).view(size, 1)
+        # Rank s has s * size + r for rank r.
+        own = (rank * size + ranks).repeat(1, 2**17 // size + 1)
+        mine = ranks * size + rank
         pairs = [
-            (hvd.alltoall(parts[rank]), parts[:, rank]),
-            (hvd.reducescatter(parts[rank], op=hvd.Sum)[0], parts[:, rank].sum(0)),
-            (hvd.broadcast(parts[rank].repeat(4, 1), 0), parts[0].repeat(4, 1)),
+            (hvd.alltoall(own), mine),
+            (hvd.reducescatter(own, op=hvd.Sum), mine.sum()),
+            (hvd.broadcast_(self._shared.fill_(rank + 1), 0), torch.ones(())),
         ]
-        if not all(torch.equal(*pair) for pair in pairs):
+        if not all(torch.equal(got, wanted.expand_as(got)) for got, wanted in pairs):
             (self.bench.folder / "wrong").touch()
         optimizer.step()
 
