@@ -32,13 +32,13 @@ class Deals:
         )
 
     def run(self, loan: _core.DealLoan) -> None:
-        rank, size = self._engine.rank, self._engine.size
-        parts, output = [_bytes(each) for each in loan.parts()], loan.output()
+        rank, size, view = self._engine.rank, self._engine.size, self._engine.view
+        parts, output = [view(each, "uint8") for each in loan.parts()], loan.output()
         room = _ANY_ROOM if output is None else output.nbytes
         terms = self._gather([loan.fingerprint, room, *map(len, parts), *loan.rows])
         if _fit_together(terms, loan.reduces):
             incoming, rows = terms[:, _BYTES + rank :: size].T.tolist()
-            target = _bytes(self._loans.accept_deal(sum(incoming), rows))
+            target = view(self._loans.accept_deal(sum(incoming), rows), "uint8")
             self._move(loan, parts, [target] * size if loan.reduces else target.split(incoming))
 
     def _gather(self, own: list[int]) -> Tensor:
@@ -76,9 +76,3 @@ def _fit_together(terms: Tensor, reduces: bool) -> bool:
     rooms, sent = terms[:, _ROOM], terms[:, _BYTES : _BYTES + len(terms)]
     fits = sent == rooms if reduces else (sent.sum(0) == rooms) | (rooms == _ANY_ROOM)
     return bool(fits.all() and (terms[:, _SIGNATURE] == terms[0, _SIGNATURE]).all())
-
-
-def _bytes(memory: memoryview) -> Tensor:
-    if not memory.nbytes:  # torch views no empty buffer.
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -29,6 +29,8 @@ class Engine(ABC):
     @staticmethod
     def view(memory: memoryview, dtype: str) -> Tensor:
         """Lets a caller that does not import torch hand over host memory."""
+        if not memory.nbytes:  # torch views no empty buffer.
+            return torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
         return torch.frombuffer(memory, dtype=getattr(torch, dtype))
 
     @abstractmethod
