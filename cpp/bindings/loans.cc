@@ -38,17 +38,13 @@ py::object take_next(Loans& loans, bool waits) {
   return opening != nullptr ? writable_view(*opening) : py::cast(std::get<Loans::Loan>(*next));
 }
 
-bool reduces(const Signature& signature) {
-  return signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter;
-}
-
 // For what does not reduce, this copies the one source.
 template <typename Lent>
 void combine_lent(Loans& loans, const Lent& lent, const std::vector<py::handle>& sources,
                   py::handle output) {
   const Operands operands(sources, output);
   const py::gil_scoped_release released;
-  loans.combine(reduces(lent.signature) ? lent.signature : Signature{}, operands.sources,
+  loans.combine(reduces(lent.signature.kind) ? lent.signature : Signature{}, operands.sources,
                 operands.output.data, operands.output.bytes);
 }
 
@@ -83,7 +79,8 @@ void bind_loans(const py::module_& module) {
       .def_property_readonly(
           "fingerprint",
           [](const Deal& deal) { return static_cast<int64_t>(deal.signature.digest()); })
-      .def_property_readonly("reduces", [](const Deal& deal) { return reduces(deal.signature); });
+      .def_property_readonly("reduces",
+                             [](const Deal& deal) { return reduces(deal.signature.kind); });
 
   py::class_<Loans>(module, "Loans")
       .def("allow_openings", &Loans::allow_openings)

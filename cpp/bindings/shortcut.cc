@@ -19,6 +19,7 @@ py::object interned(const char* text) { return owned(PyUnicode_InternFromString(
 struct Words {
   py::object op = interned("op");
   py::object name = interned("name");
+  py::object root_rank = interned("root_rank");
   py::object queue = interned("queue");
   py::object is_express = interned("is_express");
   py::object requires_grad = interned("requires_grad");
@@ -91,7 +92,13 @@ py::object Shortcut::attempt(PyObject* const* arguments, size_t positional,
   if (!call->name.is_none()) {
     request.name = call->name.cast<std::string>();
   }
-  if (kind_ == Kind::kAllreduce || kind_ == Kind::kAllgather) {
+  if (kind_ == Kind::kBroadcast) {
+    if (call->root < 0 || call->root >= queue.segment().ranks()) {
+      return {};
+    }
+    request.signature.root = static_cast<int32_t>(call->root);
+  }
+  if (!is_dealt(kind_)) {
     request.rows = set_shape(request.signature, source->shape);
   } else if (source->shape.empty() || source->shape.front() % queue.segment().ranks() != 0) {
     return {};
@@ -101,8 +108,8 @@ py::object Shortcut::attempt(PyObject* const* arguments, size_t positional,
       request.signature.shape.append(extent);
     }
   }
-  if (kind_ == Kind::kAllreduce) {
-    return allreduce(queue, *call, request);
+  if (keeps_shape()) {
+    return allreduce_or_broadcast(queue, *call, request);
   }
   if (!queue.queue().may_go_express(request)) {
     return {};
@@ -117,8 +124,7 @@ std::optional<Shortcut::Call> Shortcut::read(PyObject* const* arguments, size_t 
   if (positional == 0 || positional > positional_) {
     return std::nullopt;
   }
-  const bool reduces = kind_ == Kind::kAllreduce || kind_ == Kind::kReducescatter;
-  Call call{.tensor = arguments[0], .op = reduces ? ReduceOp::kAverage : ReduceOp::kSum};
+  Call call{.tensor = arguments[0], .op = reduces(kind_) ? ReduceOp::kAverage : ReduceOp::kSum};
   for (size_t index = 1; index < positional; ++index) {
     if (!take(index, arguments[index], call)) {
       return std::nullopt;
@@ -149,8 +155,12 @@ bool Shortcut::take(size_t index, py::handle value, Call& call) const {
     PyErr_Clear();
     return is_text;
   }
+  int overflow = 0;
+  if (name.is(words().root_rank) && PyLong_CheckExact(value.ptr()) != 0) {
+    call.root = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
+    return true;
+  }
   if (name.is(words().op) && PyLong_CheckExact(value.ptr()) != 0) {
-    int overflow = 0;
     const auto number = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
     call.op = static_cast<ReduceOp>(number);
     const bool adds = call.op == ReduceOp::kSum || call.op == ReduceOp::kAverage;
@@ -172,7 +182,7 @@ py::object Shortcut::open_queue() const {
 
 // DLPack does not carry a pending negation. Only a new tensor can have a gradient to pass on.
 bool Shortcut::is_plain(py::handle tensor) const {
-  const bool is_in_place = kind_ == Kind::kAllreduce && make_output_.is_none();
+  const bool is_in_place = keeps_shape() && make_output_.is_none();
   return py::type::handle_of(tensor).is(tensor_type_) &&
          (is_in_place ||
           owned(PyObject_GetAttr(tensor.ptr(), words().requires_grad.ptr())).ptr() == Py_False) &&
@@ -180,7 +190,8 @@ bool Shortcut::is_plain(py::handle tensor) const {
 }
 
 // What the lane does not finish goes to the queue.
-py::object Shortcut::allreduce(PythonQueue& queue, const Call& call, Request& request) const {
+py::object Shortcut::allreduce_or_broadcast(PythonQueue& queue, const Call& call,
+                                            Request& request) const {
   auto output = py::reinterpret_borrow<py::object>(call.tensor);
   if (!make_output_.is_none()) {
     output = owned(PyObject_CallOneArg(make_output_.ptr(), call.tensor.ptr()));
@@ -189,8 +200,10 @@ py::object Shortcut::allreduce(PythonQueue& queue, const Call& call, Request& re
   if (queue.queue().try_express(request)) {
     return output;
   }
-  return queue.allreduce(call.tensor, output, static_cast<int>(call.op), 1, 1,
-                         {call.name, py::none(), py::none(), true});
+  const PythonQueue::Call how{call.name, py::none(), py::none(), true};
+  return kind_ == Kind::kBroadcast
+             ? queue.broadcast(call.tensor, output, request.signature.root, how)
+             : queue.allreduce(call.tensor, output, static_cast<int>(call.op), 1, 1, how);
 }
 
 py::object Shortcut::reducescatter(PythonQueue& queue, const Call& call, Request& request,

@@ -7,8 +7,7 @@ namespace shoal {
 
 std::optional<Deal> as_deal(const Round& round, const Signature& signature, int own_rank,
                             int job_ranks, size_t least_bytes) {
-  const bool is_dealt = signature.kind == Kind::kAlltoall || signature.kind == Kind::kReducescatter;
-  if (!is_dealt || std::ssize(round.messages) != job_ranks ||
+  if (!is_dealt(signature.kind) || std::ssize(round.messages) != job_ranks ||
       std::ssize(round.inputs) != job_ranks) {
     return std::nullopt;
   }

@@ -23,8 +23,6 @@ void claim_for_writing(const ExpressCell& cell, size_t bytes) {
   }
 }
 
-bool is_dealt(Kind kind) { return kind == Kind::kAlltoall || kind == Kind::kReducescatter; }
-
 }  // namespace
 
 Express::Express(const Segment& segment, int local_rank, uint64_t polls)
@@ -55,7 +53,7 @@ bool Express::run(Request& request) {
     return false;
   }
   const Kind kind = request.signature.kind;
-  if (kind == Kind::kAllreduce || kind == Kind::kReducescatter) {
+  if (reduces(kind)) {
     reduce(request);
   } else if (kind != Kind::kBarrier) {
     concatenate(request);

@@ -38,6 +38,13 @@ enum class Kind : uint8_t {
 };
 
 std::string_view name_of(Kind kind);
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+}
+// Each rank gets another part.
+constexpr bool is_dealt(Kind kind) {
+  return kind == Kind::kAlltoall || kind == Kind::kReducescatter;
+}
 
 // A shape of any length that can live in shared memory.
 class Shape {

@@ -104,6 +104,7 @@ def grouped_allreduce(
     )
 
 
+@with_shortcut(Kind.BROADCAST, torch.empty_like)
 def broadcast(
     tensor: Tensor,
     root_rank: int,

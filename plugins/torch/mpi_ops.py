@@ -27,7 +27,7 @@ from shoal.torch._tensors import collectives as _collectives
 allreduce_ = _with_shortcut(_Kind.ALLREDUCE)(_collectives.allreduce_)
 allreduce_async = allreduce_nonblocking = _collectives.allreduce_async
 allreduce_async_ = allreduce_nonblocking_ = _collectives.allreduce_async_
-broadcast_ = _collectives.broadcast_
+broadcast_ = _with_shortcut(_Kind.BROADCAST)(_collectives.broadcast_)
 broadcast_async = broadcast_nonblocking = _collectives.broadcast_async
 broadcast_async_ = broadcast_nonblocking_ = _collectives.broadcast_async_
 allgather_async = allgather_nonblocking = _collectives.allgather_async

@@ -6,6 +6,7 @@ import itertools
 import pickle
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -14,6 +15,7 @@ import shoal.torch as hvd
 from support.ranks import on_ranks
 from support.tensors import assert_same_bits
 
+DTYPES = [torch.bool, torch.uint16, torch.int64, torch.bfloat16, torch.float8_e5m2]
 SHORTENED = ["allreduce", "allreduce_", "allgather", "alltoall", "reducescatter"]
 
 
@@ -55,11 +57,32 @@ def test_small_allreduces_are_alike_whichever_way_each_rank_takes():
         hvd.allreduce_(own, op=2**20)
 
 
+@on_ranks(2, 3)
+def test_small_broadcasts_are_alike_whichever_way_each_rank_takes():
+    size, rank = hvd.size(), hvd.rank()
+    for turn in range(300):
+        own, root = torch.full((turn % 7, 2), rank + turn).to(DTYPES[turn % 5]), turn % size
+        kept = own.clone()
+        broadcast = hvd.broadcast_ if (turn + rank) % 3 else hvd.broadcast
+        # The last is kept from the short way.
+        way = (turn + rank) % 4
+        result = (
+            broadcast(own, root)
+            if way < 2
+            else broadcast(own, root_rank=[root, np.int8(root)][way - 2])
+        )
+        assert (result is own) == (broadcast == hvd.broadcast_)
+        assert_same_bits(result, torch.full(own.shape, root + turn).to(own.dtype))
+        assert_same_bits(own, result if result is own else kept)
+    for _ in range(20):
+        with pytest.raises(hvd.MismatchError, match="root"):
+            hvd.broadcast_(own, rank)
+
+
 @on_ranks(2)
 def test_results_keep_their_dtype_and_shape_and_are_ordinary_tensors():
-    dtypes = [torch.bool, torch.uint16, torch.int64, torch.bfloat16, torch.float8_e5m2]
     shapes = [(2,), (4, 3), (2, 1, 5), (2,) * 8, (2, *[1] * 8)]
-    for dtype, shape, _ in itertools.product(dtypes, shapes, range(5)):
+    for dtype, shape, _ in itertools.product(DTYPES, shapes, range(5)):
         whole = torch.arange(2.0 * torch.Size(shape).numel()).view(2, *shape).to(dtype)
         # It does not start where its storage does, on rank 1.
         own = whole[hvd.rank()]
@@ -100,6 +123,8 @@ def test_no_argument_is_overlooked():
         assert hvd.alltoall(own, [2, 0])[0].tolist() == [[1, 1, 2, 2], []][hvd.rank()]
         for name in SHORTENED:
             assert torch.equal(getattr(hvd, name)(own, **mine), own)
+        assert torch.equal(hvd.broadcast(own, hvd.rank(), **mine), own)
+        assert hvd.broadcast(own.clone().requires_grad_(), 0).requires_grad
         for call in (hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter):
             assert call(own.clone().requires_grad_()).requires_grad
             assert torch.equal(call(torch._neg_view(-own)), call(own))
@@ -122,6 +147,9 @@ def test_a_wrong_call_raises_as_any_function_would():
         (lambda: hvd.allgather(own, name="\ud800"), UnicodeEncodeError, "surrogates"),
         (lambda: hvd.reducescatter(own, op=hvd.Max), ValueError, "takes op=Average or"),
         (lambda: hvd.allreduce(own, op=256 + hvd.Sum), ValueError, "op must be"),
+        (lambda: hvd.broadcast_(own), TypeError, "missing 1 required"),
+        (lambda: hvd.broadcast(own, -1), ValueError, "root_rank"),
+        (lambda: hvd.broadcast(own, 2), ValueError, "root_rank"),
         (lambda: hvd.alltoall(own[0]), ValueError, "at least one dimension"),
     ]:
         with pytest.raises(error, match=words):
@@ -143,7 +171,7 @@ def test_they_can_be_called_from_compiled_code():
         assert work(torch.full((2,), float(turn))).tolist() == [8 * turn + 10] * 2
 
 
-@pytest.mark.parametrize("name", SHORTENED)
+@pytest.mark.parametrize("name", [*SHORTENED, "broadcast", "broadcast_"])
 def test_they_pass_for_functions(name):
     function = getattr(hvd, name)
     assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
