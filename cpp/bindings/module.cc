@@ -108,8 +108,12 @@ void bind_segment(py::module_& module) {
            })
       .def("loan_counts",
            [](const Segment& segment) {
-             const RankState& only = segment.rank(0);
-             return std::pair(only.loan_steps.load(), only.loans_finished.load());
+             std::pair<std::vector<uint64_t>, std::vector<uint64_t>> counts;
+             for (const RankState& state : segment.rank_table()) {
+               counts.first.push_back(state.loan_steps.load());
+               counts.second.push_back(state.loans_finished.load());
+             }
+             return counts;
            })
       .def("note_departure", &Segment::note_departure)
       .def("note_exit", &Segment::note_exit)

@@ -159,10 +159,10 @@ py::object PythonQueue::p2p(const P2pCall& p2p_call, const Call& call) {
 
 void PythonQueue::offer_deal(const Operation& operation, std::span<const Round> rounds) const {
   Operation& roll_call = *operation.edges;
-  if (rounds.size() == 1 && roll_call.request.bytes == 0 && least_lent_bytes_ != SIZE_MAX) {
+  if (rounds.size() == 1 && roll_call.request.bytes == 0 && least_dealt_bytes_ != SIZE_MAX) {
     roll_call.deal = as_deal(rounds.front(), operation.request.signature,
                              segment().rank(local_rank_).global_rank,
-                             segment().geometry().job_ranks, least_lent_bytes_);
+                             segment().geometry().job_ranks, least_dealt_bytes_);
   }
   if (roll_call.deal) {
     roll_call.request.deal = &*roll_call.deal;

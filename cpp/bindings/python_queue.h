@@ -74,10 +74,11 @@ class PythonQueue {
                         std::optional<uint64_t> ticket, pybind11::handle finish);
   [[nodiscard]] Queue& queue() { return queue_; }
 
-  // From now on, requests of at least this size may be lent. After an abort, the caller must
+  // From now on, requests of at least these sizes may be lent. After an abort, the caller must
   // close and recall them.
-  Loans& lend_from(size_t bytes) {
-    least_lent_bytes_ = bytes;
+  Loans& lend_from(size_t deal_bytes, std::optional<size_t> other_bytes) {
+    least_dealt_bytes_ = deal_bytes;
+    least_lent_bytes_ = other_bytes.value_or(SIZE_MAX);
     return queue_.loans();
   }
 
@@ -153,6 +154,7 @@ class PythonQueue {
   const int p2p_doorbell_;
   std::optional<Messenger> messenger_;
   bool has_left_ = false;
+  size_t least_dealt_bytes_ = SIZE_MAX;
   size_t least_lent_bytes_ = SIZE_MAX;
   Operations pending_;
   // Blocking calls that were interrupted too late to take back. Their memory is still in use.

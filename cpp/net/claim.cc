@@ -26,16 +26,6 @@ bool find_refusal(std::span<Claim> parts) {
   return refused != parts.end() || other != parts.end();
 }
 
-// A request is lent only if all would lend it. The only such allgather is a deal's roll call, which
-// has no data.
-Route common_route(Kind kind, Route first, Route second) {
-  const auto [least, most] = std::minmax(first, second);
-  if (least == Route::kEager && most == Route::kLent) {
-    return kind == Kind::kAllgather ? Route::kEager : Route::kStreamed;
-  }
-  return most;
-}
-
 void reduce_payloads(std::span<Claim> parts) {
   Claim& first = parts.front();
   std::vector<const std::byte*> sources;

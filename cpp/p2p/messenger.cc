@@ -16,6 +16,11 @@ namespace {
 // sender is held back by them, the progress thread also looks this often.
 constexpr std::chrono::milliseconds kPollInterval{10};
 
+// Requests of different kinds may have one name at the same time.
+Digest full_name(const Request& request) {
+  return Digest(request.key).add(static_cast<uint64_t>(request.signature.kind));
+}
+
 }  // namespace
 
 // Marks the span in which the progress thread stands aside for a calling one.
@@ -110,12 +115,16 @@ void Messenger::enqueue(Request& request, Spec spec) {
   if (entries_.size() >= segment_.geometry().max_in_flight) {
     throw QueueFull::of_rank(entries_.size());
   }
-  // Unnamed requests leave the kind out, so that ranks whose calls differ get an error. Checked
-  // ones may open in any order, so each needs a key of its own.
+  // Unnamed requests leave the kind out, so that ranks whose calls differ get an error. So do
+  // checked ones, which the queue has paired. They may open in any order, so each needs its own
+  // key.
   request.key = Digest{}.add(spec.channel);
   if (request.name) {
-    request.key.add(static_cast<uint64_t>(request.signature.kind)).add(*request.name);
-    if (names_.contains(request.key)) {
+    request.key.add(*request.name);
+    if (spec.edges == nullptr) {
+      request.key.add(static_cast<uint64_t>(request.signature.kind));
+    }
+    if (names_.contains(full_name(request))) {
       throw name_in_flight(request);
     }
   }
@@ -123,7 +132,7 @@ void Messenger::enqueue(Request& request, Spec spec) {
   const Entry& entry =
       entries_.try_emplace(serial, request, spec, segment_.geometry(), rank_, serial).first->second;
   if (request.name) {
-    names_.insert(request.key);
+    names_.insert(full_name(request));
   } else if (spec.edges != nullptr) {
     request.key.add(spec.edges->number);
   }
@@ -279,7 +288,7 @@ void Messenger::make_ready(Entry& entry) {
 void Messenger::finish(Entry& entry, Request::Status status) {
   Request& request = entry.operation.request();
   if (request.name) {
-    names_.erase(request.key);
+    names_.erase(full_name(request));
   }
   if (std::exchange(entry.is_held_back, false)) {
     std::erase(held_back_, entry.first_serial);

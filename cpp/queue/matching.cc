@@ -112,9 +112,8 @@ void MatchTable::count_in(Match& match, int local_rank) const {
     return;
   }
   all.bytes = std::max(all.bytes, theirs.bytes);
-  // One rank that streams makes all stream, and a mismatch overrides both.
-  all.route =
-      all.signature == theirs.signature ? std::max(all.route, theirs.route) : Route::kMismatch;
+  all.route = all.signature == theirs.signature ? common_route(all.kind, all.route, theirs.route)
+                                                : Route::kMismatch;
 }
 
 }  // namespace shoal

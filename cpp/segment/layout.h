@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -59,10 +60,10 @@ struct Geometry {
   [[nodiscard]] uint32_t slots() const { return 2 * max_in_flight; }
 };
 
-// How a record in the log is carried out. Where ranks submit different routes, the later one wins.
+// How a record in the log is carried out.
 enum class Route : uint8_t {
   kEager,
-  kLent,  // An engine in each worker uses it where it lies. Each is alone on its node.
+  kLent,  // An engine in each worker uses it where it lies.
   kStreamed,
   kDelegated,  // Only ordered here. An engine in each worker moves the data.
   kMismatch,
@@ -71,6 +72,15 @@ enum class Route : uint8_t {
   kDeliver,     // Take a window of the result from the exchange.
   kRefuse,      // Fail as a mismatch, with the message in the exchange.
 };
+
+// Where ranks submit different routes, the later one wins. But a request is lent only if all would
+// lend it. The only such allgather is a deal's roll call, which has no data.
+constexpr Route common_route(Kind kind, Route first, Route second) {
+  if (std::min(first, second) == Route::kEager && std::max(first, second) == Route::kLent) {
+    return kind == Kind::kAllgather ? Route::kEager : Route::kStreamed;
+  }
+  return std::max(first, second);
+}
 
 // Whether someone else waits for a rank to run such a record.
 constexpr bool is_urgent(Route route) {

@@ -282,6 +282,7 @@ if __name__ == "__main__":
         "allreduce": Plain,
         "batchnorm": Normalized,
         "wide": Wide,
+        "alltoall": Wide,
         "gossip": Gossip,
         "sharded": Sharded,
         "tables": Tables,

@@ -77,8 +77,8 @@ class Runtime:
         # The device types whose tensors an engine in each worker moves.
         self.engine_devices = self._choose_engines(is_mpi=bool(job and job.is_mpi))
         # Loading torch for this alone would cost more than it gains.
-        is_spread = len(self.generation.table.nodes) == place.size > 1
-        if is_spread and self.settings.engine in (None, "gloo") and "torch" in sys.modules:
+        spans_nodes = len(self.generation.table.nodes) > 1
+        if spans_nodes and self.settings.engine in (None, "gloo") and "torch" in sys.modules:
             self._in_place = self._start_in_place_engine()
 
     def engines(self) -> "WorkerEngines":
@@ -196,7 +196,7 @@ class Runtime:
         )
 
     def _start_in_place_engine(self) -> InPlaceEngine:
-        link, number = self._link, self.generation.number
+        link, number, table = self._link, self.generation.number, self.generation.table
         sockets = GlooSockets(self.settings if requests.ELASTIC_VARIABLE in os.environ else None)
         assert link
 
@@ -204,7 +204,14 @@ class Runtime:
             reason = f"{type(error).__name__}: {error}"
             link.tell(requests.EngineFailed(sockets.lost_members(), reason, number))
 
-        return InPlaceEngine(self.queue, sockets, lambda: self._open_gloo(sockets), report)
+        return InPlaceEngine(
+            self.queue,
+            table,
+            self.place_in_node[0],
+            sockets,
+            lambda: self._open_gloo(sockets),
+            report,
+        )
 
     def _watch_daemon(self) -> None:
         assert self._link

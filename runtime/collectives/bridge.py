@@ -10,6 +10,7 @@ from shoal.runtime.base.doorbell import Doorbell
 from shoal.runtime.base.threads import start_thread
 from shoal.runtime.collectives.hub import Hub
 from shoal.runtime.collectives.pipeline import Pipeline
+from shoal.runtime.engines.drain import DRAIN_PAUSE, Drain
 from shoal.runtime.engines.gloo_sockets import PATIENCE
 from shoal.runtime.protocol import collectives
 from shoal.runtime.protocol.collectives import JOIN_BEGINS, JOIN_ENDS, NO_KEY, HubMessage, Stall
@@ -22,11 +23,6 @@ from shoal.runtime.transport.tree import HUB, Tree
 if TYPE_CHECKING:
     from shoal.runtime.engines.gloo import GlooEngine
 
-# A rank that leaves has often finished a transfer that is still arriving here. The abort waits this
-# many seconds for that.
-_DRAIN_LIMIT = 10.0
-# Seconds between looks meanwhile, since a worker's engine does not say when it has finished.
-_DRAIN_PAUSE = 0.002
 # The hub is not told of waits that are shorter than so many seconds.
 _SHORT_WAIT = 0.02
 _NOTE, _SILENCE, _FAILURE = range(3)
@@ -88,7 +84,7 @@ class Bridge:
         if node == HUB:
             self._hub = Hub(generation.table, lambda message: relay.tell(encode(message), True))
         self._was_waiting = False
-        self._coming_abort: tuple[collectives.Aborted, float] | None = None
+        self._coming_abort: tuple[collectives.Aborted, Drain] | None = None
         # The engine's call at the last look, and when to look again.
         self._engine_call = 0
         self._check_engine_at: float | None = None
@@ -155,8 +151,8 @@ class Bridge:
 
     def _network_calls(self) -> int:
         """Grows while this node's engines get on, and is odd while one waits for other nodes."""
-        own, workers = self._pipeline.network_calls, self._segment.loan_counts()[0]
-        return own + workers + (own & workers & 1)
+        counts = [self._pipeline.network_calls, *self._segment.loan_counts()[0]]
+        return 2 * sum(counts) + any(count % 2 for count in counts)
 
     def _serve(self) -> None:
         while True:
@@ -167,7 +163,7 @@ class Bridge:
             self._attempt(self._watch_engine)
             if is_last_round:
                 return
-            look_at = time.monotonic() + _DRAIN_PAUSE if self._coming_abort else None
+            look_at = time.monotonic() + DRAIN_PAUSE if self._coming_abort else None
             self._alarm.wait(None, look_at, self._check_engine_at)
 
     def _attempt(self, work: Callable[..., None], *arguments: object) -> None:
@@ -191,7 +187,7 @@ class Bridge:
             case Set():
                 self._hooks.on_set(message)
             case collectives.Aborted():
-                self._coming_abort = (message, time.monotonic() + _DRAIN_LIMIT)
+                self._coming_abort = (message, Drain(self._network_calls))
             case collectives.Departed():
                 self._hooks.on_departure(message)
             case collectives.Dismissed():
@@ -217,16 +213,16 @@ class Bridge:
 
     def _follow_aborts(self) -> None:
         if self._coming_abort:
-            aborted, deadline = self._coming_abort
-            loans = self._segment.loan_counts()[1]
+            aborted, drain = self._coming_abort
+            loans = min(self._segment.loan_counts()[1])
             drained = self._pipeline.delivered >= aborted.transfers and loans >= aborted.loans
-            if drained or self._segment.ending() or time.monotonic() >= deadline:
+            if drained or self._segment.ending() or drain.is_stuck():
                 self._segment.abort(_core.AbortCause(aborted.cause), aborted.rank)
                 self._coming_abort = None
         if not self._abort_sent and (ending := self._segment.ending()):
             self._abort_sent = True
             self._hooks.on_abort()
-            done = self._pipeline.exchanged, self._segment.loan_counts()[1]
+            done = self._pipeline.exchanged, max(self._segment.loan_counts()[1])
             self.send_to_hub(collectives.Aborted(int(ending[0]), ending[1], *done))
 
     def _fail(self, error: Exception) -> None:

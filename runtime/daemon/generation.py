@@ -137,10 +137,11 @@ class NodeGeneration:
     def share(self, entry: Set) -> None:
         (self._links.bridge.send_to_hub if self._links else self.key_values.put)(entry)
 
-    def note_engine_failure(self, lost: list[int], reason: str) -> None:
-        """Of the engine in this node's only worker."""
+    def note_engine_failure(self, lost_ranks: list[int], reason: str) -> None:
+        """Of the engine in one of this node's workers."""
         if self._links and not self.segment.ending() and not self._links.bridge.hasten_abort():
-            self._report(lost, reason)
+            nodes = enumerate(self._generation.table.nodes)
+            self._report([node for node, ranks in nodes if set(ranks) & set(lost_ranks)], reason)
             self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
 
     def ask_to_regroup(self, request: Regroup) -> None:

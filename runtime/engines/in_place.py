@@ -1,6 +1,7 @@
-"""Reduces and moves large host tensors where they lie, when every node has one rank.
+"""Reduces and moves large host tensors where they lie, when the daemons would only add copies.
 
-There is then nothing to reduce within a node, so copies to and from its daemon would be pure cost.
+That goes for any alltoall or reducescatter, in which each rank gets other data, and for the rest
+when every node has one rank.
 """
 
 import functools
@@ -10,7 +11,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal.runtime import _core
+from shoal.runtime.base.ranks import RankTable
 from shoal.runtime.base.threads import start_thread
+from shoal.runtime.engines.drain import DRAIN_PAUSE, Drain
 from shoal.runtime.engines.gloo_sockets import PATIENCE, GlooSockets
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 
 # Smaller ones gain more from being fused, which the daemons do.
 _LEAST_BYTES = 1 << 20
+# What a deal's members tell each other about each pair of them. It should not outweigh the data.
+_TERMS_BYTES = 16
 # At a time, so that the levels of the tree overlap.
 _BROADCAST_BYTES = 16 << 20
 # A peer's death breaks its connections too. Its daemon's word, which names the true cause, is
@@ -36,33 +41,44 @@ class InPlaceEngine:
     def __init__(
         self,
         queue: _core.Queue,
+        table: RankTable,
+        local_rank: int,
         sockets: GlooSockets,
         open_engine: "Callable[[], GlooEngine]",
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self._segment, self._loans = queue.segment, queue.lend_from(_LEAST_BYTES)
+        self._segment, self._local_rank = queue.segment, local_rank
+        self._loans = queue.lend_from(
+            max(_LEAST_BYTES, _TERMS_BYTES * table.size**2),
+            _LEAST_BYTES if len(table.nodes) == table.size else None,
+        )
         self._sockets, self._open_engine, self._on_failure = sockets, open_engine, on_failure
         self._has_work, self._has_ended = threading.Event(), threading.Event()
-        self._is_idle, self._turns = True, 0
-        self._watch = start_thread(self._watch_connections)
+        self._is_idle, self._turns, self._has_failed = True, 0, False
+        self._watches: list[threading.Thread] = []
         self._runner = start_thread(self._serve)
-        self._closer = start_thread(self._let_go_at_the_end)
 
     def close(self) -> None:
         """Call this after the queue's `leave`. A thread that is stuck in Gloo is left behind."""
-        self._closer.join()
-        self._watch.join()
-        is_orderly = (self._segment.ending() or [None])[0] == _core.AbortCause.RANK_LEFT
-        self._runner.join(_CLOSING_SECONDS if is_orderly else _CLOSING_SECONDS_AFTER_FAULT)
+        self._loans.close()
+        for each in self._watches:
+            each.join()
+        self._runner.join(_CLOSING_SECONDS if self._is_orderly() else _CLOSING_SECONDS_AFTER_FAULT)
+
+    def _is_orderly(self) -> bool:
+        return (self._segment.ending() or [None])[0] == _core.AbortCause.RANK_LEFT
 
     def _serve(self) -> None:
         if not (loan := self._take(is_idle=True)):
             return
+        # Many jobs never lend anything, and every thread slows their recovery.
+        self._watches = list(map(start_thread, (self._watch_connections, self._let_go_at_the_end)))
         engine = None
         try:
             engine = self._open_engine()
             self._run(engine, loan)
         except Exception as error:
+            self._has_failed = True
             if not self._has_ended.wait(_NEWS_SECONDS):
                 self._on_failure(error)
         # Peers may still be finishing an earlier one.
@@ -133,11 +149,21 @@ class InPlaceEngine:
                 try:
                     self._sockets.check()
                 except ConnectionError as error:
+                    self._has_failed = True
                     self._on_failure(error)
                     return
 
+    def _catch_up(self) -> None:
+        """With a rank of this node that has left. The daemon waits for those of other nodes."""
+        counts, place = self._segment.loan_counts, self._local_rank
+        wanted, drain = max(counts()[1]), Drain(lambda: counts()[0][place])
+        while counts()[1][place] < wanted and not self._has_failed and not drain.is_stuck():
+            time.sleep(DRAIN_PAUSE)
+
     def _let_go_at_the_end(self) -> None:
         self._segment.wait_for_abort()
+        if self._is_orderly():
+            self._catch_up()
         # Gloo must neither write to what the script restores, nor send it to a peer.
         if self._loans.close():
             self._sockets.cut()

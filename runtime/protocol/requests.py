@@ -35,7 +35,7 @@ class Lookup(Message, frozen=True):
 
 
 class EngineFailed(Message, frozen=True):
-    """A worker's engine cannot go on. `lost` are the nodes whose connections have broken."""
+    """A worker's engine cannot go on. `lost` are the ranks whose connections have broken."""
 
     lost: list[int]
     reason: str

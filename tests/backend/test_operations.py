@@ -9,12 +9,12 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from collectives.test_in_place import loans
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import shoal.torch as hvd
 from backend.groups import backends
-from shoal._collectives import session
 from support.jobs import wait_until
 from support.ranks import on_ranks
 
@@ -88,19 +88,33 @@ def test_collectives_match_gloos():
                 assert_close(*(list(run_everything(group, *case)) for group in pair))
 
 
-@on_ranks("1+1")
-def test_large_collectives_between_nodes_of_one_rank_match_gloos():
+@on_ranks("1+1", "2+1")
+def test_large_collectives_between_nodes_match_gloos():
+    pair, before = backends(), loans()
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         for width in (3, 300_000):
-            assert_close(*(list(run_everything(each, width, torch.float32)) for each in backends()))
-    rank, before = dist.get_rank(), session.queue.segment.loan_counts()[1]
+            assert_close(*(list(run_everything(each, width, torch.float32)) for each in pair))
+    assert loans() > before
+    for count in (6, 600_000):
+        whole = torch.ones(count)
+        part = torch.empty(count // dist.get_world_size())
+        calls = [(dist.all_to_all_single, whole.clone()), (dist.reduce_scatter_tensor, part)]
+        call, output = calls[dist.get_rank() > 0]
+        with pytest.raises(hvd.MismatchError, match="alltoall"):
+            call(output, whole)
+
+
+@on_ranks("1+1")
+def test_large_outputs_may_overlap_their_inputs_but_must_fit():
+    backends()
+    rank, before = dist.get_rank(), loans()
     # The output is this rank's own part of the input, and then a peer's.
     for place in (rank, 1 - rank):
         whole = torch.arange(600_000.0).view(2, -1) + rank
         expected = 2 * (whole[rank] - rank) + 1
         dist.reduce_scatter_tensor(whole[place : place + 1], whole)
         assert torch.equal(whole[place], expected)
-    assert session.queue.segment.loan_counts()[1] == before + 1
+    assert loans() == before + 1
     # Only the rank whose output is too short can tell.
     with pytest.raises(hvd.MismatchError) if rank else contextlib.nullcontext():
         dist.all_to_all_single(torch.empty(600_000 - 2 * rank), torch.ones(600_000))

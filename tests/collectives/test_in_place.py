@@ -27,7 +27,7 @@ HEAD = """
 
 
 def loans():
-    return session.queue.segment.loan_counts()[1]
+    return session.queue.segment.loan_counts()[1][hvd.local_rank()]
 
 
 def inputs_of(count, dtype, seed=0):
@@ -35,9 +35,9 @@ def inputs_of(count, dtype, seed=0):
     return [(4 * torch.rand(count, generator=each)).to(dtype) for each in generators]
 
 
-def launch(jobs, ranks, source, *flags):
-    where = ["-H", logical_nodes([1] * ranks), "--preload=torch"]
-    return jobs.launch(ranks, HEAD + source, *where, *flags, env=FAR_LINKS)
+def launch(jobs, slots, source, *flags):
+    where = ["-H", logical_nodes(slots), "--preload=torch"]
+    return jobs.launch(sum(slots), HEAD + source, *where, *flags, env=FAR_LINKS)
 
 
 @on_ranks("1+1", "1+1+1")
@@ -102,7 +102,7 @@ def test_results_stay_right_while_connections_are_added_and_windows_differ(jobs,
         assert torch.equal(total, size * values + sum(range(size)))
     assert psutil.Process().num_threads() - threads >= 8  # Each of Gloo's four groups has two.
     """
-    launch(jobs, ranks, source).succeed()
+    launch(jobs, [1] * ranks, source).succeed()
 
 
 def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):
@@ -113,7 +113,7 @@ def test_a_rank_without_torch_sends_all_through_the_daemons(jobs):
         sh.init()
         assert (sh.allreduce(np.ones(10**6), op=sh.Sum) == 2).all()
         assert all((sh.broadcast(np.full(10**6, rank), root) == root).all() for root in (0, 1))
-        print(session.queue.segment.loan_counts()[1], "torch" in sys.modules)
+        print(session.queue.segment.loan_counts()[1][0], "torch" in sys.modules)
     """
     job = jobs.launch(2, source, "-H", logical_nodes([1, 1])).succeed()
     assert [job.lines(0), job.lines(1)] == [["0 False"], ["0 True"]]
@@ -134,7 +134,7 @@ def test_ranks_may_leave_right_after_it_and_nothing_leaks(jobs):
     assert (hvd.allreduce(torch.ones(2 * 10**6), op=hvd.Sum) == 3).all()
     os._exit(0)
     """
-    assert launch(jobs, 3, source).succeed(120).stderr == ""
+    assert launch(jobs, [1, 1, 1], source).succeed(120).stderr == ""
 
 
 # Each rank overwrites its tensor as soon as it has the error, as a restore would.
@@ -177,22 +177,23 @@ THROUGH_FAULTS = """
 
 
 @pytest.mark.parametrize(
-    ("ranks", "disturbance"),
+    ("slots", "disturbance"),
     [
         pytest.param(
-            3,
+            [1, 1, 1],
             "session.queue.segment.abort(_core.AbortCause.MEMBER_LOST)",
             marks=pytest.mark.slow,
             id="abort",
         ),
-        pytest.param(2, "os._exit(1)", id="death"),
+        pytest.param([1, 1], "os._exit(1)", id="death"),
+        pytest.param([2, 1], "os._exit(1)", marks=pytest.mark.slow, id="death on a shared node"),
     ],
 )
-def test_an_abort_at_any_instant_gives_no_wrong_sum_and_no_late_write(jobs, ranks, disturbance):
+def test_an_abort_at_any_instant_gives_no_wrong_sum_and_no_late_write(jobs, slots, disturbance):
     source = "    import threading\n    from shoal.runtime import _core\n" + THROUGH_FAULTS
-    flags = ["--min-np", str(ranks), "--max-restarts=100"]
-    job = launch(jobs, ranks, source.format(disturbance=disturbance), *flags).succeed(150)
-    assert job.stdout.count("finished") == ranks
+    flags = ["--min-np", str(sum(slots)), "--max-restarts=100"]
+    job = launch(jobs, slots, source.format(disturbance=disturbance), *flags).succeed(150)
+    assert job.stdout.count("finished") == sum(slots)
     assert "AssertionError" not in job.stderr
 
 

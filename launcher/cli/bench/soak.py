@@ -21,7 +21,7 @@ from shoal.launcher.cli.bench.training import LAUNCH, Event, Training
 _HOSTS = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
 # Time for the shares to change, and to begin to change back.
 _SLOW_SECONDS = 4
-TRAININGS = ("allreduce", "batchnorm", "wide", "gossip", "sharded", "tables")
+TRAININGS = ("allreduce", "batchnorm", "wide", "alltoall", "gossip", "sharded", "tables")
 # How a result is compared with one process's: the figure, its limit, and the complaint.
 _SAME_WEIGHTS = ("weight_difference", 1e-9, "the weights differ")
 _SAME_ACCURACY = ("accuracy_shortfall", 0.01, "the accuracy is lower")
@@ -42,7 +42,7 @@ _ORDERLY = ("resize", "SIGTERM a daemon", "delist a host", "join")
 class Soak:
     def __init__(self, folder: Path, training: str, seed: int, menu: list[str | float]) -> None:
         # Only replicas can be compared.
-        self._menu = [kind for kind in menu if kind != FLIP or training in TRAININGS[:3]]
+        self._menu = [kind for kind in menu if kind != FLIP or training in TRAININGS[:4]]
         # With one rank on each node, the workers' own engines take the large gradients.
         self._slots = 1 if training == "wide" else 2
         self._size = self._slots * len(_HOSTS)

@@ -44,9 +44,9 @@ class Routes:
         self._is_everyone = list(ranks) == list(range(session.size()))
         nodes = len(session.nodes().nodes)
         self._ranks_per_link = session.size() / nodes if nodes > 1 else 0
-        # Nodes of one rank move large parts with their own engines, if they have called the roll.
-        self._is_spread = self._is_everyone and self._ranks_per_link == 1
-        self._dealer = Team(ranks, f"group {name}", calls_roll=self._is_spread)
+        # Between nodes, the workers' own engines move large parts, if they have called the roll.
+        self._calls_roll = self._is_everyone and nodes > 1
+        self._dealer = Team(ranks, f"group {name}", calls_roll=self._calls_roll)
         self._names = (f"call {number} in group {name}" for number in itertools.count(1))
 
     def allreduce(self, tensor: Tensor, op: Any) -> Started:
@@ -91,7 +91,7 @@ class Routes:
 
     def _name_for_dealer(self) -> str | None:
         """An unnamed roll call would count among the script's own requests."""
-        return next(self._names) if self._is_spread else None
+        return next(self._names) if self._calls_roll else None
 
     def _prefers_queue(self, tensor: Tensor, from_ranks: int) -> bool:
         """With so many ranks on each of several nodes, point-to-point messages are slower."""
