@@ -30,21 +30,29 @@ class Deals:
         self._buffers = torch.empty(
             (_ROUNDS_IN_FLIGHT, engine.size, self._piece_bytes), dtype=torch.uint8, device="cpu"
         )
+        # Made once, and read without torch, whose calls would cost as much as moving a MiB.
+        count = _BYTES + 2 * engine.size
+        table = memoryview(bytearray(8 * count * engine.size)).cast("q")
+        self._terms = [table[term::count] for term in range(count)]
+        members = dict(enumerate(engine.view(table, "int64").split(count)))
+        self._exchange_of_terms = dict.fromkeys(members, members[engine.rank]), members
 
     def run(self, loan: _core.DealLoan) -> None:
         rank, size, view = self._engine.rank, self._engine.size, self._engine.view
         parts, output = [view(each, "uint8") for each in loan.parts()], loan.output()
         room = _ANY_ROOM if output is None else output.nbytes
-        terms = self._gather([loan.fingerprint, room, *map(len, parts), *loan.rows])
+        terms = self._gather([loan.fingerprint, room, *(each.nbytes for each in parts), *loan.rows])
         if _fit_together(terms, loan.reduces):
-            incoming, rows = terms[:, _BYTES + rank :: size].T.tolist()
+            incoming, rows = terms[_BYTES + rank].tolist(), terms[_BYTES + size + rank].tolist()
             target = view(self._loans.accept_deal(sum(incoming), rows), "uint8")
             self._move(loan, parts, [target] * size if loan.reduces else target.split(incoming))
 
-    def _gather(self, own: list[int]) -> Tensor:
-        terms = torch.tensor(own, dtype=torch.int64, device="cpu").repeat(self._engine.size, 1)
-        self._engine.allgather(terms.view(-1))
-        return terms
+    def _gather(self, own: list[int]) -> list[memoryview]:
+        """Each of the terms, from every member."""
+        for values, value in zip(self._terms, own, strict=True):
+            values[self._engine.rank] = value
+        self._engine.wait(self._engine.post(*self._exchange_of_terms, 0, 0))
+        return self._terms
 
     def _move(self, loan: _core.DealLoan, parts: list[Tensor], targets: Sequence[Tensor]) -> None:
         engine, step = self._engine, self._piece_bytes
@@ -56,7 +64,8 @@ class Deals:
             # For an alltoall this copies the member's own piece. The core may refuse to write.
             self._loans.combine(loan, sources, target)
 
-        for number, start in enumerate(range(0, max(map(len, [*parts, *targets])), step)):
+        longest = max(each.nbytes for each in [*parts, *targets])
+        for number, start in enumerate(range(0, longest, step)):
             if len(rounds) == _ROUNDS_IN_FLIGHT:
                 finish_round()
             pieces = [each[start : start + step] for each in parts]
@@ -71,8 +80,9 @@ class Deals:
             finish_round()
 
 
-def _fit_together(terms: Tensor, reduces: bool) -> bool:
+def _fit_together(terms: list[memoryview], reduces: bool) -> bool:
     """All members come to the same answer."""
-    rooms, sent = terms[:, _ROOM], terms[:, _BYTES : _BYTES + len(terms)]
-    fits = sent == rooms if reduces else (sent.sum(0) == rooms) | (rooms == _ANY_ROOM)
-    return bool(fits.all() and (terms[:, _SIGNATURE] == terms[0, _SIGNATURE]).all())
+    return len(set(terms[_SIGNATURE])) == 1 and all(
+        set(sent) == {room} if reduces else room in (_ANY_ROOM, sum(sent))
+        for room, sent in zip(terms[_ROOM], terms[_BYTES:], strict=False)
+    )
