@@ -200,9 +200,9 @@ class Runtime:
         sockets = GlooSockets(self.settings if requests.ELASTIC_VARIABLE in os.environ else None)
         assert link
 
-        def report(error: Exception) -> None:
+        def report(error: Exception, has_stopped: bool) -> None:
             reason = f"{type(error).__name__}: {error}"
-            link.tell(requests.EngineFailed(sockets.lost_members(), reason, number))
+            link.tell(requests.EngineFailed(sockets.lost_members(), reason, has_stopped, number))
 
         return InPlaceEngine(
             self.queue,

@@ -108,11 +108,11 @@ class Bridge:
         """Any thread may call this."""
         self._relay.tell(encode(message), False)
 
-    def hasten_abort(self) -> bool:
-        """Whether another node's abort was waiting for a transfer. If so, it waits no longer."""
-        if coming := self._coming_abort:
-            self._segment.abort(_core.AbortCause(coming[0].cause), coming[0].rank)
-        return coming is not None
+    @property
+    def coming_abort(self) -> collectives.Aborted | None:
+        """Another node's, while it waits here for a transfer."""
+        coming = self._coming_abort
+        return coming[0] if coming else None
 
     def wait_signature(self) -> tuple[int, bytes] | None:
         """Stays the same for as long as one wait for other nodes lasts. None if there is none."""

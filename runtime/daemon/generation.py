@@ -21,7 +21,7 @@ from shoal.runtime.engines.gloo_sockets import GlooSockets
 from shoal.runtime.p2p.forwarder import Forwarder
 from shoal.runtime.protocol.collectives import Departed, Stall
 from shoal.runtime.protocol.control import Generation, Regroup
-from shoal.runtime.protocol.requests import Set
+from shoal.runtime.protocol.requests import EngineFailed, Set
 
 _DEPARTURES = (AbortCause.RANK_LEFT, AbortCause.RANK_DIED)
 
@@ -137,11 +137,17 @@ class NodeGeneration:
     def share(self, entry: Set) -> None:
         (self._links.bridge.send_to_hub if self._links else self.key_values.put)(entry)
 
-    def note_engine_failure(self, lost_ranks: list[int], reason: str) -> None:
+    def note_engine_failure(self, failure: EngineFailed) -> None:
         """Of the engine in one of this node's workers."""
-        if self._links and not self.segment.ending() and not self._links.bridge.hasten_abort():
-            nodes = enumerate(self._generation.table.nodes)
-            self._report([node for node, ranks in nodes if set(ranks) & set(lost_ranks)], reason)
+        if not self._links or self.segment.ending():
+            return
+        if coming := self._links.bridge.coming_abort:
+            # A rank that has left has closed its connections. The others may still finish.
+            if failure.has_stopped or coming.cause != int(AbortCause.RANK_LEFT):
+                self.abort(AbortCause(coming.cause), coming.rank)
+        else:
+            nodes, lost = enumerate(self._generation.table.nodes), set(failure.lost)
+            self._report([node for node, ranks in nodes if lost & set(ranks)], failure.reason)
             self.abort(AbortCause.NETWORK_FAILED, self.ranks[0])
 
     def ask_to_regroup(self, request: Regroup) -> None:

@@ -205,7 +205,7 @@ class NodeServices:
             if not isinstance(request, requests.EngineFailed):
                 client.send(Refusal(-1, "the generation has ended"))
         elif isinstance(request, requests.EngineFailed):
-            self._generation.note_engine_failure(request.lost, request.reason)
+            self._generation.note_engine_failure(request)
         elif isinstance(request, requests.Set):
             self._generation.share(request)
             client.send(request)

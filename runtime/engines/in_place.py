@@ -36,7 +36,10 @@ _Work = _core.Loan | _core.DealLoan | memoryview | None
 
 
 class InPlaceEngine:
-    """Takes the queue's loans until the generation ends. The daemon ends it after `on_failure`."""
+    """Takes the queue's loans until the generation ends. The daemon ends it after `on_failure`.
+
+    That also gets whether the engine has stopped. If not, a peer may only have left in good order.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class InPlaceEngine:
         local_rank: int,
         sockets: GlooSockets,
         open_engine: "Callable[[], GlooEngine]",
-        on_failure: Callable[[Exception], None],
+        on_failure: Callable[[Exception, bool], None],
     ) -> None:
         self._segment, self._local_rank = queue.segment, local_rank
         self._loans = queue.lend_from(
@@ -54,7 +57,7 @@ class InPlaceEngine:
         )
         self._sockets, self._open_engine, self._on_failure = sockets, open_engine, on_failure
         self._has_work, self._has_ended = threading.Event(), threading.Event()
-        self._is_idle, self._turns, self._has_failed = True, 0, False
+        self._is_idle, self._turns, self._has_stopped = True, 0, False
         self._watches: list[threading.Thread] = []
         self._runner = start_thread(self._serve)
 
@@ -78,9 +81,8 @@ class InPlaceEngine:
             engine = self._open_engine()
             self._run(engine, loan)
         except Exception as error:
-            self._has_failed = True
-            if not self._has_ended.wait(_NEWS_SECONDS):
-                self._on_failure(error)
+            self._has_stopped = True
+            self._report(error)
         # Peers may still be finishing an earlier one.
         self._has_ended.wait()
         if engine:
@@ -149,15 +151,18 @@ class InPlaceEngine:
                 try:
                     self._sockets.check()
                 except ConnectionError as error:
-                    self._has_failed = True
-                    self._on_failure(error)
+                    self._report(error)
                     return
+
+    def _report(self, error: Exception) -> None:
+        if not self._has_ended.wait(_NEWS_SECONDS):
+            self._on_failure(error, self._has_stopped)
 
     def _catch_up(self) -> None:
         """With a rank of this node that has left. The daemon waits for those of other nodes."""
         counts, place = self._segment.loan_counts, self._local_rank
         wanted, drain = max(counts()[1]), Drain(lambda: counts()[0][place])
-        while counts()[1][place] < wanted and not self._has_failed and not drain.is_stuck():
+        while counts()[1][place] < wanted and not self._has_stopped and not drain.is_stuck():
             time.sleep(DRAIN_PAUSE)
 
     def _let_go_at_the_end(self) -> None:

@@ -35,10 +35,12 @@ class Lookup(Message, frozen=True):
 
 
 class EngineFailed(Message, frozen=True):
-    """A worker's engine cannot go on. `lost` are the ranks whose connections have broken."""
+    """A worker's engine is in trouble. `lost` are the ranks whose connections have broken."""
 
     lost: list[int]
     reason: str
+    # If not, its transfer may not need those connections.
+    has_stopped: bool
     generation: int
 
 

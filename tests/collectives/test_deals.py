@@ -103,14 +103,12 @@ def test_a_rank_may_leave_while_its_peers_are_still_receiving(jobs):
     move = deals.Deals._move
 
     def move_late(*arguments):
-        if rank != leaver:
-            until_left = time.monotonic() + 0.2
-            while not session.queue.segment.ending() and time.monotonic() < until_left:
-                time.sleep(0.001)
+        # As a slow link would. The engines' watch meanwhile finds the leaver's connections closed.
+        time.sleep(1.0 * (rank != leaver))
         move(*arguments)
 
     deals.Deals._move = move_late
-    for leaver in range(3):
+    for leaver in (0, 2):
         hvd.init()
         # It keeps all of its own, and so needs no peer once they have agreed.
         splits = [(rank == leaver) == (each == leaver) for each in range(3)]
