@@ -406,6 +406,10 @@ Messenger& PythonQueue::messenger() {
 
 PythonQueue::Operations::iterator PythonQueue::find(int64_t handle) {
   const auto entry = pending_.find(handle);
+  if (entry == pending_.end() && has_left_) {
+    // Another thread may still hold one of the handles that `leave` has discarded.
+    throw PeerLost("this rank has left the generation in which the request began");
+  }
   if (entry == pending_.end()) {
     throw std::invalid_argument("handle " + std::to_string(handle) +
                                 " is unknown, or has been synchronized already");

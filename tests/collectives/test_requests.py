@@ -207,3 +207,18 @@ def test_one_direction_of_a_topology_gives_the_other():
     for bad in ([1], [0, 0], [3], [0.0]):
         with pytest.raises(AssertionError, match="rank 1 named"):
             hvd.InferSourceFromDestinationRanks(bad if hvd.rank() == 1 else [])
+
+
+def test_work_behind_the_script_fails_as_a_fault_once_its_queue_is_left(jobs):
+    """In an elastic job it is dropped only when the next generation has formed."""
+    source = """
+        from shoal._collectives import background, session
+        sh.init()
+        handle = sh.allreduce_async(np.ones(1))
+        session.queue.leave()
+        try:
+            background.Task(background.result_of(handle)).wait()
+        except sh.PeerLost as error:
+            print(error)
+    """
+    assert "has left the generation" in jobs.launch(1, source).succeed().stdout
