@@ -129,9 +129,9 @@ def test_a_checkpoint_is_saved_while_training_goes_on():
         hvd.broadcast_object(None if hvd.rank() else tempfile.mkdtemp()),
         whole(train(model)),
     )
-    saving = checkpoint.async_save(
-        model.state_dict(), checkpoint_id=folder, process_group=dist.new_group()
-    )
+    # torch 2.6 makes no copy of tensors that are on the CPU already.
+    staged = {name: each.clone() for name, each in model.state_dict().items()}
+    saving = checkpoint.async_save(staged, checkpoint_id=folder, process_group=dist.new_group())
     train(model)
     saving.result()
     checkpoint.load(loaded.state_dict(), checkpoint_id=folder)

@@ -80,7 +80,14 @@ class Run:
         for is_last, part in enumerate([batch, 2 * batch]):
             getattr(self.model, "set_requires_gradient_sync", id)(bool(is_last))
             self.model(part).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        if torch.__version__ < "2.7":  # Its own clipping of shards is off by about 1e-6.
+            gradients = [each.grad for each in self.model.parameters()]
+            norm = nn.utils.get_total_norm(gradients)
+            norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+            for each in gradients:
+                each.mul_(min(1, 0.1 / norm))
+        else:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.mean.lerp_(self.model.first.weight.detach(), 0.5)
