@@ -36,16 +36,23 @@ def test_each_name_is_a_node_and_only_loopback_listens(jobs, exercise):
 def test_ranks_may_leave_right_after_their_last_collective_and_join_again(jobs, engine):
     source = """
         import psutil
-        daemon, usage = psutil.Process().parent(), []
-        for round in range(12):
-            sh.init()
-            count = 3 if round % 3 == 0 else 10**6
-            assert (sh.allreduce(np.ones(count), op=sh.Sum) == 4).all()
-            sh.shutdown()
-            usage.append((daemon.num_fds(), daemon.num_threads(), psutil.Process().num_fds()))
-        # A rank on the same node may be connected or not. A leak in each round would add four.
-        growth = np.min(usage[-4:], axis=0) - np.max(usage[1:5], axis=0)
-        assert (growth <= [1, 0, 0]).all(), usage
+        daemon = psutil.Process().parent()
+
+        def usage_after(rounds, seconds):
+            for round in range(rounds):
+                sh.init()
+                count = 3 if round % 3 == 0 else 10**6
+                assert (sh.allreduce(np.ones(count), op=sh.Sum) == 4).all()
+                sh.shutdown()
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                yield np.array([daemon.num_fds(), daemon.num_threads(), psutil.Process().num_fds()])
+                time.sleep(0.02)
+
+        # A daemon keeps each generation's connections, and a thread, for a moment after its end.
+        *_, early = usage_after(5, 0.5)
+        # A rank on the same node may be connected or not. A leak in each round would add five.
+        assert any((late - early <= [1, 0, 0]).all() for late in usage_after(8, 20)), early
     """
     job = on_nodes(jobs, [1, 2, 1], source, env={"SHOAL_ENGINE": engine}).succeed(120)
     assert job.stderr == ""
